@@ -1,0 +1,172 @@
+"""Single files on the CPU."""
+
+import os
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import safetensors.torch
+import torch
+import ztensor
+from fastsafetensors import fastsafe_open
+
+import tensorhaul
+
+import harness
+import models
+from harness import Case, touch
+
+
+def _listing(path):
+    def theirs(_):
+        with safetensors.safe_open(path, "np") as file:
+            return file.keys()
+
+    def ours(_):
+        with tensorhaul.open(path) as checkpoint:
+            return list(checkpoint)
+
+    def with_ztensor(_):
+        with ztensor.open(path) as file:
+            return list(file.keys())
+
+    return {
+        "ours": ours,
+        "peers": {"safetensors": theirs, "ztensor": with_ztensor},
+        "check": lambda names: hash(tuple(sorted(names))),
+    }
+
+
+def _fastsafetensors(path):
+    file = fastsafe_open([path], nogds=True, device="cpu").__enter__()
+    tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    _fastsafetensors.keep = file  # its tensors die with it
+    return tensors
+
+
+def _ztensor(path):
+    file = _ztensor.keep = ztensor.open(path)
+    return {name: torch.from_dlpack(file[name]) for name in file.keys()}  # noqa: SIM118
+
+
+def cases(folder, model):
+    gpt2, many = models.download(models.GPT2), models.small_tensors(folder, 100_000)
+    tiny, size = models.small_tensors(folder, 10), os.path.getsize(model)
+    load_file = safetensors.torch.load_file
+
+    def warm_up():
+        """First calls import modules and start thread pools; that is not what is measured."""
+        for load in (load_file, safetensors.numpy.load_file, _fastsafetensors, _ztensor):
+            load(tiny)
+        tensorhaul.load(tiny, "torch")
+        torch.ones(1 << 20).half()
+
+    def cold():
+        warm_up()
+        harness.evict(model)
+
+    yield Case("Open and list GPT-2", **_listing(gpt2), loops=400, target=1.3)
+    yield Case("Open and list 100,000 tensors", **_listing(many), target=1.7)
+    yield Case(
+        "Load 100,000 tensors into torch",
+        lambda _: tensorhaul.load(many, "torch"),
+        {
+            "safetensors": lambda _: load_file(many),
+            "safetensors pread": lambda _: load_file(many, backend="pread"),
+        },
+        setup=warm_up,
+        target=6,
+    )
+
+    default = {
+        "ours": lambda _: touch(tensorhaul.load(model, "torch")),
+        "peers": {
+            "safetensors": lambda _: touch(load_file(model)),
+            "ztensor": lambda _: touch(_ztensor(model)),
+        },
+    }
+    mapped = {"limits": {"bare mapping": lambda _: harness.raw_map(model)}, "setup": warm_up}
+    warm = {"once": lambda: harness.warm(model)}
+    yield Case("Warm, default, into torch", **default, **mapped, **warm, target=1.5)
+    yield Case(
+        "The same, cached by a safetensors load",
+        **default,
+        **mapped,
+        once=lambda: (harness.evict(model), len(touch(load_file(model)))),
+    )
+    owned = {
+        "safetensors pread": lambda _: touch(load_file(model, backend="pread")),
+        "safetensors NumPy": lambda _: touch(safetensors.numpy.load_file(model)),
+        "safetensors + clone": lambda _: touch({k: v.clone() for k, v in load_file(model).items()}),
+        "fastsafetensors": lambda _: touch(_fastsafetensors(model)),
+    }
+    yield Case(
+        "Warm, into owned memory",
+        lambda _: touch(tensorhaul.load(model, "torch", io="read")),
+        owned,
+        {"memory copy": lambda _: harness.raw_read(model)},
+        setup=warm_up,
+        memory=size,
+        target=2,
+        **warm,
+    )
+    yield Case(
+        "Float32 as float16, into NumPy",
+        lambda _: touch(tensorhaul.load(model, dtype="float16")),
+        {
+            "safetensors + .half()": lambda _: touch(
+                {k: v.half() for k, v in load_file(model).items()}
+            )
+        },
+        {"zeroing the result's pages": lambda _: _zero(size // 2)},
+        setup=warm_up,
+        memory=size,
+        target=1.5,
+    )
+
+    disk = {"limits": {"direct read": lambda _: harness.raw_read(model, direct=True)}}
+    disk |= {"setup": cold, "memory": 2 * size}
+    default["peers"]["safetensors pread"] = owned["safetensors pread"]
+    yield Case("Cold, default", **default, **disk, target=1.3)
+    peers = default["peers"] | {"fastsafetensors": owned["fastsafetensors"]}
+    direct = lambda _: touch(tensorhaul.load(model, "torch", io="direct"))  # noqa: E731
+    yield Case("Cold, direct", direct, peers, **disk, target=1.5)
+    yield from _saves(folder / "saved.safetensors", model, size)
+
+
+def _zero(nbytes):
+    out = harness.fresh(nbytes)
+    harness.in_parallel(lambda at: np.copyto(out[at : at + harness.PIECE : 4096], 1), nbytes)
+    return out
+
+
+def _saves(target, model, size):
+    def setup():
+        target.unlink(missing_ok=True)
+        os.sync()
+        return tensorhaul.load(model, "torch", io="read")
+
+    def synced(tensors):
+        safetensors.torch.save_file(tensors, target)
+        os.fsync(os.open(target, os.O_RDONLY))
+
+    common = {
+        "setup": setup,
+        "check": lambda _: harness.digest(safetensors.torch.load_file(target)),
+        "memory": size,
+    }
+    yield Case(
+        "Save to a new file",
+        lambda tensors: tensorhaul.save(tensors, target),
+        {"safetensors": lambda tensors: safetensors.torch.save_file(tensors, target)},
+        {"raw write": lambda tensors: harness.raw_write(target, tensors)},
+        target=1.2,
+        **common,
+    )
+    yield Case(
+        "Save and sync",
+        lambda tensors: tensorhaul.save(tensors, target, durable=True),
+        {"safetensors + fsync": synced},
+        {"raw write + fsync": lambda tensors: harness.raw_write(target, tensors, sync=True)},
+        **common,
+    )

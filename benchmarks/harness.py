@@ -1,0 +1,226 @@
+"""Runs contestants against each other: shuffled, each sample in a fresh process, checked."""
+
+import dataclasses
+import gc
+import mmap
+import os
+import pickle
+import random
+import statistics
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+PIECE = 8 << 20
+CORES = len(os.sched_getaffinity(0))
+
+
+@dataclasses.dataclass
+class Case:
+    """`ours`, `peers` and `limits` map labels to functions of what `setup` returns."""
+
+    title: str
+    ours: Callable
+    peers: dict[str, Callable]
+    limits: dict[str, Callable] = dataclasses.field(default_factory=dict)
+    setup: Callable = lambda: None  # in the sample's process, before the clock starts
+    check: Callable = lambda result: digest(result)  # must agree between contestants
+    once: Callable = lambda: None  # before the first sample
+    memory: int = 0  # about how many bytes a sample allocates
+    loops: int = 1  # for work too short to time once: the median of this many
+    target: float | None = None
+
+
+def in_child(function):
+    """Call in a forked process, so that no sample inherits memory that another freed."""
+    read, write = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            with open(write, "wb") as pipe:
+                pickle.dump(function(), pipe)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(write)
+    with open(read, "rb") as pipe:
+        answer = pipe.read()
+    os.waitpid(child, 0)
+    if not answer:
+        raise RuntimeError("a sample failed")
+    return pickle.loads(answer)
+
+
+def resident(field="VmRSS"):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+
+
+def _sample(case, contestant, checked):
+    state = case.setup()
+    if case.memory:
+        # Memory that has lain idle is several times slower to touch on a virtual machine.
+        fresh(case.memory)[::4096] = 1
+    gc.collect()
+    gc.freeze()
+    Path("/proc/self/clear_refs").write_text("5")
+    before, times = resident(), []
+    for _ in range(case.loops):
+        result = None
+        start = time.perf_counter()
+        result = contestant(state)
+        times.append(time.perf_counter() - start)
+    peak = resident("VmHWM") - before
+    return statistics.median(times), peak, case.check(result) if checked else None
+
+
+def measure(case, repeats):
+    """One row of results: median seconds and peak memory for each contestant."""
+    contestants = {"tensorhaul": case.ours, **case.peers, **case.limits}
+    samples = {label: [] for label in contestants}
+    in_child(case.once)
+    for _ in range(repeats):
+        for label in random.sample(list(contestants), len(contestants)):
+            checked = label not in case.limits
+            samples[label].append(in_child(lambda: _sample(case, contestants[label], checked)))  # noqa: B023
+    answers = {label: {s[2] for s in samples[label]} for label in ("tensorhaul", *case.peers)}
+    if len(set().union(*answers.values())) != 1:
+        raise RuntimeError(f"{case.title}: the contestants disagree: {answers}")
+    seconds = {label: statistics.median(s[0] for s in got) for label, got in samples.items()}
+    return {
+        "title": case.title,
+        "ours": seconds["tensorhaul"],
+        "peak": max(s[1] for s in samples["tensorhaul"]),
+        "peers": {label: seconds[label] for label in case.peers},
+        "limits": {label: seconds[label] for label in case.limits},
+        "target": case.target,
+    }
+
+
+def duration(seconds):
+    for unit, scale in (("s", 1), ("ms", 1e3), ("µs", 1e6)):
+        if seconds * scale >= 1 or unit == "µs":
+            return f"{seconds * scale:.{0 if seconds * scale >= 100 else 1}f} {unit}"
+
+
+HEADER = (
+    "| Work | tensorhaul | Best safetensors route | Ratio | Others | Limit | Peak MiB |\n"
+    "|---|---|---|---|---|---|---|"
+)
+
+
+def table_row(row):
+    def cell(times):
+        return "; ".join(f"{label} {duration(seconds)}" for label, seconds in times.items())
+
+    # The rival is safetensors where it competes, else the fastest of the others.
+    rivals = {k: v for k, v in row["peers"].items() if k.startswith("safetensors")} or row["peers"]
+    best, ratio = {}, ""
+    if rivals:
+        label = min(rivals, key=rivals.get)
+        best = {label: rivals[label]}
+        ratio = f"**{rivals[label] / row['ours']:.2f}**"
+        ratio += f" (goal {row['target']})" if row["target"] else ""
+    others = {label: seconds for label, seconds in row["peers"].items() if label not in best}
+    cells = [row["title"], duration(row["ours"]), cell(best), ratio, cell(others)]
+    return f"| {' | '.join([*cells, cell(row['limits']), str(row['peak'] >> 20)])} |"
+
+
+def as_array(tensor):
+    """Any framework's host tensor as a NumPy array, without a copy."""
+    package = type(tensor).__module__.partition(".")[0]
+    if package == "torch":
+        import torch
+
+        return tensor.view(torch.int16).numpy() if tensor.element_size() == 2 else tensor.numpy()
+    if package == "paddle":
+        return np.from_dlpack(tensor)
+    return np.asarray(tensor.data if package == "tensorhaul" else tensor)
+
+
+def touch(tensors):
+    """Read one value of every page, so that lazy results pay what they owe."""
+    for tensor in tensors.values():
+        array = as_array(tensor)
+        if array.size:
+            rows = array.reshape(-1) if array.flags.c_contiguous else array
+            rows[..., :: 4096 // array.itemsize].copy()
+    return tensors
+
+
+def digest(tensors):
+    state = xxhash.xxh3_64()
+    for name in sorted(tensors):
+        array = as_array(tensors[name])
+        state.update(f"{name}{array.shape}".encode())
+        state.update(array.ravel().view(np.uint8))
+    return state.hexdigest()
+
+
+def evict(*paths):
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+
+
+def warm(*paths):
+    """Fill the page cache with plain reads, which favour no contestant."""
+    evict(*paths)
+    room = bytearray(1 << 20)
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(room):
+                pass
+
+
+def fresh(nbytes):
+    pages = mmap.mmap(-1, nbytes + -nbytes % PIECE, flags=mmap.MAP_PRIVATE)
+    pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def in_parallel(work, nbytes, threads=CORES):
+    starts = iter(range(0, nbytes, PIECE))
+
+    def drain():
+        for start in starts:
+            work(start)
+
+    helpers = [threading.Thread(target=drain) for _ in range(threads)]
+    for helper in helpers:
+        helper.start()
+    for helper in helpers:
+        helper.join()
+
+
+def raw_read(path, direct=False):
+    """The limit of a load into owned memory: the bytes into huge pages, and nothing else."""
+    size = os.path.getsize(path)
+    out, descriptor = fresh(size), os.open(path, os.O_DIRECT if direct else os.O_RDONLY)
+    threads = 8 if direct else CORES
+    in_parallel(lambda at: os.preadv(descriptor, [out[at : at + PIECE]], at), size, threads)
+    return out
+
+
+def raw_map(path):
+    with open(path, "rb") as file:
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    pages.madvise(mmap.MADV_HUGEPAGE)
+    return touch({"": np.frombuffer(pages, np.uint8)})
+
+
+def raw_write(path, tensors, sync=False):
+    arrays = [as_array(tensor).ravel().view(np.uint8) for tensor in tensors.values()]
+    with open(path, "wb", buffering=0) as file:
+        os.posix_fallocate(file.fileno(), 0, sum(map(len, arrays)))
+        for array in arrays:
+            file.write(array)
+        if sync:
+            os.fsync(file.fileno())

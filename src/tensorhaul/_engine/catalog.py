@@ -1,0 +1,25 @@
+"""An opened checkpoint, as the engine sees it."""
+
+import msgspec
+
+from tensorhaul._storage.base import Store
+from tensorhaul._tensors import Shape, TensorInfo
+from tensorhaul._text import unknown_name
+
+
+class Catalog(msgspec.Struct):
+    name: str
+    info: dict[str, TensorInfo]
+    stores: dict[str, Store]  # by `TensorInfo.file`
+    metadata: dict[str, str] | None = None
+    strides: dict[str, Shape] = {}  # in elements, for tensors that are not stored row-major
+
+    def find(self, name: str) -> TensorInfo:
+        info = self.info.get(name)
+        if info is None:
+            raise unknown_name(name, self.info, self.name)
+        return info
+
+    def close(self) -> None:
+        for store in self.stores.values():
+            store.close()

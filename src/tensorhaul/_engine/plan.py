@@ -1,0 +1,156 @@
+"""The one planner: a pure function from requests to merged, bounded byte ranges."""
+
+import math
+import operator
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from tensorhaul._dtypes import DType
+from tensorhaul._storage.base import Pace
+
+# (count, stride in bytes), the longest stride first.
+Repeats = tuple[tuple[int, int], ...]
+
+
+class Request(msgspec.Struct, gc=False):
+    """`run` bytes at `offset`, and again at each step of `repeats`, to be put end to end
+    at `position` of destination number `target`, after an optional cast."""
+
+    name: str
+    offset: int
+    run: int
+    target: int
+    position: int
+    cast: tuple[DType, DType] | None = None
+    repeats: Repeats = ()
+
+    @property
+    def span(self) -> int:
+        """Bytes in the file from the first to the last that is wanted."""
+        return self.run + sum((count - 1) * stride for count, stride in self.repeats)
+
+    @property
+    def wanted(self) -> int:
+        return self.run * math.prod(count for count, _ in self.repeats)
+
+    @property
+    def produced(self) -> int:
+        return self.after_cast(self.wanted)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.cast is None and not self.repeats
+
+    def after_cast(self, nbytes: int) -> int:
+        return nbytes if self.cast is None else nbytes * self.cast[1].bits // self.cast[0].bits
+
+
+class Job(msgspec.Struct, gc=False):
+    """One read, and the parts of requests that it serves."""
+
+    file: str
+    start: int
+    end: int
+    parts: list[Request]
+
+
+def plan(file: str, requests: Iterable[Request], pace: Pace) -> list[Job]:
+    """The reads of one file, in its order.
+
+    A job reads at most `pace.piece` bytes. If it has several parts, or one that is cast or
+    strided, it reads and produces at most `pace.batch`.
+    """
+    jobs: list[Job] = []
+    job, produced = None, 0
+    for request in _joined(requests):
+        for part in _cut(request, pace):
+            plain = part.is_plain
+            end = part.offset + (part.run if plain else part.span)
+            size = part.run if plain else part.produced
+            if (
+                job is not None
+                and job.start <= part.offset <= job.end + pace.gap
+                and max(max(end, job.end) - job.start, produced + size) <= pace.batch
+            ):
+                job.parts.append(part)
+                job.end, produced = max(job.end, end), produced + size
+            else:
+                job, produced = Job(file, part.offset, end, [part]), size
+                jobs.append(job)
+    return jobs
+
+
+def _joined(requests: Iterable[Request]) -> Iterator[Request]:
+    """Requests in file order, those that are neighbours at both ends as one."""
+    first, run = None, 0
+    for request in sorted(requests, key=operator.attrgetter("offset")):
+        if not request.run:
+            continue
+        plain = request.cast is None and not request.repeats
+        if first is not None:
+            if (
+                plain
+                and request.offset == first.offset + run
+                and request.position == first.position + run
+                and request.target == first.target
+            ):
+                run += request.run
+                continue
+            yield msgspec.structs.replace(first, run=run)
+        first, run = (request, request.run) if plain else (None, 0)
+        if not plain:
+            yield request
+    if first is not None:
+        yield msgspec.structs.replace(first, run=run)
+
+
+def _cut(request: Request, pace: Pace) -> Iterator[Request]:
+    limit = pace.piece
+    if not request.is_plain:
+        limit = min(pace.batch, pace.batch * 8 // request.after_cast(8))
+    if not request.repeats:
+        yield from _cut_run(request, limit)
+        return
+    (count, stride), inner = request.repeats[0], request.repeats[1:]
+    row = msgspec.structs.replace(request, repeats=inner)
+    # Rows share a read if they fit in one and no long gap lies in or between them.
+    rows = 1
+    if row.span <= limit and _widest_gap(request) <= pace.gap:
+        rows = max(1, min((limit - row.span) // max(stride, 1) + 1, limit // row.wanted))
+    produced = row.produced
+    for first in range(0, count, rows):
+        taken = min(rows, count - first)
+        part = msgspec.structs.replace(
+            request,
+            offset=request.offset + first * stride,
+            position=request.position + first * produced,
+            repeats=((taken, stride), *inner) if taken > 1 else inner,
+        )
+        if taken > 1:
+            yield part
+        else:
+            yield from _cut(part, pace)
+
+
+def _cut_run(request: Request, limit: int) -> Iterator[Request]:
+    if request.run <= limit:
+        yield request
+        return
+    # Plain runs are cut at multiples of the limit in the file, which suits disks and huge pages.
+    done, size = 0, limit - request.offset % limit if request.cast is None else limit
+    while done < request.run:
+        size = min(size, request.run - done)
+        position = request.position + request.after_cast(done)
+        yield Request(
+            request.name, request.offset + done, size, request.target, position, request.cast
+        )
+        done, size = done + size, limit
+
+
+def _widest_gap(request: Request) -> int:
+    widest, span = 0, request.run
+    for count, stride in reversed(request.repeats):
+        widest = max(widest, stride - span)
+        span += (count - 1) * stride
+    return widest

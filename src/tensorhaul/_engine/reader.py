@@ -1,0 +1,87 @@
+"""A catalog and the choices of one call: which framework, dtypes, devices and kind of I/O."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tensorhaul import _frameworks, _memory
+from tensorhaul._dtypes import CASTABLE
+from tensorhaul._engine import indexing
+from tensorhaul._engine.cast import cast_result, cast_target, warn_overflow
+from tensorhaul._engine.catalog import Catalog
+from tensorhaul._engine.progress import Meter
+from tensorhaul._engine.read import IO_MODES, Reading, Want, about
+from tensorhaul._rules import Rule
+from tensorhaul._tensors import Tensor, TensorInfo
+from tensorhaul._text import quote
+from tensorhaul.errors import UnsupportedError
+
+_SMALL = 128 << 10  # up to here, a copy is cheaper than a mapping
+
+
+class Reader:
+    """The options are checked on creation, before there is a `catalog` to read."""
+
+    catalog: Catalog
+
+    def __init__(
+        self, framework: object, device: object, dtype: object, io: str, misaligned: bool = False
+    ) -> None:
+        if io not in IO_MODES:
+            raise ValueError(f"unknown io {quote(io)}; use one of {', '.join(IO_MODES)}")
+        self.framework = _frameworks.get(framework)
+        self.io, self.misaligned = io, misaligned
+        self.dtype = Rule("dtype", dtype, cast_target)
+        self.device = Rule("device", device, self.framework.device)
+
+    def want(self, info: TensorInfo, index: object = ...) -> Want:
+        want = Want(info, cast_result(info.dtype, self.dtype(info.name)), self.device(info.name))
+        strides = self.catalog.strides.get(info.name)
+        if index is not ... or strides is not None:
+            want.selection = indexing.select(info, strides, index)
+        return want
+
+    def wants(self, infos: Iterable[TensorInfo]) -> list[Want]:
+        if self.dtype.exact or self.device.exact or self.catalog.strides:
+            return [self.want(info) for info in infos]
+        dtype, device = self.dtype.default, self.device.default
+        if dtype is None:
+            return [Want(info, info.dtype, device) for info in infos]
+        return [Want(i, dtype if i.dtype in CASTABLE else i.dtype, device) for i in infos]
+
+    def prepare(self, wants: Sequence[Want]) -> Reading:
+        return Reading(self.catalog, wants, self.framework, self.io, self.misaligned)
+
+    def read(self, wants: Sequence[Want], meter: Meter | None = None) -> list[Tensor]:
+        reading = self.prepare(wants)
+        reading.run(meter or Meter(0))
+        warn_overflow(reading.overflowed, self.catalog.name)
+        return reading.tensors()
+
+    def one(self, info: TensorInfo, index: object = ...) -> Tensor:
+        """One tensor or slice. A small run of bytes is its own plan."""
+        want, framework = self.want(info, index), self.framework
+        offset: int | None
+        selection, offset, nbytes, shape = want.selection, info.offset, info.nbytes, info.shape
+        if selection is not None:
+            offset, nbytes, shape = selection.start, selection.nbytes, selection.shape
+        if (
+            nbytes > _SMALL
+            or offset is None
+            or self.io in ("map", "direct")
+            or want.device is not None
+            or want.dtype is not info.dtype
+            or want.dtype not in framework.dtypes
+            or len(shape) > framework.max_rank
+            or framework.views_buffers
+        ):
+            return self.read([want])[0]
+        if framework.alignment > 8:
+            memory = _memory.allocate(nbytes, framework.alignment)
+        else:
+            memory = np.empty(nbytes, np.uint8)
+        self.catalog.stores[info.file].read_into(offset, memory)
+        try:
+            return framework.wrap(memory, 0, info.dtype, shape)
+        except UnsupportedError as error:
+            raise about(info, error) from None

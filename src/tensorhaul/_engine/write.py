@@ -1,0 +1,78 @@
+"""The one writer: fills a declared layout, piece by piece."""
+
+from collections.abc import Sequence
+
+from tensorhaul._engine.outgoing import Outgoing
+from tensorhaul._engine.progress import Meter
+from tensorhaul._engine.threads import Background
+from tensorhaul._formats.base import Layout
+from tensorhaul._storage.sinks import Sink
+from tensorhaul._text import quote
+from tensorhaul.errors import Error
+
+_SMALL = 128 << 10
+_BATCH = 1 << 20
+
+
+class Filler:
+    """Gathers small pieces into large writes, and writes one piece while the next is computed."""
+
+    def __init__(self, sink: Sink, meter: Meter) -> None:
+        self._sink, self._meter = sink, meter
+        self._small = bytearray()
+        self._behind = Background(sink.write, depth=2)
+
+    def __enter__(self) -> "Filler":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                self._flush()
+                self._behind.finish()
+        finally:
+            self._behind.abandon()
+
+    def tensor(self, tensor: Outgoing) -> None:
+        written = 0
+        for piece in tensor.pieces():
+            written += len(piece)
+            if written > tensor.nbytes:
+                break
+            self.put(piece.data, tensor.computed)
+            self._meter.add(len(piece))
+            self._meter.report()
+        if written != tensor.nbytes:
+            raise Error(f"tensor {quote(tensor.name)} changed size during the save; save it again")
+
+    def put(self, data: memoryview, lasting: bool = False) -> None:
+        if len(data) < _SMALL:
+            self._small += data
+            if len(self._small) >= _BATCH:
+                self._flush()
+            return
+        self._flush()
+        if lasting and self._sink.any_thread:
+            self._behind.submit(data)
+        else:
+            self._behind.wait()
+            self._sink.write(data)
+
+    def _flush(self) -> None:
+        if self._small:
+            small, self._small = self._small, bytearray()
+            self._behind.wait()
+            self._sink.write(memoryview(small))
+
+
+def file_size(layout: Layout, tensors: Sequence[Outgoing]) -> int:
+    return sum(tensors[part].nbytes if isinstance(part, int) else len(part) for part in layout)
+
+
+def fill(layout: Layout, tensors: Sequence[Outgoing], sink: Sink, meter: Meter) -> None:
+    with Filler(sink, meter) as filler:
+        for part in layout:
+            if isinstance(part, int):
+                filler.tensor(tensors[part])
+            else:
+                filler.put(memoryview(part))

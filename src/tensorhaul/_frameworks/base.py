@@ -1,0 +1,145 @@
+"""What every framework adapter offers."""
+
+import re
+from collections.abc import Container, Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorhaul import _bits
+from tensorhaul._dtypes import BY_NUMPY, NUMPY, DType, byte_size
+from tensorhaul._tensors import MAX_RANK, Bytes, Shape, Tensor, blocks
+from tensorhaul._text import quote
+from tensorhaul.errors import UnsupportedError
+
+WHOLE_BYTES = frozenset(dtype for dtype in DType if dtype.bits >= 8)
+# Stand-ins of the same width, for frameworks that take no NumPy array of the real dtype.
+INTEGERS: dict[int, np.dtype[Any]] = {bits: np.dtype(f"i{bits // 8}") for bits in (8, 16, 32, 64)}
+
+
+class Device(msgspec.Struct, frozen=True):
+    """Somewhere other than host memory. `native` is the framework's own name for it."""
+
+    kind: str
+    index: int | None = None
+    native: Any = None
+
+
+class Framework:
+    """Turns host bytes into a framework's tensors, and tensors into host arrays.
+
+    Errors raised here say only the cause and the cure; callers add the file and the tensor.
+    """
+
+    name: str
+    # Tensors of these dtypes, up to this rank, need no `check`.
+    dtypes: Container[DType] = WHOLE_BYTES
+    max_rank = MAX_RANK
+    # What an address must be a multiple of, beyond the item size; 0 if not even of that.
+    alignment = 1
+    # Whether a tensor may be a read-only view of the caller's buffer.
+    views_buffers = False
+
+    def owns(self, tensor: object) -> bool:
+        raise NotImplementedError
+
+    def check(self, dtype: DType, shape: Shape) -> None:
+        """Raise if the framework cannot hold such a tensor."""
+        if dtype not in self.dtypes:
+            raise UnsupportedError(
+                f"{self.name} has no dtype for {dtype}; "
+                'load it with framework="numpy" or "raw", or leave it out with select='
+            )
+        if len(shape) > self.max_rank:
+            raise UnsupportedError(
+                f"{self.name} holds up to {self.max_rank} dimensions, not {len(shape)}; "
+                'load it with framework="raw", or leave it out with select='
+            )
+
+    def device(self, spec: object) -> Device | None:
+        """The device that `spec` names, or None for host memory."""
+        if spec is None or parse_device(spec)[0] == "cpu":
+            return None
+        raise UnsupportedError(
+            f"{self.name} tensors live on the CPU, not on {quote(spec)}; "
+            "leave the device out, or name a framework that has it"
+        )
+
+    def wrap(self, memory: Bytes, offset: int, dtype: DType, shape: Shape) -> Tensor:
+        """A host tensor of the bytes at `offset`, which it may keep."""
+        raise NotImplementedError
+
+    def move(self, tensor: Tensor, device: Device) -> Tensor:
+        """What `wrap` made, on `device`, by the framework's own transfer."""
+        raise NotImplementedError
+
+    def empty(self, dtype: DType, shape: Shape, device: Device) -> Tensor:
+        """An uninitialised tensor, on the devices that are filled or faked without `move`."""
+        raise NotImplementedError
+
+    def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
+        """The dtype and shape to store; raises if the tensor cannot be saved."""
+        raise NotImplementedError
+
+    def view(self, tensor: Tensor) -> NDArray[Any] | None:
+        """The tensor's own memory, with any strides, if it holds the logical values on the host.
+
+        Values under 8 bits come one to a byte in their NumPy dtype, or packed as uint8.
+        """
+        return None
+
+    def fetch(self, tensor: Tensor, index: tuple[int | slice, ...]) -> NDArray[Any]:
+        """As `view`, for a copy of one block of a tensor that has no view."""
+        raise NotImplementedError
+
+    def arrays(self, tensor: Tensor, limit: int) -> Iterator[NDArray[Any]]:
+        """The tensor in row-major order, in blocks of at most `limit` elements."""
+        whole = self.view(tensor)
+        if whole is None:
+            for index in blocks(tuple(tensor.shape), limit):
+                yield self.fetch(tensor, index)
+        elif whole.size <= limit:
+            yield whole
+        else:
+            for index in blocks(whole.shape, limit):
+                yield whole[index]
+
+
+def parse_device(spec: object) -> tuple[str, int | None]:
+    """The kind and index in "cpu", "cuda:1", 1 and the like."""
+    if isinstance(spec, int | np.integer) and not isinstance(spec, bool):
+        spec = f"cuda:{spec}"
+    elif spec is None or (type(spec).__module__ == "builtins" and not isinstance(spec, str)):
+        raise TypeError(f"a device is a name, a number or a framework's device, not {quote(spec)}")
+    match = re.fullmatch(r"([a-z_]+)(?::(\d+))?", str(spec).lower())
+    if match is None:
+        raise ValueError(f'unknown device {quote(spec)}; use "cpu", "cuda", "cuda:1" or the like')
+    return "cuda" if match[1] == "gpu" else match[1], None if match[2] is None else int(match[2])
+
+
+def no_such_device(spec: object, cause: str) -> UnsupportedError:
+    return UnsupportedError(f'device {quote(spec)} is not available: {cause}; try device="cpu"')
+
+
+def as_numpy(memory: Bytes, offset: int, dtype: DType, shape: Shape) -> NDArray[Any]:
+    """An array of the bytes at `offset`: a view, unless its values are packed."""
+    if dtype.bits >= 8:
+        return np.ndarray(shape, NUMPY[dtype], memory, offset)
+    packed = memory[offset : offset + byte_size(dtype, shape)]
+    count = int(np.prod(shape, dtype=np.int64))
+    return np.ndarray(shape, NUMPY[dtype], _bits.unpack(packed, dtype.bits, count))
+
+
+def numpy_dtype(dtype: np.dtype[Any]) -> DType:
+    found = BY_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder())
+    if found is None:
+        raise no_code_for(dtype)
+    return found
+
+
+def no_code_for(dtype: object) -> UnsupportedError:
+    return UnsupportedError(
+        f"its dtype, {dtype}, is not one of the safetensors dtypes; convert it to one that is"
+    )

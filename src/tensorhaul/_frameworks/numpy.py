@@ -1,0 +1,29 @@
+"""NumPy, with bfloat16 and the small floats from ml_dtypes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorhaul._dtypes import DType
+from tensorhaul._frameworks.base import Framework, as_numpy, numpy_dtype
+from tensorhaul._tensors import Shape, Tensor
+from tensorhaul.errors import UnsupportedError
+
+
+class Adapter(Framework):
+    name = "numpy"
+    dtypes = frozenset(DType)
+    max_rank = 64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32
+    wrap = staticmethod(as_numpy)
+
+    def owns(self, tensor: object) -> bool:
+        return isinstance(tensor, np.ndarray | np.generic)
+
+    def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
+        if type(tensor) is not np.ndarray and np.ma.is_masked(tensor):
+            raise UnsupportedError("its mask would be lost; save `.filled()` and `.mask` instead")
+        return numpy_dtype(tensor.dtype), tensor.shape
+
+    def view(self, tensor: Tensor) -> NDArray[Any]:
+        return np.asarray(tensor)

@@ -1,0 +1,123 @@
+"""PyTorch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tensorhaul import _memory
+from tensorhaul._dtypes import LABELS, NUMPY, DType
+from tensorhaul._frameworks.base import (
+    INTEGERS,
+    Device,
+    Framework,
+    no_code_for,
+    no_such_device,
+    parse_device,
+)
+from tensorhaul._tensors import Bytes, Shape, Tensor
+from tensorhaul.errors import UnsupportedError
+
+NATIVE: dict[DType, torch.dtype] = {
+    dtype: getattr(torch, label)
+    for dtype, label in {**LABELS, DType.F4: "float4_e2m1fn_x2"}.items()
+    if hasattr(torch, label)
+}
+CODES = {native: dtype for dtype, native in NATIVE.items()}
+# The dtypes that `from_numpy` takes as they are; the rest travel as integers.
+_SHARED = {dtype: NUMPY[dtype] for dtype in NATIVE if NUMPY[dtype].isbuiltin == 1}
+
+
+def _stored_shape(dtype: DType, shape: Shape) -> Shape:
+    """torch counts F4 values in pairs."""
+    return (*shape[:-1], shape[-1] // 2) if dtype is DType.F4 else shape
+
+
+class Adapter(Framework):
+    name = "torch"
+    dtypes = frozenset(NATIVE) - {DType.F4}
+
+    def owns(self, tensor: object) -> bool:
+        return isinstance(tensor, torch.Tensor)
+
+    def check(self, dtype: DType, shape: Shape) -> None:
+        if dtype is not DType.F4 or dtype not in NATIVE:
+            super().check(dtype, shape)
+        elif not shape or shape[-1] % 2:
+            raise UnsupportedError(
+                f"torch holds F4 values in pairs, so shape {shape} needs an even last dimension; "
+                'use framework="numpy"'
+            )
+
+    def device(self, spec: object) -> Device | None:
+        if spec is None:
+            return None
+        kind, index = parse_device(spec)
+        if kind == "cpu":
+            return None
+        try:
+            native = torch.device(kind, index)
+        except RuntimeError as error:
+            raise ValueError(f"torch has no device {spec!r}: {error}") from None
+        backend: Any = getattr(torch, kind, None)
+        if hasattr(backend, "device_count"):
+            count = backend.device_count()
+            if (index or 0) >= count:
+                raise no_such_device(spec, f"torch sees {count} {kind} devices")
+            if index is None and hasattr(backend, "current_device"):
+                native = torch.device(kind, backend.current_device())
+        return Device(kind, native.index, native)
+
+    def wrap(self, memory: Bytes, offset: int, dtype: DType, shape: Shape) -> Tensor:
+        shared = _SHARED.get(dtype)
+        if shared is not None:
+            return torch.from_numpy(np.ndarray(shape, shared, memory, offset))
+        array = np.ndarray(
+            _stored_shape(dtype, shape), INTEGERS[max(8, dtype.bits)], memory, offset
+        )
+        return torch.from_numpy(array).view(NATIVE[dtype])
+
+    def move(self, tensor: Tensor, device: Device) -> Tensor:
+        return tensor.to(device.native)
+
+    def empty(self, dtype: DType, shape: Shape, device: Device) -> Tensor:
+        return torch.empty(_stored_shape(dtype, shape), dtype=NATIVE[dtype], device=device.native)
+
+    def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise UnsupportedError("it is sparse or nested; save `.to_dense()`, or its parts")
+        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+            raise UnsupportedError("it is a meta or lazy tensor, with no values; fill it first")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise UnsupportedError(
+                f"it is a {type(tensor).__name__}, which keeps its values elsewhere; "
+                "save a plain tensor, such as a DTensor's `.full_tensor()`"
+            )
+        dtype, shape = CODES.get(tensor.dtype), tuple(tensor.shape)
+        if dtype is None:
+            raise no_code_for(tensor.dtype)
+        if tensor.is_cpu or tensor.is_cuda:
+            needed = _memory.extent(shape, tensor.stride())
+            needed = needed and (needed + tensor.storage_offset()) * tensor.element_size()
+            if tensor.untyped_storage().nbytes() < needed:
+                raise UnsupportedError("its storage was freed or shrunk; gather it again first")
+        if dtype is DType.F4:
+            shape = (*shape[:-1], shape[-1] * 2) if shape else (2,)
+        return dtype, shape
+
+    def view(self, tensor: Tensor) -> NDArray[Any] | None:
+        if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+            return None
+        # Not `.numpy()`, which would forbid resizing the caller's storage for good.
+        dtype = CODES[tensor.dtype]
+        item = NUMPY[DType.U8 if dtype is DType.F4 else dtype]
+        return _memory.strided_view(tensor.data_ptr(), item, tensor.shape, tensor.stride(), tensor)
+
+    def fetch(self, tensor: Tensor, index: tuple[int | slice, ...]) -> NDArray[Any]:
+        block = tensor.detach()[index].resolve_conj().resolve_neg()
+        if block.element_size() == 1:  # not every small float can be copied with strides
+            block = block.view(torch.uint8).cpu().view(tensor.dtype)
+        array = self.view(block.cpu())
+        assert array is not None
+        return array

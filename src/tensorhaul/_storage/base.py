@@ -1,0 +1,71 @@
+"""What every store offers."""
+
+import os
+
+import msgspec
+
+from tensorhaul._tensors import Bytes
+from tensorhaul._text import printable
+from tensorhaul.errors import FormatError
+
+
+class Pace(msgspec.Struct, frozen=True):
+    """How a store likes to be read."""
+
+    threads: int
+    piece: int = 8 << 20  # the most bytes in one read
+    batch: int = 1 << 20  # the most in a read that is copied again; this much stays in cache
+    gap: int = 16 << 10  # unwanted bytes that cost less to read than a second read
+
+
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Store:
+    """The bytes of one file, readable from any thread."""
+
+    name: str
+    size: int | None
+
+    def pace(self) -> Pace:
+        return Pace(threads=1)
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Up to `length` bytes; fewer only at the end."""
+        raise NotImplementedError
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        """Fill `out`, or raise."""
+        raise NotImplementedError
+
+    def is_local(self) -> bool:
+        """Whether mapping suits this store better than reading."""
+        return False
+
+    def map(self, start: int, end: int) -> Bytes | None:
+        """The range as private, writable memory that outlives the store, if it can be had."""
+        return None
+
+    def peek(self, start: int, end: int) -> Bytes | None:
+        """The range without a copy, to be read and not written, if it can be had."""
+        return None
+
+    def direct(self) -> "Store":
+        """The same bytes, read past the page cache where there is one."""
+        return self
+
+    def close(self) -> None:
+        """Let go of the source. Reads under way finish; later ones raise."""
+
+    def _cut_short(self, position: int) -> FormatError:
+        return FormatError(
+            f"{printable(self.name)}: the file is cut off: it should have {self.size} bytes, but "
+            f"has none at {position}. It was shortened during the read, or never finished; "
+            "load it again once it is whole."
+        )
+
+    def _closed(self) -> ValueError:
+        return ValueError(f"{printable(self.name)} is closed; open it again")

@@ -1,0 +1,242 @@
+"""All-or-nothing replacement of a local file."""
+
+import contextlib
+import ctypes
+import errno
+import itertools
+import os
+import stat
+import sys
+import zlib
+from collections.abc import Iterator
+
+from tensorhaul import _memory
+from tensorhaul._storage.local import Descriptor, LocalStore, named
+from tensorhaul._storage.sinks import Sink
+
+if sys.platform != "win32":
+    import fcntl
+
+_O_TMPFILE = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0
+_O_BINARY = getattr(os, "O_BINARY", 0)
+_SEAL = 8  # a file's first bytes are written last, so that an unfinished one never loads
+_WRITE_BACK = 16 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def destination(path: str) -> str:
+    """The file to replace: a link's target, unless other snapshots of a Hub cache share that."""
+    real = os.path.realpath(path)
+    if os.path.islink(path) and os.path.basename(os.path.dirname(real)) == "blobs":
+        folder = os.path.realpath(os.path.dirname(path))
+        snapshots = os.path.join(os.path.dirname(os.path.dirname(real)), "snapshots", "")
+        if folder.startswith(snapshots):
+            return os.path.join(folder, os.path.basename(path))
+    return real
+
+
+def exists_error(path: str) -> FileExistsError:
+    return FileExistsError(errno.EEXIST, "File exists; pass overwrite=True to replace it", path)
+
+
+def lock(descriptor: int, wait: bool = False) -> bool | None:
+    """Take a lock that ends with the process. None where the file system has no locks."""
+    if sys.platform == "win32":
+        return None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
+
+
+def sync_folder(folder: str) -> None:
+    if sys.platform == "win32":
+        return
+    try:
+        descriptor = Descriptor(os.open(folder, os.O_RDONLY))
+        os.fsync(descriptor.number)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise named(error, folder) from None
+
+
+def copy_access(descriptor: int, old: os.stat_result) -> None:
+    """Give a new file the mode of the one that it replaces, and its owner where allowed."""
+    if sys.platform == "win32":
+        return
+    for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, *owner)
+    with contextlib.suppress(PermissionError):  # some mounts have one fixed mode
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+
+
+def names_same_file(path: str, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.lstat(path), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
+
+
+class Draft(Sink):
+    """A new file beside `path`, which takes its place on `commit`.
+
+    It has no name until then where the system allows, so that a kill leaves nothing.
+    """
+
+    any_thread = True
+
+    def __init__(self, path: str, overwrite: bool = True, durable: bool | None = None) -> None:
+        self._shown, self._path, self._overwrite = path, destination(path), overwrite
+        self._folder = os.path.dirname(self._path)
+        self._temporary: str | None = None
+        self._descriptor: Descriptor | None = None
+        self._seal = bytearray()
+        self._position = self._written_back = 0
+        try:
+            old = os.stat(self._path)
+        except FileNotFoundError:
+            old = None
+        if old is not None and not overwrite:
+            raise exists_error(path)
+        self.durable = old is not None if durable is None else durable
+        with self._naming_target():
+            os.makedirs(self._folder, exist_ok=True)
+            for leftover in itertools.takewhile(os.path.lexists, self._slots()):
+                _remove_if_abandoned(leftover)
+            self._descriptor = self._create(0o666 if old is None else 0o600)
+            if old is not None:
+                copy_access(self._number, old)
+
+    @property
+    def _number(self) -> int:
+        assert self._descriptor is not None
+        return self._descriptor.number
+
+    def reserve(self, nbytes: int) -> None:
+        # Not posix_fallocate, which writes every block where the file system cannot reserve.
+        if _memory.libc is None or not _memory.LINUX or nbytes < 1 << 20:
+            return
+        if _memory.libc.fallocate(self._number, 0, 0, nbytes) != 0:
+            code = ctypes.get_errno()
+            if code in _NO_ROOM:
+                raise OSError(code, os.strerror(code), self._shown)
+
+    def seek(self, position: int) -> None:
+        self._position = position
+
+    def write(self, data: memoryview) -> None:
+        if self._position < _SEAL:
+            held = data[: _SEAL - self._position]
+            self._seal += held
+            self._position, data = self._position + len(held), data[len(held) :]
+        self._write_at(self._position, data)
+        self._position += len(data)
+        behind = self._position - self._written_back
+        if self.durable and behind >= _WRITE_BACK and _memory.libc is not None and _memory.LINUX:
+            # The disk starts now, so the final sync has little left to wait for.
+            _memory.libc.sync_file_range(self._number, self._written_back, behind, 2)
+            self._written_back = self._position
+
+    def store(self) -> LocalStore:
+        """What was written so far, except the first bytes."""
+        assert self._descriptor is not None
+        return LocalStore(self._descriptor, self._shown, os.fstat(self._number))
+
+    def commit(self) -> None:
+        with self._naming_target():
+            if self.durable and self._temporary is not None:
+                os.fsync(self._number)  # the long wait, while the leftover would not load
+            self._write_at(0, memoryview(self._seal))
+            if self.durable:
+                os.fsync(self._number)
+            self._publish()
+            if self.durable:
+                sync_folder(self._folder)
+
+    def close(self) -> None:
+        if sys.platform == "win32":
+            self._descriptor = None
+        if self._temporary is not None:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._temporary)
+        self._temporary = self._descriptor = None
+
+    def _publish(self) -> None:
+        if self._temporary is None or not self._overwrite:
+            try:
+                self._link(self._path)
+                return
+            except OSError:
+                if not self._overwrite and os.path.lexists(self._path):
+                    raise exists_error(self._shown) from None
+        slots = self._slots()
+        while self._temporary is None:
+            with contextlib.suppress(FileExistsError):
+                self._link(slot := next(slots))
+                self._temporary = slot
+        if sys.platform == "win32":
+            self._descriptor = None  # an open file cannot be renamed there
+        os.replace(self._temporary, self._path)
+        self._temporary = None
+
+    def _link(self, path: str) -> None:
+        if self._temporary is not None:
+            os.link(self._temporary, path)
+        else:
+            # Any `src_dir_fd` makes Python call linkat, which alone follows this link.
+            os.link(f"/proc/self/fd/{self._number}", path, src_dir_fd=self._number)
+
+    def _create(self, mode: int) -> Descriptor:
+        if _O_TMPFILE:
+            with contextlib.suppress(OSError):
+                descriptor = Descriptor(os.open(self._folder, _O_TMPFILE | os.O_RDWR, mode))
+                lock(descriptor.number)
+                return descriptor
+        flags, slots = os.O_RDWR | os.O_CREAT | os.O_EXCL | _O_BINARY, self._slots()
+        while True:
+            with contextlib.suppress(FileExistsError):
+                descriptor = Descriptor(os.open(slot := next(slots), flags, mode))
+                # Until it is locked, another save may take it for a leftover.
+                if lock(descriptor.number) is not False and names_same_file(
+                    slot, descriptor.number
+                ):
+                    self._temporary = slot
+                    return descriptor
+
+    def _slots(self) -> Iterator[str]:
+        """Fixed names, so that leftovers are found without listing a large folder."""
+        key = zlib.crc32(os.fsencode(os.path.basename(self._path)))
+        for number in itertools.count():
+            yield os.path.join(self._folder, f".tensorhaul-{key:08x}-{number}.tmp")
+
+    def _write_at(self, position: int, data: memoryview) -> None:
+        try:
+            os.lseek(self._number, position, os.SEEK_SET)
+            while data:
+                data = data[os.write(self._number, data) :]
+        except OSError as error:
+            raise named(error, self._shown) from None
+
+    @contextlib.contextmanager
+    def _naming_target(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise named(error, self._shown) from None
+            raise
+
+
+def _remove_if_abandoned(path: str) -> None:
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            os.unlink(path)  # fails while its writer has it open
+            return
+        descriptor = Descriptor(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK))
+        if lock(descriptor.number) and names_same_file(path, descriptor.number):
+            os.unlink(path)

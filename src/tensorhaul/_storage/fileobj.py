@@ -1,0 +1,124 @@
+"""Binary file objects, read from their current position on."""
+
+import errno
+import os
+import tempfile
+import threading
+from typing import Any
+
+import numpy as np
+
+from tensorhaul._storage.base import Store
+from tensorhaul._storage.local import Descriptor, LocalStore
+from tensorhaul._tensors import Bytes
+
+_STEP = 1 << 20
+
+
+def _fill(file: Any, out: Bytes, name: str) -> int:
+    """Read until `out` is full or the file ends; return the count."""
+    done, view = 0, out.data
+    while done < len(out):
+        try:
+            count = file.readinto(view[done:])
+        except (AttributeError, NotImplementedError):
+            data = file.read(min(len(out) - done, _STEP))
+            if isinstance(data, str):
+                raise TypeError(f"{name} gives text; open it in binary mode, 'rb'") from None
+            count = None if data is None else len(data)
+            view[done : done + (count or 0)] = data or b""
+        if count is None:
+            raise BlockingIOError(errno.EAGAIN, "no data is ready; use a blocking file", name)
+        if not count:
+            break
+        done += count
+    return done
+
+
+class SeekableStore(Store):
+    size: int
+
+    def __init__(self, file: Any, name: str) -> None:
+        self.name, self._file, self._lock = name, file, threading.Lock()
+        self._base = file.tell()
+        file.seek(0, os.SEEK_END)
+        self.size = max(0, file.tell() - self._base)
+
+    def read(self, offset: int, length: int) -> bytes:
+        out = np.empty(max(0, min(length, self.size - offset)), np.uint8)
+        return out[: self._fill(offset, out)].tobytes()
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        count = self._fill(offset, out)
+        if count < len(out):
+            raise self._cut_short(offset + count)
+
+    def close(self) -> None:
+        self._file = None
+
+    def _fill(self, offset: int, out: Bytes) -> int:
+        with self._lock:
+            file = self._file
+            if file is None:
+                raise self._closed()
+            file.seek(self._base + offset)
+            return _fill(file, out, self.name)
+
+
+class PipeStore(Store):
+    """A stream that is read once, forwards. Its size is what its header says, once that is read."""
+
+    def __init__(self, file: Any, name: str, owned: bool = False) -> None:
+        self.name, self.size = name, None
+        self._file, self._owned = file, owned
+        self._start = b""  # all that `read` gave, which is the header
+        self._position = 0
+
+    def read(self, offset: int, length: int) -> bytes:
+        missing = offset + length - len(self._start)
+        if missing > 0 and self._position == len(self._start):
+            out = np.empty(missing, np.uint8)
+            self._start += out[: self._take(out)].tobytes()
+        return self._start[offset : offset + length]
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        if offset < self._position:
+            raise OSError(errno.ESPIPE, "a stream cannot be read twice", self.name)
+        self._skip_to(offset)
+        if self._take(out) < len(out):
+            raise self._cut_short(self._position)
+
+    def ends_in_time(self) -> bool:
+        """Pass over what was not wanted, and say whether the stream ends at `size`."""
+        self._skip_to(self.size or 0)
+        return not self._take(np.empty(1, np.uint8))
+
+    def spool(self) -> LocalStore:
+        """The stream in an unnamed temporary file, for reads in any order."""
+        room = np.empty(_STEP, np.uint8)
+        with tempfile.TemporaryFile() as spool:
+            spool.write(self._start)
+            while count := self._take(room):
+                spool.write(room[:count].data)
+                if self.size is not None and self._position > self.size:
+                    break  # already too long, and perhaps endless
+            spool.flush()
+            descriptor = Descriptor(os.dup(spool.fileno()))
+        return LocalStore(descriptor, self.name, os.fstat(descriptor.number))
+
+    def close(self) -> None:
+        if self._owned and self._file is not None:
+            self._file.close()
+        self._file = None
+
+    def _take(self, out: Bytes) -> int:
+        if self._file is None:
+            raise self._closed()
+        count = _fill(self._file, out, self.name)
+        self._position += count
+        return count
+
+    def _skip_to(self, offset: int) -> None:
+        while self._position < offset:
+            if not self._take(np.empty(min(offset - self._position, _STEP), np.uint8)):
+                raise self._cut_short(self._position)

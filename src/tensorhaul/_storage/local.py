@@ -1,0 +1,200 @@
+"""A file on a mounted file system, held by one descriptor so that all reads see one version."""
+
+import ctypes
+import errno
+import os
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorhaul import _memory
+from tensorhaul._storage.base import Pace, Store, cores
+from tensorhaul._tensors import Bytes
+
+BLOCK = 4096  # direct reads need offset, length and address to be multiples of this
+_POSITIONAL = hasattr(os, "preadv")
+_O_DIRECT = getattr(os, "O_DIRECT", 0)
+_O_BINARY = getattr(os, "O_BINARY", 0)
+
+# statfs types on which a page fault is a round trip.
+_NETWORKED = {
+    0x6969: "nfs",
+    0x517B: "smb",
+    0xFE534D42: "smb2",
+    0xFF534D42: "cifs",
+    0x65735546: "fuse",
+    0x01021997: "9p",
+    0x00C36400: "ceph",
+    0x0BD00BD0: "lustre",
+    0x47504653: "gpfs",
+    0x19830326: "beegfs",
+    0x18031977: "weka",
+    0x5346414F: "afs",
+}
+
+
+class Descriptor:
+    """Closes when its last user lets go, so that no read meets a number that was reused."""
+
+    __slots__ = ("_close", "_lock", "number")
+
+    def __init__(self, number: int) -> None:
+        self.number, self._close, self._lock = number, os.close, threading.Lock()
+
+    def __del__(self) -> None:
+        self._close(self.number)
+
+    def read(self, offset: int, length: int) -> bytes:
+        if _POSITIONAL:
+            return os.pread(self.number, length, offset)
+        with self._lock:
+            os.lseek(self.number, offset, os.SEEK_SET)
+            return os.read(self.number, length)
+
+    def read_into(self, offset: int, buffers: Sequence[Bytes]) -> int:
+        if _POSITIONAL:
+            return os.preadv(self.number, buffers, offset)  # type: ignore[arg-type]
+        data = self.read(offset, len(buffers[0]))
+        buffers[0][: len(data)] = np.frombuffer(data, np.uint8)
+        return len(data)
+
+
+def open_descriptor(path: str) -> Descriptor:
+    return Descriptor(os.open(path, os.O_RDONLY | _O_BINARY))
+
+
+def _file_system(descriptor: int) -> int:
+    if _memory.libc is None or not _memory.LINUX:
+        return 0
+    status = (ctypes.c_uint32 * 64)()
+    _memory.libc.fstatfs(descriptor, status)
+    return int(status[0])
+
+
+class LocalStore(Store):
+    size: int
+
+    def __init__(self, descriptor: Descriptor, name: str, status: os.stat_result) -> None:
+        self.name, self.size = name, status.st_size
+        self._descriptor: Descriptor | None = descriptor
+        self._status = status
+        self._local: bool | None = None
+
+    def descriptor(self) -> Descriptor:
+        descriptor = self._descriptor
+        if descriptor is None:
+            raise self._closed()
+        return descriptor
+
+    def is_local(self) -> bool:
+        if self._local is None:
+            descriptor = self.descriptor()
+            self._local = _file_system(descriptor.number) not in _NETWORKED
+        return self._local
+
+    def pace(self) -> Pace:
+        if self.is_local():
+            return Pace(min(max(cores(), 2), 16))
+        return Pace(16, batch=8 << 20, gap=256 << 10)
+
+    def read(self, offset: int, length: int) -> bytes:
+        descriptor, length = self.descriptor(), max(0, min(length, self.size - offset))
+        try:
+            data = descriptor.read(offset, length)
+            while len(data) < length and (
+                more := descriptor.read(offset + len(data), length - len(data))
+            ):
+                data += more
+        except OSError as error:
+            raise named(error, self.name) from None
+        return data
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        descriptor = self.descriptor()
+        try:
+            while len(out):
+                count = descriptor.read_into(offset, (out,))
+                if count == len(out):
+                    return
+                if not count:
+                    raise self._cut_short(offset)
+                offset, out = offset + count, out[count:]
+        except OSError as error:
+            raise named(error, self.name) from None
+
+    def map(self, start: int, end: int) -> Bytes | None:
+        descriptor = self.descriptor()
+        size = os.fstat(descriptor.number).st_size
+        if size < end:  # touching a page past the end would kill the process
+            raise self._cut_short(size)
+        # Whole huge pages, so that the kernel can map each with one fault.
+        unit = _memory.HUGE_PAGE if end - start >= _memory.HUGE_PAGE // 4 else _memory.PAGE
+        first, last = start - start % unit, min(end + -end % unit, size)
+        pages = _memory.map_file(descriptor.number, first, last - first)
+        return None if pages is None else pages[start - first : end - first]
+
+    def direct(self) -> Store:
+        descriptor = self.descriptor()
+        if not (_O_DIRECT and _POSITIONAL):
+            return self
+        try:
+            # The path may name another file by now; the descriptor cannot.
+            number = os.open(f"/proc/self/fd/{descriptor.number}", os.O_RDONLY | _O_DIRECT)
+        except OSError:
+            return self
+        return _DirectStore(self, Descriptor(number))
+
+    def close(self) -> None:
+        self._descriptor = None
+
+
+class _DirectStore(Store):
+    """Reads with `O_DIRECT`, straight into `out` when its address lines up with the offset."""
+
+    def __init__(self, cached: LocalStore, descriptor: Descriptor) -> None:
+        self.name, self.size = cached.name, cached.size
+        self._cached, self._descriptor = cached, descriptor
+        self._scratch = threading.local()
+
+    def pace(self) -> Pace:
+        # These threads wait on the disk, not the processor.
+        return Pace(8, piece=4 << 20, batch=4 << 20, gap=64 << 10)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._cached.read(offset, length)
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        self._cached.descriptor()  # raises once closed
+        lead, length = offset % BLOCK, len(out)
+        head, tail = -offset % BLOCK, (offset + length) % BLOCK
+        in_place = length >= 4 * BLOCK and (_memory.address_of(out) - offset) % BLOCK == 0
+        scratch = self._room(2 * BLOCK if in_place else lead + length + -tail % BLOCK)
+        buffers = [scratch]
+        if in_place:
+            first, last = scratch[: BLOCK if head else 0], scratch[BLOCK:][: BLOCK if tail else 0]
+            buffers = [part for part in (first, out[head : length - tail], last) if len(part)]
+        try:
+            count = self._descriptor.read_into(offset - lead, buffers)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # which means: not on this file system
+                raise named(error, self.name) from None
+            count = 0
+        if count < lead + length:
+            self._cached.read_into(offset, out)
+        elif in_place:
+            out[:head] = scratch[BLOCK - head : BLOCK]
+            out[length - tail :] = scratch[BLOCK : BLOCK + tail]
+        else:
+            np.copyto(out, scratch[lead : lead + length])
+
+    def _room(self, nbytes: int) -> Bytes:
+        room: Bytes | None = getattr(self._scratch, "room", None)
+        if room is None or len(room) < nbytes:
+            room = self._scratch.room = _memory.allocate(nbytes, BLOCK)
+        return room[:nbytes]
+
+
+def named(error: OSError, name: str) -> OSError:
+    """The same failure, naming the file that the user knows."""
+    return OSError(error.errno, error.strerror, name) if error.errno else error

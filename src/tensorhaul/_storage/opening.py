@@ -1,0 +1,85 @@
+"""Picks the store for a source, and the sink for a target."""
+
+import errno
+import io
+import mmap
+import os
+import stat
+from typing import Any
+
+from tensorhaul._storage import local
+from tensorhaul._storage.base import Store
+from tensorhaul._storage.buffer import BufferStore
+from tensorhaul._storage.commit import Draft
+from tensorhaul._storage.fileobj import PipeStore, SeekableStore
+from tensorhaul._storage.sinks import Sink, StreamSink
+
+
+def as_path(source: object) -> str | None:
+    """The path that `source` names. `bytes` are a file's content, not its name."""
+    return os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
+
+
+def object_name(file: object) -> str:
+    name = getattr(file, "name", None)
+    return name if isinstance(name, str) and name else f"<{type(file).__name__}>"
+
+
+def open_path(path: str) -> Store:
+    descriptor = local.open_descriptor(path)
+    status = os.fstat(descriptor.number)
+    if stat.S_ISREG(status.st_mode):
+        return local.LocalStore(descriptor, path, status)
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    return PipeStore(io.FileIO(os.dup(descriptor.number)), path, owned=True)
+
+
+def open_object(source: Any, suffix: str = "") -> Store:
+    """A store for a buffer or a file object. `suffix` keeps the names in a list distinct."""
+    name = object_name(source) + suffix
+    if isinstance(source, io.TextIOBase):
+        raise TypeError(f"{name} gives text; open it in binary mode, 'rb'")
+    if isinstance(source, mmap.mmap) or not (
+        hasattr(source, "read") or hasattr(source, "readinto")
+    ):
+        try:
+            return BufferStore(source, name)
+        except TypeError:
+            raise TypeError(
+                "a source is a path, a list of paths, a bytes-like object or a binary file, "
+                f"not {type(source).__name__}"
+            ) from None
+    if not (source.seekable() if hasattr(source, "seekable") else hasattr(source, "seek")):
+        return PipeStore(source, name)
+    # Exact types only: a wrapper such as GzipFile has the descriptor of other bytes.
+    raw = source.raw if type(source) in (io.BufferedReader, io.BufferedRandom) else source
+    if type(raw) is io.FileIO and source.tell() == 0 and hasattr(os, "preadv"):
+        source.flush()
+        status = os.fstat(raw.fileno())
+        if stat.S_ISREG(status.st_mode):
+            return local.LocalStore(local.Descriptor(os.dup(raw.fileno())), name, status)
+    return SeekableStore(source, name)
+
+
+def check_target(target: object) -> str:
+    """The name of a path or a writable binary file."""
+    path = as_path(target)
+    if path == "":
+        raise ValueError("the target is an empty path; name a file or a folder")
+    if path is not None:
+        return path
+    if isinstance(target, io.TextIOBase):
+        raise TypeError(f"{object_name(target)} takes text; open it in binary mode, 'wb'")
+    if not hasattr(target, "write"):
+        raise TypeError(f"a target is a path or a binary file, not {type(target).__name__}")
+    return object_name(target)
+
+
+def open_sink(target: object, overwrite: bool, durable: bool | None) -> Sink:
+    path = as_path(target)
+    if path is None:
+        return StreamSink(target, object_name(target))
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device
+        return StreamSink(io.FileIO(path, "w"), path, owned=True)
+    return Draft(path, overwrite, durable)

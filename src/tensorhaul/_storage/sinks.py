@@ -1,0 +1,74 @@
+"""Where a file's bytes are written, front to back."""
+
+import errno
+import io
+from typing import Any
+
+from tensorhaul._storage.local import named
+
+
+class Sink:
+    any_thread = False  # whether `write` may be called from a thread of ours
+
+    def reserve(self, nbytes: int) -> None:
+        """Say how large the file will be, before the first write."""
+
+    def write(self, data: memoryview) -> None:
+        raise NotImplementedError
+
+    def commit(self) -> None:
+        """All is written: make it the target's content."""
+
+    def close(self) -> None:
+        """Release everything. Without a commit before, the target stays as it was if it can."""
+
+
+class StreamSink(Sink):
+    """A file object, a pipe or a device: what is written cannot be taken back."""
+
+    def __init__(self, file: Any, name: str, owned: bool = False) -> None:
+        self._file, self._name, self._owned = file, name, owned
+
+    def write(self, data: memoryview) -> None:
+        # The standard classes are done with a buffer on return; others may keep it.
+        borrows = type(self._file) in (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.BytesIO)
+        try:
+            while data:
+                count = self._file.write(data if borrows else bytes(data))
+                if count is None and not isinstance(self._file, io.RawIOBase):
+                    return
+                if not count:
+                    raise BlockingIOError(errno.EAGAIN, "it takes no data; use a blocking file")
+                data = data[count:]
+        except OSError as error:
+            raise named(error, self._name) from None
+
+    def commit(self) -> None:
+        try:
+            if hasattr(self._file, "flush"):
+                self._file.flush()
+        except OSError as error:
+            raise named(error, self._name) from None
+
+    def close(self) -> None:
+        if self._owned:
+            self._file.close()
+
+
+class BytesSink(Sink):
+    """Builds one `bytes` object in place."""
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+
+    def reserve(self, nbytes: int) -> None:
+        if nbytes:
+            self._file.seek(nbytes - 1)
+            self._file.write(b"\0")
+            self._file.seek(0)
+
+    def write(self, data: memoryview) -> None:
+        self._file.write(data)
+
+    def value(self) -> bytes:
+        return self._file.getvalue()

@@ -1,0 +1,116 @@
+"""Descriptions of tensors that need no framework."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorhaul._dtypes import DType, parse_dtype
+
+Bytes = NDArray[np.uint8]
+Shape = tuple[int, ...]
+Tensor = Any
+
+MAX_RANK = 64
+
+
+class TensorInfo(msgspec.Struct, frozen=True, gc=False):
+    """Where a tensor is stored. `offset` counts bytes from the start of `file`."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    file: str
+    offset: int
+
+
+class RawTensor:
+    """A dtype, a shape and row-major little-endian bytes, viewed without a copy.
+
+    >>> RawTensor("F16", [2], b"\\x00\\x3c\\x00\\x40")
+    RawTensor('F16', (2,), <4 bytes>)
+    """
+
+    __slots__ = ("__weakref__", "_data", "_dtype", "_shape")
+
+    def __init__(self, dtype: object, shape: Iterable[int], data: Any) -> None:
+        self._dtype = parse_dtype(dtype)
+        self._shape = tuple(operator.index(size) for size in shape)
+        if len(self._shape) > MAX_RANK or min(self._shape, default=0) < 0:
+            raise ValueError(f"a shape is up to {MAX_RANK} sizes, none negative: {self._shape}")
+        self._data = byte_view(data)
+        bits = math.prod(self._shape) * self._dtype.bits
+        if bits != self._data.nbytes * 8:
+            needs = f"{bits // 8} bytes" if bits % 8 == 0 else f"{bits} bits, not whole bytes"
+            raise ValueError(
+                f"a {self._dtype} tensor of shape {self._shape} takes {needs}, "
+                f"but data has {self._data.nbytes} bytes"
+            )
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def data(self) -> memoryview:
+        return self._data
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, RawTensor):
+            return NotImplemented
+        return (self.dtype, self.shape, self.data) == (other.dtype, other.shape, other.data)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return RawTensor, (self._dtype.value, self._shape, bytearray(self._data))
+
+    def __repr__(self) -> str:
+        return f"RawTensor({self._dtype.value!r}, {self._shape}, <{self._data.nbytes} bytes>)"
+
+
+def byte_view(data: Any) -> memoryview:
+    """Any contiguous buffer as flat bytes."""
+    if isinstance(data, np.ndarray) and data.flags.c_contiguous and not data.dtype.hasobject:
+        data = flat_bytes(data)  # the buffer protocol has no codes for ml_dtypes
+    view = memoryview(data)
+    if not view.c_contiguous:
+        raise ValueError("the buffer is not contiguous; pass a contiguous copy")
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def flat_bytes(array: NDArray[Any]) -> Bytes:
+    """An array's row-major bytes; a view if the array is contiguous."""
+    return array.ravel().view(np.uint8)
+
+
+def row_major(shape: Shape, step: int = 1) -> Shape:
+    """The strides of a contiguous tensor whose elements are `step` apart."""
+    strides = []
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size
+    return tuple(reversed(strides))
+
+
+def blocks(shape: Shape, limit: int) -> Iterator[tuple[int | slice, ...]]:
+    """Indices that cut a tensor, in row-major order, into blocks of at most `limit` elements."""
+    inner, axis = 1, len(shape)
+    while axis and inner * shape[axis - 1] <= limit:
+        axis -= 1
+        inner *= shape[axis]
+    if not axis or 0 in shape:
+        yield ()
+        return
+    size, step = shape[axis - 1], limit // inner
+    for outer in itertools.product(*map(range, shape[: axis - 1])):
+        for start in range(0, size, step):
+            yield (*outer, slice(start, min(start + step, size)))
