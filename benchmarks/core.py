@@ -66,7 +66,7 @@ def cases(folder, model):
         harness.evict(model)
 
     yield Case("Open and list GPT-2", **_listing(gpt2), loops=400, target=1.3)
-    yield Case("Open and list 100,000 tensors", **_listing(many), target=1.7)
+    yield Case("Open and list 100,000 tensors", **_listing(many), memory=256 << 20, target=1.7)
     yield Case(
         "Load 100,000 tensors into torch",
         lambda _: tensorhaul.load(many, "torch"),
@@ -75,6 +75,7 @@ def cases(folder, model):
             "safetensors pread": lambda _: load_file(many, backend="pread"),
         },
         setup=warm_up,
+        memory=256 << 20,
         target=6,
     )
 

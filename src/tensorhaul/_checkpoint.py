@@ -120,4 +120,4 @@ class _Info(Mapping[str, TensorInfo]):
         return len(self._catalog.info)
 
     def __repr__(self) -> str:
-        return repr(self._catalog.info)
+        return repr(dict(self._catalog.info))

@@ -61,6 +61,7 @@ LABELS = {dtype: dtype._label for dtype in DType}
 BY_LABEL = {label: dtype for dtype, label in LABELS.items()}
 NUMPY: dict[DType, np.dtype[Any]] = {dtype: np.dtype(label) for dtype, label in LABELS.items()}
 BY_NUMPY = {numpy: dtype for dtype, numpy in NUMPY.items()}
+BITS = {dtype: dtype.bits for dtype in DType}  # quicker than the attribute, for hot loops
 # The multiple that a tensor's address must be.
 ALIGNMENT = {dtype: max(1, dtype.bits // 8) for dtype in DType}
 CASTABLE = frozenset({DType.F64, DType.F32, DType.F16, DType.BF16})

@@ -50,10 +50,12 @@ def load(
     reader, select = Reader(framework, device, dtype, io), settled(select)
     with contextlib.closing(open_catalog(source, format, one_pass=True)) as catalog:
         reader.catalog = catalog
-        names = selected(select, catalog.info, catalog.name)
-        wants = reader.wants(map(catalog.info.__getitem__, names))
+        infos = catalog.info
+        if select is not None:
+            infos = {name: infos[name] for name in selected(select, infos, catalog.name)}
+        wants = reader.wants(infos.values())
         total = sum(want.stored for want in wants) if progress else 0
         with metering(progress, total, "Loading") as meter:
             tensors = reader.read(wants, meter)
         finish_streams(catalog)
-    return dict(zip(names, tensors, strict=True))
+    return dict(zip(infos, tensors, strict=True))

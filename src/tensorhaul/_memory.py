@@ -4,6 +4,7 @@ Python's `mmap` keeps a descriptor open before 3.13, so mappings come from libc.
 """
 
 import ctypes
+import gc
 import mmap
 import os
 import sys
@@ -162,3 +163,20 @@ def _map(nbytes: int, flags: int, descriptor: int, offset: int, huge: int) -> By
     if LINUX and huge >= HUGE_PAGE:
         libc.madvise(address, huge, _MADV_HUGEPAGE)
     return pages
+
+
+class paused_collector:
+    """Holds off Python's cycle collector, whose passes double the cost of making many objects."""
+
+    __slots__ = ("_paused",)
+
+    def __init__(self, worthwhile: bool) -> None:
+        self._paused = worthwhile and gc.isenabled()
+
+    def __enter__(self) -> None:
+        if self._paused:
+            gc.disable()
+
+    def __exit__(self, *_: object) -> None:
+        if self._paused:
+            gc.enable()

@@ -17,14 +17,16 @@ class Rule(Generic[T]):
 
     def __init__(self, option: str, spec: object, parse: Callable[[object], T]) -> None:
         self.exact: dict[str, T] = {}
-        if isinstance(spec, Mapping):
+        self._globs: list[tuple[Callable[[str], object], T]] = []
+        if spec is not None and isinstance(spec, Mapping):
             for pattern, value in spec.items():
                 if not isinstance(pattern, str):
                     raise TypeError(f"{option}'s keys are names or globs, not {quote(pattern)}")
                 self.exact[pattern] = parse(value)
+                if _GLOB.search(pattern):
+                    self._globs.append((_matcher(pattern), self.exact[pattern]))
             spec = None
         self.default = parse(spec)
-        self._globs = [(_matcher(p), value) for p, value in self.exact.items() if _GLOB.search(p)]
 
     def __call__(self, name: str) -> T:
         if name in self.exact:

@@ -1,5 +1,7 @@
 """An opened checkpoint, as the engine sees it."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from tensorhaul._storage.base import Store
@@ -9,16 +11,16 @@ from tensorhaul._text import unknown_name
 
 class Catalog(msgspec.Struct):
     name: str
-    info: dict[str, TensorInfo]
+    info: Mapping[str, TensorInfo]
     stores: dict[str, Store]  # by `TensorInfo.file`
     metadata: dict[str, str] | None = None
     strides: dict[str, Shape] = {}  # in elements, for tensors that are not stored row-major
 
     def find(self, name: str) -> TensorInfo:
-        info = self.info.get(name)
-        if info is None:
-            raise unknown_name(name, self.info, self.name)
-        return info
+        try:
+            return self.info[name]
+        except KeyError:
+            raise unknown_name(name, self.info, self.name) from None
 
     def close(self) -> None:
         for store in self.stores.values():

@@ -67,7 +67,7 @@ class Reading:
         by_file: dict[str, list[Want]] = defaultdict(list)
         dtypes, max_rank = framework.dtypes, framework.max_rank
         for want in wants:
-            if want.dtype not in dtypes or len(want.shape) > max_rank:
+            if want.dtype not in dtypes or len((want.selection or want.info).shape) > max_rank:
                 check(want, framework)
             if want.device is not None and want.device.kind == "meta":
                 self._unmoved += want.stored
@@ -89,12 +89,14 @@ class Reading:
         framework, wrap = self._framework, self._framework.wrap
         tensors = []
         try:
-            for want in self._wants:
-                if want.device is None and want.selection is None:
-                    tensors.append(wrap(want.memory, want.position, want.dtype, want.info.shape))
-                else:
-                    tensors.append(_deliver(want, framework))
-                want.memory = _NOTHING
+            with _memory.paused_collector(len(self._wants) > 5000):
+                for want in self._wants:
+                    if want.device is None and want.selection is None:
+                        tensor = wrap(want.memory, want.position, want.dtype, want.info.shape)
+                    else:
+                        tensor = _deliver(want, framework)
+                    tensors.append(tensor)
+                    want.memory = _NOTHING
         except UnsupportedError as error:
             raise about(want.info, error) from None
         return tensors
@@ -106,7 +108,7 @@ class Reading:
         if io not in ("auto", "map") or not (views or io == "map" or store.is_local()):
             return wants
         shared, rest = [], []
-        start, end = 1 << 64, 0
+        start, end, total = 1 << 64, 0, 0
         for want in wants:
             info, selection = want.info, want.selection
             offset, nbytes = info.offset, info.nbytes
@@ -122,6 +124,7 @@ class Reading:
                 continue
             want.position = offset
             shared.append(want)
+            total += nbytes
             if offset < start:
                 start = offset
             if offset + nbytes > end:
@@ -134,7 +137,7 @@ class Reading:
         for want in shared:
             want.memory = memory
             want.position -= start
-            self._unmoved += want.stored
+        self._unmoved += total
         return rest
 
     def _allocate(self, wants: list[Want]) -> None:

@@ -35,7 +35,10 @@ class Transfer:
         self._threads = 1
         for file, wanted in requests.items():
             store = self._stores[file] = stores[file].direct() if io == "direct" else stores[file]
-            if io == "map" or (io == "auto" and store.is_local()):
+            # Picking strided values out of a mapping leaves the bytes between them unread.
+            if io == "map" or (
+                io == "auto" and any(r.repeats for r in wanted) and store.is_local()
+            ):
                 self._mapped.add(file)
             pace = self._pace(file, wanted, len(requests))
             self._threads = max(self._threads, pace.threads)

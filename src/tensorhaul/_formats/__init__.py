@@ -1,7 +1,6 @@
 """Formats turn bytes into a table of tensors and back. They never open a file."""
 
 import importlib
-import os
 from types import ModuleType
 
 from tensorhaul._text import quote
@@ -16,7 +15,7 @@ _modules: dict[str, ModuleType] = {}
 
 
 def by_suffix(file: str) -> str | None:
-    return _BY_SUFFIX.get(os.path.splitext(file)[1].lower())
+    return _BY_SUFFIX.get(file[file.rfind(".") :].lower())
 
 
 def choose(file: str, format: str | None) -> str:

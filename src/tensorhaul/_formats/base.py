@@ -1,6 +1,6 @@
 """What every format module takes and gives."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import msgspec
@@ -26,7 +26,7 @@ class Reader(Protocol):
 class Table(msgspec.Struct):
     """What one file holds."""
 
-    info: dict[str, TensorInfo]
+    info: Mapping[str, TensorInfo]
     metadata: dict[str, str] | None
     size: int  # the file's size, by its own account
     # In elements, for the tensors that are not stored row-major.

@@ -2,14 +2,16 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
-from tensorhaul._dtypes import DType
+from tensorhaul._dtypes import BITS, DType
 from tensorhaul._formats.base import Declared, Layout, Reader, Table, bad_file, wrong_size
 from tensorhaul._formats.diagnosis import diagnose
+from tensorhaul._memory import paused_collector
 from tensorhaul._tensors import MAX_RANK, TensorInfo
 from tensorhaul._text import printable, quote
 from tensorhaul.errors import FormatError
@@ -48,6 +50,7 @@ _decode_fields = msgspec.json.Decoder(dict[_Key, msgspec.Raw], dec_hook=_Key).de
 _LEADING_METADATA = re.compile(
     rb'\{"__metadata__":(null|\{(?:[^"{}]++|"(?:[^"\\]++|\\.)*+")*+\}),(?=")'
 )
+_NEGATIVE_ZERO = re.compile(rb"-0\s*[,\]]")
 _LONG_LIST = re.compile(rb"\[(?:[^\[\],]*+,){%d}" % MAX_RANK)
 
 
@@ -76,12 +79,13 @@ def parse(reader: Reader) -> Table:
         )
         raise bad_file(file, cause, "length")
 
-    entries, metadata = _decode_usual(header) or _decode_any(header, file, start)
-    del header
-    info, end = _locate(entries, file, 8 + length)
+    with paused_collector(length > 1 << 20):
+        entries, metadata = _decode_usual(header) or _decode_any(header, file, start)
+        del header
+        end = 8 + length + _check_data(entries, file)
     if size is not None and size != end:
         raise wrong_size(file, end, size)
-    return Table(info, metadata, end)
+    return Table(_Infos(entries, file, 8 + length), metadata, end)
 
 
 _Decoded = tuple[dict[str, _Entry], dict[str, str] | None]
@@ -92,6 +96,8 @@ def _decode_usual(header: bytes) -> _Decoded | None:
     # The decoder builds a whole list before it checks its length.
     if len(header) > _LARGE and _LONG_LIST.search(header):
         return None
+    if b"-" in header and _NEGATIVE_ZERO.search(header):  # which the decoder takes for 0
+        return None
     metadata = None
     try:
         if leading := _LEADING_METADATA.match(header):
@@ -101,7 +107,10 @@ def _decode_usual(header: bytes) -> _Decoded | None:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
     # An entry is five strings. Any further quote may be a duplicate that the decoder dropped.
-    if header.count(b'"') != 10 * len(entries) or METADATA in entries:
+    if (
+        np.count_nonzero(np.frombuffer(header, np.uint8) == ord('"')) != 10 * len(entries)
+        or METADATA in entries
+    ):
         return None
     return entries, metadata
 
@@ -132,7 +141,7 @@ def _decode_any(header: bytes, file: str, start: bytes) -> _Decoded:
 
 
 def _decode_odd_entry(text: bytes) -> _Entry:
-    if len(text) > 256 or text.count(b'"') != 8:
+    if len(text) > 2 * MAX_RANK or text.count(b'"') != 8 or b"-" in text:
         fields = _decode_fields(text)
         names = [key.text for key in fields]
         for name in _Entry.__struct_fields__:
@@ -141,23 +150,28 @@ def _decode_odd_entry(text: bytes) -> _Entry:
         for key, value in fields.items():
             if key.text == "shape" and bytes(value).count(b",") >= MAX_RANK:
                 raise msgspec.ValidationError(f"its rank is over the limit of {MAX_RANK}")
+            if key.text in ("shape", "data_offsets") and b"-" in bytes(value):
+                raise msgspec.ValidationError(f"a negative number in `{key.text}`")
     return _decode_entry(text)
 
 
-def _locate(entries: dict[str, _Entry], file: str, base: int) -> tuple[dict[str, TensorInfo], int]:
-    """Check that sizes fit shapes and that the tensors tile the data."""
-    info = {}
-    cursor, in_order, prod = 0, True, math.prod
-    for name, entry in entries.items():
+def _check_data(entries: dict[str, _Entry], file: str) -> int:
+    """Check that sizes fit shapes and that the tensors tile the data; give the data's size."""
+    prod, bits = math.prod, BITS
+    begins, ends, any_empty = [], [0], False
+    for entry in entries.values():
         begin, end = entry.data_offsets
-        dtype, shape, nbytes = entry.dtype, entry.shape, end - begin
-        if prod(shape) * dtype.bits != nbytes * 8 or (not nbytes and _overflows(entry)):
-            raise _bad_size(file, name, entry)
-        if begin != cursor:
-            in_order = False
-        cursor = end
-        info[name] = TensorInfo(name, dtype, shape, nbytes, file, base + begin)
-    if not in_order:
+        if prod(entry.shape) * bits[entry.dtype] != (end - begin) * 8 or begin == end:
+            if begin != end or 0 not in entry.shape or _overflows(entry):
+                raise _bad_size(file, next(n for n in entries if entries[n] is entry), entry)
+            any_empty = True
+        begins.append(begin)
+        ends.append(end)
+    # Ranges that are not empty tile exactly if each begins where one other ends.
+    begins.sort()
+    ends.sort()
+    size = ends.pop()
+    if any_empty or begins != ends:
         cursor = 0
         for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
             begin, end = entry.data_offsets
@@ -166,7 +180,35 @@ def _locate(entries: dict[str, _Entry], file: str, base: int) -> tuple[dict[str,
                 cause = f"tensor {quote(name)} starts at {begin}, not {cursor}, and {what}."
                 raise bad_file(file, f"{cause} {_DAMAGED}", f"offset:{name}")
             cursor = end
-    return info, base + cursor
+    return size
+
+
+class _Infos(Mapping[str, TensorInfo]):
+    """Makes each `TensorInfo` when it is asked for; most callers want few."""
+
+    __slots__ = ("_base", "_entries", "_file")
+
+    def __init__(self, entries: dict[str, _Entry], file: str, base: int) -> None:
+        self._entries, self._file, self._base = entries, file, base
+
+    def __getitem__(self, name: str) -> TensorInfo:
+        entry = self._entries[name]
+        begin, end = entry.data_offsets
+        return TensorInfo(
+            name, entry.dtype, entry.shape, end - begin, self._file, self._base + begin
+        )
+
+    def values(self) -> list[TensorInfo]:  # type: ignore[override]
+        return list(map(self.__getitem__, self._entries))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
 
 def _overflows(entry: _Entry) -> bool:

@@ -17,6 +17,8 @@ from tensorhaul._storage.sinks import Sink, StreamSink
 
 def as_path(source: object) -> str | None:
     """The path that `source` names. `bytes` are a file's content, not its name."""
+    if type(source) is str:
+        return source
     return os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
 
 

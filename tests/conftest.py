@@ -1,0 +1,46 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tensorhaul import _memory
+from tensorhaul._engine import cast
+from tensorhaul._storage import commit, local
+
+import support
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("TENSORHAUL_TEST_EXAMPLES", 100)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+@pytest.fixture(params=support.FRAMEWORKS)
+def framework(request):
+    return request.param
+
+
+@pytest.fixture(params=["auto", "map", "read", "direct"])
+def io(request):
+    return request.param
+
+
+@pytest.fixture(params=["native", "portable"])
+def system(request, monkeypatch):
+    """Also run on the fallbacks for systems without Linux's calls, or without a compiler."""
+    if request.param == "portable":
+        monkeypatch.setattr(_memory, "libc", None)
+        monkeypatch.setattr(local, "_POSITIONAL", False)
+        monkeypatch.setattr(commit, "_O_TMPFILE", 0)
+        monkeypatch.setattr(cast, "kernels", None)
+    return request.param

@@ -1,0 +1,80 @@
+"""One contract for every store."""
+
+import io
+import os
+
+import numpy as np
+import pytest
+
+from tensorhaul import FormatError, _memory
+from tensorhaul._storage import opening
+
+DATA = np.random.default_rng(0).bytes(300_001)
+
+
+class Dribble(io.RawIOBase):
+    """Seekable, but gives few bytes at a time."""
+
+    def __init__(self, data):
+        file = io.BytesIO(data)
+        self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
+        self.readinto = lambda out: file.readinto(out[:1000])
+
+
+@pytest.fixture(params=["path", "direct", "buffer", "file", "BytesIO", "dribble"])
+def store(request, path, system):
+    path.write_bytes(DATA)
+    with open(path, "rb") as file:
+        store = {
+            "path": lambda: opening.open_path(str(path)),
+            "direct": lambda: opening.open_path(str(path)),
+            "buffer": lambda: opening.open_object(DATA),
+            "file": lambda: opening.open_object(file),
+            "BytesIO": lambda: opening.open_object(io.BytesIO(DATA)),
+            "dribble": lambda: opening.open_object(Dribble(DATA)),
+        }[request.param]()
+        yield (store.direct() if request.param == "direct" else store), store.close
+        store.close()
+
+
+RANGES = [(0, 0), (0, 1), (5, 4091), (4096, 65536), (4095, 70_000), (1, 300_000), (0, 300_001)]
+
+
+@pytest.mark.parametrize(("offset", "length"), RANGES)
+def test_reads_exactly(store, offset, length):
+    store, _ = store
+    expected = DATA[offset : offset + length]
+    assert (store.size, store.read(offset, length)) == (len(DATA), expected)
+    for lead in (offset % 4096, 7):
+        room = _memory.allocate(lead + length + 9, 4096)
+        room[:] = 0xAA
+        store.read_into(offset, room[lead : lead + length])
+        assert room.tobytes() == b"\xaa" * lead + expected + b"\xaa" * 9
+    for shortcut in (store.map, store.peek):
+        if length and (view := shortcut(offset, offset + length)) is not None:
+            assert view.tobytes() == expected
+
+
+def test_past_the_end(store):
+    store, _ = store
+    assert store.read(len(DATA) - 2, 10) == DATA[-2:]
+    with pytest.raises(FormatError, match="cut off"):
+        store.read_into(len(DATA) - 2, np.empty(3, np.uint8))
+
+
+def test_closed(store):
+    store, close = store
+    close()
+    with pytest.raises(ValueError, match="closed"):
+        store.read_into(0, np.empty(3, np.uint8))
+
+
+def test_short_reads_are_continued(path, monkeypatch):
+    path.write_bytes(DATA)
+    pread, preadv = os.pread, os.preadv
+    monkeypatch.setattr(os, "pread", lambda fd, n, at: pread(fd, min(n, 999), at))
+    monkeypatch.setattr(os, "preadv", lambda fd, out, at: preadv(fd, [out[0][:4096]], at))
+    cached = opening.open_path(str(path))
+    for store in (cached, cached.direct()):
+        store.read_into(0, out := np.empty(len(DATA), np.uint8))
+        assert out.tobytes() == store.read(0, len(DATA)) == DATA
