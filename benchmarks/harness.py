@@ -140,6 +140,8 @@ def as_array(tensor):
         return tensor.view(torch.int16).numpy() if tensor.element_size() == 2 else tensor.numpy()
     if package == "paddle":
         return np.from_dlpack(tensor)
+    if package == "jaxlib":
+        tensor.block_until_ready()
     return np.asarray(tensor.data if package == "tensorhaul" else tensor)
 
 

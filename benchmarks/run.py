@@ -11,7 +11,8 @@ from pathlib import Path
 import harness
 import models
 
-SUITES = ["core"]
+FRAMEWORKS = ["numpy", "torch", "paddle", "flax", "tensorflow", "mlx"]
+SUITES = ["core", *(f"dropin:{name}" for name in FRAMEWORKS)]
 
 
 def run_suite(suite, options):

@@ -14,7 +14,7 @@ import numpy as np
 from tensorhaul import DType, RawTensor
 from tensorhaul._dtypes import NUMPY
 
-ALL = "numpy,torch,paddle,raw"
+ALL = "numpy,torch,paddle,jax,tensorflow,mlx,raw"
 # An environment that holds only some frameworks names them; a missing one is a failure.
 FRAMEWORKS = os.environ.get("TENSORHAUL_TEST_FRAMEWORKS", ALL).split(",")
 WHOLE = [dtype for dtype in DType if dtype.bits >= 8]
@@ -85,7 +85,7 @@ def content(tensor):
         return ctypes.string_at(dense.data_ptr(), dense.nbytes)
     if kind == "mlx":
         return memoryview(tensor).tobytes()
-    return np.asarray(tensor.numpy() if kind == "paddle" else tensor).tobytes()
+    return np.asarray(tensor.numpy() if kind in ("paddle", "tensorflow") else tensor).tobytes()
 
 
 def summary(tensor):

@@ -1,5 +1,6 @@
 """One contract for every framework."""
 
+import contextlib
 import gc
 import os
 
@@ -25,7 +26,16 @@ def lacks(framework):
         import paddle
 
         return rare | (set() if hasattr(paddle, "uint32") else {"U32", "U64"})
-    return set()
+    if framework == "mlx":
+        return rare | {"F8_E4M3", "F8_E5M2"}
+    return {"F8_E8M0"} if framework == "tensorflow" else set()
+
+
+@pytest.fixture(autouse=True)
+def wide_jax(framework):
+    """Narrowing has tests of its own."""
+    with __import__("jax").enable_x64(True) if framework == "jax" else contextlib.nullcontext():
+        yield
 
 
 @pytest.mark.parametrize("dtype", support.WHOLE)
@@ -68,7 +78,7 @@ def test_tensors_are_aligned_and_independent(framework, io, start, path):
     assert_same(second, arrays)
     assert_same(third, arrays)
     assert summary(rows) == summary(arrays["big"][100:])
-    if framework != "raw":
+    if framework not in ("raw", "mlx"):
         for name, tensor in (*second.items(), *bulk.items()):
             assert support.address(tensor) % arrays[name].itemsize == 0
 
@@ -149,8 +159,8 @@ def test_devices(framework):
 @pytest.mark.parametrize("dtype", [dtype for dtype in DType if dtype.bits < 8])
 def test_packed_floats_load_or_are_refused(framework, dtype):
     data = tensorhaul.dumps({"a": sample(dtype, (3, 8))})
-    holds = {"numpy", "raw", "jax"} | ({"torch"} if dtype == "F4" else set())
-    if framework in holds and (framework, dtype.bits) != ("jax", 6):
+    holds = {"numpy", "raw"} | ({"torch", "jax", "tensorflow"} if dtype == "F4" else set())
+    if framework in holds:
         assert tensorhaul.dumps(tensorhaul.load(data, framework)) == data
     else:
         with pytest.raises(UnsupportedError, match=dtype):

@@ -3,6 +3,7 @@
 from tensorhaul._checkpoint import Checkpoint
 from tensorhaul._dtypes import DType
 from tensorhaul._frameworks import register_framework
+from tensorhaul._install import install, uninstall
 from tensorhaul._loading import load, open
 from tensorhaul._saving import dumps, save
 from tensorhaul._tensors import RawTensor, TensorInfo
@@ -19,8 +20,10 @@ __all__ = [
     "TensorInfo",
     "UnsupportedError",
     "dumps",
+    "install",
     "load",
     "open",
     "register_framework",
     "save",
+    "uninstall",
 ]

@@ -185,8 +185,9 @@ def _deliver(want: Want, framework: Framework) -> Tensor:
     if want.selection is not None and want.selection.finish is not None:
         read = memory[position : position + want.produced]
         memory, position = want.selection.finish(read, ALIGNMENT[want.dtype]), 0
-    tensor = framework.wrap(memory, position, want.dtype, want.shape)
-    return tensor if device is None else framework.move(tensor, device)
+    if device is None:
+        return framework.wrap(memory, position, want.dtype, want.shape)
+    return framework.move(memory, position, want.dtype, want.shape, device)
 
 
 def check(want: Want, framework: Framework) -> None:

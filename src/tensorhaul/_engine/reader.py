@@ -16,7 +16,7 @@ from tensorhaul._tensors import Tensor, TensorInfo
 from tensorhaul._text import quote
 from tensorhaul.errors import UnsupportedError
 
-_SMALL = 128 << 10  # up to here, a copy is cheaper than a mapping
+SMALL = 128 << 10  # up to here, a copy is cheaper than a mapping
 
 
 class Reader:
@@ -66,7 +66,7 @@ class Reader:
         if selection is not None:
             offset, nbytes, shape = selection.start, selection.nbytes, selection.shape
         if (
-            nbytes > _SMALL
+            nbytes > SMALL
             or offset is None
             or self.io in ("map", "direct")
             or want.device is not None

@@ -13,6 +13,9 @@ _BUILT_IN = {
     "numpy": (("np",), ("numpy", "ml_dtypes")),
     "torch": (("pt", "pytorch"), ("torch",)),
     "paddle": ((), ("paddle",)),
+    "jax": (("flax",), ("jax", "jaxlib")),
+    "tensorflow": (("tf",), ("tensorflow",)),
+    "mlx": ((), ("mlx",)),
     "raw": ((), ("tensorhaul",)),
 }
 _BY_NAME = {alias: name for name, (aliases, _) in _BUILT_IN.items() for alias in (name, *aliases)}

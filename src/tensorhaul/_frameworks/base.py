@@ -71,8 +71,10 @@ class Framework:
         """A host tensor of the bytes at `offset`, which it may keep."""
         raise NotImplementedError
 
-    def move(self, tensor: Tensor, device: Device) -> Tensor:
-        """What `wrap` made, on `device`, by the framework's own transfer."""
+    def move(
+        self, memory: Bytes, offset: int, dtype: DType, shape: Shape, device: Device
+    ) -> Tensor:
+        """As `wrap`, for a tensor on `device`, by the framework's own transfer."""
         raise NotImplementedError
 
     def empty(self, dtype: DType, shape: Shape, device: Device) -> Tensor:
@@ -139,7 +141,11 @@ def numpy_dtype(dtype: np.dtype[Any]) -> DType:
     return found
 
 
+class UnknownDTypeError(UnsupportedError):
+    pass
+
+
 def no_code_for(dtype: object) -> UnsupportedError:
-    return UnsupportedError(
+    return UnknownDTypeError(
         f"its dtype, {dtype}, is not one of the safetensors dtypes; convert it to one that is"
     )

@@ -102,10 +102,10 @@ class Adapter(Framework):
         array = np.ndarray(shape, INTEGERS[dtype.bits], memory, offset)
         return _constructor()(array).view(NATIVE[dtype])
 
-    def move(self, tensor: Tensor, device: Device) -> Tensor:
-        if not paddle.in_dynamic_mode():
-            return _eagerly(self.move, tensor, device)
-        return tensor._copy_to(device.native, True)
+    def move(
+        self, memory: Bytes, offset: int, dtype: DType, shape: Shape, device: Device
+    ) -> Tensor:
+        return self.wrap(memory, offset, dtype, shape)._copy_to(device.native, True)
 
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if tensor.is_dist() or not tensor.is_dense():

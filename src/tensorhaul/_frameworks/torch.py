@@ -78,8 +78,10 @@ class Adapter(Framework):
         )
         return torch.from_numpy(array).view(NATIVE[dtype])
 
-    def move(self, tensor: Tensor, device: Device) -> Tensor:
-        return tensor.to(device.native)
+    def move(
+        self, memory: Bytes, offset: int, dtype: DType, shape: Shape, device: Device
+    ) -> Tensor:
+        return self.wrap(memory, offset, dtype, shape).to(device.native)
 
     def empty(self, dtype: DType, shape: Shape, device: Device) -> Tensor:
         return torch.empty(_stored_shape(dtype, shape), dtype=NATIVE[dtype], device=device.native)

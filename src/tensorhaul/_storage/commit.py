@@ -102,7 +102,8 @@ class Draft(Sink):
             old = None
         if old is not None and not overwrite:
             raise exists_error(path)
-        self.durable = old is not None if durable is None else durable
+        self._replaces = old is not None
+        self.durable = self._replaces if durable is None else durable
         with self._naming_target():
             os.makedirs(self._folder, exist_ok=True)
             for leftover in itertools.takewhile(os.path.lexists, self._slots()):
@@ -120,6 +121,8 @@ class Draft(Sink):
         # Not posix_fallocate, which writes every block where the file system cannot reserve.
         if _memory.libc is None or not _memory.LINUX or nbytes < 1 << 20:
             return
+        if self._replaces and not self.durable:
+            return  # ext4 flushes a file that replaces another, but only blocks not yet placed
         if _memory.libc.fallocate(self._number, 0, 0, nbytes) != 0:
             code = ctypes.get_errno()
             if code in _NO_ROOM:

@@ -1,0 +1,69 @@
+"""The original's exception and its phrases, which callers match."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+from tensorhaul.errors import FormatError
+
+_PHRASES = {
+    "too small": "header too small",
+    "too large": "header too large",
+    "length": "invalid header length",
+    "utf-8": "invalid UTF-8 in header",
+    "json": "invalid JSON in header",
+    "size": "incomplete metadata, file not fully covered",
+    "shape": "invalid shape, data type, or offset for tensor",
+    "overflow": "overflow computing buffer size from shape and/or element type",
+    "partial byte": (
+        "The slice is slicing for subbytes dtypes, and the slice does not end up at a byte "
+        "boundary, this is invalid."
+    ),
+}
+
+
+class SafetensorError(Exception):
+    """Anything that is wrong with a safetensors file, or with a request for its tensors."""
+
+    __module__ = "tensorhaul.safetensors"
+
+    def __reduce__(self) -> Any:
+        return failure, self.args, self.__dict__
+
+
+def failure(*arguments: object) -> SafetensorError:
+    """An error that the original's class catches too, if the program has imported that."""
+    original = getattr(sys.modules.get("safetensors._safetensors_rust"), "SafetensorError", None)
+    return (SafetensorError if original is None else _both(original))(*arguments)
+
+
+@functools.cache
+def _both(original: type) -> type[SafetensorError]:
+    return type("SafetensorError", (SafetensorError, original), {"__module__": __package__})
+
+
+def phrase(fault: str) -> str:
+    kind, _, name = fault.partition(":")
+    if kind == "offset":
+        shown = name if name.isprintable() else repr(name)[1:-1]
+        return f"invalid offset for tensor `{shown[:200]}`"
+    return _PHRASES.get(kind, _PHRASES["size"])
+
+
+def reworded(error: FormatError, doing: str) -> SafetensorError:
+    """The original's text first, then the diagnosis."""
+    return failure(f"Error while {doing}: {phrase(getattr(error, '_fault', ''))}: {error}")
+
+
+def require(value: object, kind: type, argument: str) -> None:
+    if not isinstance(value, kind):
+        found = "'None'" if value is None else f"'{type(value).__name__}' object"
+        raise TypeError(f"argument '{argument}': {found} is not an instance of '{kind.__name__}'")
+
+
+def path_of(filename: Any) -> str:
+    try:
+        return os.fsdecode(filename)
+    except TypeError as error:
+        raise TypeError(f"argument 'filename': {error}") from None

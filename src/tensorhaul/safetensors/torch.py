@@ -1,0 +1,130 @@
+"""`safetensors.torch`."""
+
+from typing import Any
+
+import torch
+
+from tensorhaul._frameworks.torch import NATIVE
+from tensorhaul.safetensors import TensorSpec, deserialize, safe_open, serialize, serialize_file
+from tensorhaul.safetensors._open import load_bytes, load_path
+from tensorhaul.safetensors._serialize import (
+    Metadata,
+    check_contiguous,
+    check_tensors,
+    save_bytes,
+    save_path,
+)
+from tensorhaul.safetensors._sharing import (
+    _end_ptr,
+    _find_shared_tensors,
+    _is_complete,
+    _remove_duplicate_names,
+    refuse_shared,
+    storage_ptr,
+    storage_size,
+)
+
+# Other libraries import the underscored names from the original.
+__all__ = [
+    "_SIZE",
+    "_TYPES",
+    "TensorSpec",
+    "_end_ptr",
+    "_find_shared_tensors",
+    "_getdtype",
+    "_is_complete",
+    "_remove_duplicate_names",
+    "deserialize",
+    "load",
+    "load_file",
+    "load_model",
+    "safe_open",
+    "save",
+    "save_file",
+    "save_model",
+    "serialize",
+    "serialize_file",
+    "storage_ptr",
+    "storage_size",
+]
+
+_TYPES = {dtype.value: native for dtype, native in NATIVE.items()}
+_SIZE = {native: native.itemsize for native in NATIVE.values()}
+
+
+def _getdtype(dtype_str: str) -> Any:
+    return _TYPES[dtype_str]
+
+
+def _checked(tensors: dict[str, Any], any_strides: bool = False) -> dict[str, Any]:
+    check_tensors(tensors, torch.Tensor, "torch.Tensor")
+    sparse = [name for name, tensor in tensors.items() if tensor.layout != torch.strided]
+    if sparse:
+        raise ValueError(
+            f"You are trying to save a sparse tensors: `{sparse}` which this library does not "
+            "support. You can make it a dense tensor before saving with `.to_dense()` but be "
+            "aware this might make a much larger file than needed."
+        )
+    if not any_strides:
+        refuse_shared(tensors)
+    for name, tensor in tensors.items():
+        if not any_strides:
+            check_contiguous(name, tensor)
+        if tensor.is_meta:
+            error = NotImplementedError("Cannot copy out of meta tensor; no data!")
+            error.add_note(f"The tensor is {name!r}.")
+            raise error
+    return tensors
+
+
+def save(tensors: dict[str, Any], metadata: Metadata = None) -> bytes:
+    return save_bytes(_checked(tensors), metadata)
+
+
+def save_file(tensors: dict[str, Any], filename: Any, metadata: Metadata = None) -> None:
+    save_path(_checked(tensors), filename, metadata)
+
+
+def load(data: bytes) -> dict[str, Any]:
+    return load_bytes(data, "pt")
+
+
+def load_file(filename: Any, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:
+    return load_path(filename, "pt", device, backend)
+
+
+def save_model(
+    model: Any, filename: Any, metadata: Metadata = None, force_contiguous: bool = True
+) -> None:
+    """Save a module, with one name for each group of tied tensors."""
+    state = model.state_dict()
+    for kept, names in _remove_duplicate_names(state).items():
+        metadata = {**dict.fromkeys(names, kept), **(metadata or {})}
+        for name in names:
+            del state[name]
+    try:
+        _checked(state, any_strides=force_contiguous)
+    except ValueError as error:
+        hint = "Or use save_model(..., force_contiguous=True), read the docs for potential caveats."
+        raise ValueError(f"{error} {hint}") from None
+    save_path(state, filename, metadata)
+
+
+def load_model(
+    model: Any, filename: Any, strict: bool = True, device: Any = "cpu", *, backend: str = "mmap"
+) -> tuple[set[str], list[str]]:
+    """Load what `save_model` wrote; give the missing and the unexpected names."""
+    state = load_file(filename, device, backend=backend)
+    tied = _remove_duplicate_names(model.state_dict(), preferred_names=list(state))
+    result = model.load_state_dict(state, strict=False)
+    dropped = [name for names in tied.values() for name in names]
+    missing = set(result.missing_keys).difference(dropped)
+    unexpected = result.unexpected_keys + [n for n in dropped if n not in result.missing_keys]
+    if strict and (missing or unexpected):
+        message = f"Error(s) in loading state_dict for {type(model).__name__}:"
+        for label, found in (("Missing", missing), ("Unexpected", unexpected)):
+            if found:
+                listed = ", ".join(f'"{name}"' for name in sorted(found))
+                message += f"\n    {label} key(s) in state_dict: {listed}"
+        raise RuntimeError(message)
+    return missing, unexpected
