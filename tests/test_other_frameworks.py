@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorhaul
 from tensorhaul import UnsupportedError
 
-from support import assert_same, floats, handmade, run_python
+from support import assert_same, floats, handmade, run_python, sample
 
 WIDE = [np.array([2**40 + 5]), np.array([2**32], "u8"), np.array([0.1]), np.array([1e300])]
 
@@ -81,3 +81,10 @@ def test_variables_and_lazy_arrays_are_saved():
     }
     expected = {"v": a, "lazy": (a * 2).T, "wide": np.broadcast_to(a[0], (2, 4))}
     assert tensorhaul.dumps(got) == tensorhaul.dumps(expected)
+
+
+@pytest.mark.parametrize("dtype", ["F64", "F32", "BF16", "C64", "BOOL"])
+def test_large_mlx_arrays_compute(dtype):
+    array = sample(dtype, (1100, 1000))
+    tensor = tensorhaul.load(tensorhaul.dumps({"a": array}), "mlx")["a"]
+    assert_same({"a": tensor, "t": mx.contiguous(tensor.T)}, {"a": array, "t": array.T})

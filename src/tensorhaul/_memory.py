@@ -24,6 +24,7 @@ _MAX_MAPPINGS = 16_000
 _MAP_NORESERVE = 0x4000 if LINUX else 0  # lets a file larger than memory be mapped
 _MADV_HUGEPAGE = 14
 _MADV_POPULATE_READ = 22
+_MADV_POPULATE_WRITE = 23
 
 
 def _load_libc() -> ctypes.CDLL | None:
@@ -144,13 +145,21 @@ def lease(block: Bytes, start: int, nbytes: int) -> Bytes:
     return np.asarray(_Lease(address_of(block) + start, nbytes, block))
 
 
-def populate(mapped: Bytes) -> bool:
-    """Fault a mapping in with one call. False if that failed, or is not offered."""
-    address = address_of(mapped)
-    slack = address % PAGE
-    return bool(
-        LINUX and libc.madvise(address - slack, len(mapped) + slack, _MADV_POPULATE_READ) == 0
-    )
+def populate(mapped: Bytes) -> None:
+    """Fault in a file's mapping with one call, where the system can."""
+    _advise(mapped, _MADV_POPULATE_READ)
+
+
+def prefault(fresh: Bytes) -> None:
+    """The same for memory that another allocator gave, in huge pages."""
+    _advise(fresh, _MADV_HUGEPAGE)
+    _advise(fresh, _MADV_POPULATE_WRITE)
+
+
+def _advise(memory: Bytes, advice: int) -> None:
+    if libc is not None and LINUX:
+        address = address_of(memory)
+        libc.madvise(address - address % PAGE, len(memory) + address % PAGE, advice)
 
 
 def _map(nbytes: int, flags: int, descriptor: int, offset: int, huge: int) -> Bytes | None:

@@ -1,11 +1,13 @@
 """MLX. It copies whatever it is given, into memory that its CPU and GPU share."""
 
+import io
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorhaul import _memory
 from tensorhaul._dtypes import LABELS, NUMPY, DType
 from tensorhaul._frameworks.base import (
     Device,
@@ -15,7 +17,7 @@ from tensorhaul._frameworks.base import (
     no_such_device,
     parse_device,
 )
-from tensorhaul._tensors import Bytes, Shape, Tensor
+from tensorhaul._tensors import Bytes, Shape, Tensor, flat_bytes
 from tensorhaul.errors import UnsupportedError
 
 NATIVE: dict[DType, Any] = {
@@ -24,6 +26,24 @@ NATIVE: dict[DType, Any] = {
     if hasattr(mx, label)
 }
 CODES = {native: dtype for dtype, native in NATIVE.items()}
+_LARGE = 1 << 20
+
+
+class _Unread(io.BytesIO):
+    """A .npy header, whose data claims to have been read."""
+
+    def readinto(self, out: Any) -> int:
+        return len(out) if len(out) >= _LARGE else super().readinto(out)
+
+
+def _untouched(shape: Shape, width: int) -> Tensor:
+    """An array whose pages were never written. `mx.empty` writes zeros; `mx.load` need not."""
+    file = _Unread()
+    np.lib.format.write_array_header_1_0(
+        file, {"descr": f"<u{width}", "fortran_order": False, "shape": shape}
+    )
+    file.seek(0)
+    return mx.load(file, format="npy")
 
 
 class Adapter(Framework):
@@ -45,8 +65,15 @@ class Adapter(Framework):
     def wrap(self, memory: Bytes, offset: int, dtype: DType, shape: Shape) -> Tensor:
         if shape and max(shape) >> 31:
             raise UnsupportedError("MLX holds sizes under 2**31 in each dimension; slice it")
-        # Without a dtype, float64 would be narrowed.
-        return mx.array(as_numpy(memory, offset, dtype, shape), NATIVE[dtype])
+        array = as_numpy(memory, offset, dtype, shape)
+        if array.nbytes < _LARGE or not _memory.LINUX:
+            return mx.array(array, NATIVE[dtype])  # without a dtype, float64 would be narrowed
+        # Faulting in small pages is most of what `mx.array` costs.
+        tensor = _untouched(shape, array.itemsize).view(NATIVE[dtype])
+        out = flat_bytes(self.view(tensor))
+        _memory.prefault(out)
+        np.copyto(out, flat_bytes(array))
+        return tensor
 
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if tensor.dtype not in CODES:

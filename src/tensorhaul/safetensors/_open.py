@@ -162,7 +162,7 @@ class _File:
                 return reader.one(info)
         elif info.nbytes > SMALL:
             return reader.one(info)
-        else:
+        elif self.framework != "mlx":
             pages, offset = pages[offset : offset + info.nbytes].copy(), 0
         try:
             return framework.wrap(pages, offset, info.dtype, info.shape)
