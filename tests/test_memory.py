@@ -46,6 +46,19 @@ def test_a_save_takes_little(path, options):
     path.unlink()
 
 
+@pytest.mark.parametrize(
+    "work",
+    [
+        "tensorhaul.save(tensorhaul.open(a), b, dtype='bf16', max_shard_size=5e7, checksums=True)",
+        "tensorhaul.save(tensorhaul.stream(a, select='[0-9]*', max_memory='16MiB'), b)",
+        "tensorhaul.verify(a, finite=True)",
+    ],
+)
+def test_copies_and_checks_are_bounded(large, tmp_path, work):
+    code = f"a, b = sys.argv[1:]\nprint(growth(lambda: {work}))"
+    assert int(run_python(code, large, tmp_path)) < 64
+
+
 def test_keeping_one_tensor_does_not_keep_the_rest(large):
     code = """
         def resident():

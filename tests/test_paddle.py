@@ -1,12 +1,15 @@
 """Paddle's own hazards. This runs on Paddle 3.3 and 3.0."""
 
+import contextlib
+
 import numpy as np
 import paddle
 import pytest
 
 import tensorhaul
-from tensorhaul import UnsupportedError
+from tensorhaul import DType, UnsupportedError
 from tensorhaul._frameworks import paddle as adapter
+from tensorhaul._frameworks.base import Device
 
 import support
 from support import assert_same, floats, run_python, sample
@@ -84,3 +87,32 @@ def test_refusals():
     for name in ("pp", "paddlepaddle"):
         with pytest.raises(ValueError, match="paddle"):
             tensorhaul.load(b"", name)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_load_into_a_layer(lazy):
+    def make():
+        layer = paddle.nn.Sequential(paddle.nn.Linear(3, 3), paddle.nn.Linear(3, 3))
+        layer[1].weight = layer[0].weight
+        return layer
+
+    source = make()
+    with paddle.LazyGuard() if lazy else contextlib.nullcontext():
+        target = make()
+    state = {name: tensor for name, tensor in source.state_dict().items() if name != "1.weight"}
+    assert not tensorhaul.load_into(target, tensorhaul.dumps(state, dtype="f64")).missing
+    x = paddle.ones([2, 3])
+    assert np.array_equal(target(x).numpy(), source(x).numpy())
+    target(x).sum().backward()
+    assert target[0].weight.grad is not None
+
+
+def test_the_calls_that_serve_devices_work_on_the_cpu():
+    ours, cpu = adapter.Adapter(), Device("cpu", None, paddle.CPUPlace())
+    for dtype in set(adapter.NATIVE) - {"U16"}:
+        tensor = ours.empty(dtype, (2, 3), cpu)
+        assert ours.describe(tensor) == (dtype, (2, 3)) and ours.gpu_memory(tensor) is None
+    array = floats(2, 3)
+    moved = ours.move(array.ravel().view("u1"), 0, DType.F32, (2, 3), cpu)
+    ours.assign(target := paddle.zeros([2, 3]), moved)
+    assert_same({"a": target}, {"a": array})

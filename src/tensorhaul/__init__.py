@@ -2,11 +2,13 @@
 
 from tensorhaul._checkpoint import Checkpoint
 from tensorhaul._dtypes import DType
+from tensorhaul._filling import LoadReport, load_into
 from tensorhaul._frameworks import register_framework
 from tensorhaul._install import install, uninstall
-from tensorhaul._loading import load, open
-from tensorhaul._saving import dumps, save
+from tensorhaul._loading import load, open, stream
+from tensorhaul._saving import Writer, dumps, save, update_metadata
 from tensorhaul._tensors import RawTensor, TensorInfo
+from tensorhaul._verifying import VerifyReport, verify
 from tensorhaul.errors import CastOverflowWarning, Error, FormatError, UnsupportedError
 
 __version__ = "0.1.0"
@@ -16,14 +18,21 @@ __all__ = [
     "DType",
     "Error",
     "FormatError",
+    "LoadReport",
     "RawTensor",
     "TensorInfo",
     "UnsupportedError",
+    "VerifyReport",
+    "Writer",
     "dumps",
     "install",
     "load",
+    "load_into",
     "open",
     "register_framework",
     "save",
+    "stream",
     "uninstall",
+    "update_metadata",
+    "verify",
 ]

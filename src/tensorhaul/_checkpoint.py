@@ -6,6 +6,7 @@ from typing import Any, Self
 from tensorhaul._dtypes import DType
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.reader import Reader
+from tensorhaul._formats import annotations
 from tensorhaul._tensors import Shape, Tensor, TensorInfo
 from tensorhaul._text import printable
 
@@ -22,7 +23,7 @@ class Checkpoint(Mapping[str, Any]):
 
     @property
     def metadata(self) -> dict[str, str]:
-        return dict(self._catalog.metadata or {})
+        return annotations.without_ours(self._catalog.metadata or {})
 
     @property
     def info(self) -> Mapping[str, TensorInfo]:
@@ -76,7 +77,7 @@ class Checkpoint(Mapping[str, Any]):
 
 
 class Slice:
-    """A tensor that has not been read. `shape` and `dtype` are those of the whole result."""
+    """A tensor that has not been read. `save` takes it, and copies it piece by piece."""
 
     __slots__ = ("_checkpoint", "_info")
 

@@ -65,6 +65,7 @@ BITS = {dtype: dtype.bits for dtype in DType}  # quicker than the attribute, for
 # The multiple that a tensor's address must be.
 ALIGNMENT = {dtype: max(1, dtype.bits // 8) for dtype in DType}
 CASTABLE = frozenset({DType.F64, DType.F32, DType.F16, DType.BF16})
+MAY_BE_NAN = CASTABLE | {DType.C64} | {dtype for dtype in DType if dtype.startswith("F8")}
 
 _SPELLINGS = {
     **BY_LABEL,

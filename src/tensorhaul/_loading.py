@@ -1,13 +1,18 @@
-"""`open` and `load`."""
+"""`open`, `load` and `stream`."""
 
 import contextlib
+import itertools
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from tensorhaul._checkpoint import Checkpoint
-from tensorhaul._engine.progress import ProgressOption, metering
+from tensorhaul._engine import read
+from tensorhaul._engine.progress import ProgressOption, check_progress, metering
+from tensorhaul._engine.read import Want
 from tensorhaul._engine.reader import Reader
 from tensorhaul._rules import Select, selected, settled
-from tensorhaul._sources import finish_streams, open_catalog
+from tensorhaul._sources import finish_streams, open_catalog, spool_streams
+from tensorhaul._text import parse_size
 
 
 def open(
@@ -42,20 +47,99 @@ def load(
 ) -> dict[str, Any]:
     """Read a checkpoint's tensors, or the selected ones, in the header's order.
 
+    Names that were saved as ties come back as one tensor.
+
     >>> import numpy, tensorhaul
     >>> data = tensorhaul.dumps({"w": numpy.ones(2), "step": numpy.array(7)})
     >>> tensorhaul.load(data, dtype="float16")
     {'w': array([1., 1.], dtype=float16), 'step': array(7)}
     """
-    reader, select = Reader(framework, device, dtype, io), settled(select)
-    with contextlib.closing(open_catalog(source, format, one_pass=True)) as catalog:
-        reader.catalog = catalog
-        infos = catalog.info
-        if select is not None:
-            infos = {name: infos[name] for name in selected(select, infos, catalog.name)}
-        wants = reader.wants(infos.values())
+    reader = Reader(framework, device, dtype, io)
+    wants = _begin(reader, source, format, select)
+    with contextlib.closing(reader.catalog) as catalog:
+        names = [want.info.name for want in wants]
+        firsts = _untie(wants, catalog.ties) if catalog.ties else None
+        if firsts is not None:
+            wants = [want for want in wants if firsts[want.info.name] == want.info.name]
+        if catalog.ties or reader.on_devices:
+            spool_streams(catalog)
         total = sum(want.stored for want in wants) if progress else 0
         with metering(progress, total, "Loading") as meter:
             tensors = reader.read(wants, meter)
         finish_streams(catalog)
-    return dict(zip(infos, tensors, strict=True))
+    if firsts is None:
+        return dict(zip(names, tensors, strict=True))
+    loaded = {want.info.name: tensor for want, tensor in zip(wants, tensors, strict=True)}
+    return {name: loaded[firsts[name]] for name in names}
+
+
+def stream(
+    source: Any,
+    framework: str = "numpy",
+    device: Any = None,
+    *,
+    dtype: Any = None,
+    select: Select = None,
+    io: str = "auto",
+    format: str | None = None,
+    progress: ProgressOption = False,
+    max_memory: int | str = "1GiB",
+) -> Generator[tuple[str, Any], None, None]:
+    """Yield `(name, tensor)` in the header's order, reading ahead while the caller works.
+
+    Tensors that are read and not yet yielded take at most `max_memory`, or one tensor if that
+    is larger. What is yielded is the caller's for good. Closing or dropping the iterator stops
+    the reading and frees the rest.
+    """
+    budget = parse_size(max_memory, "max_memory")
+    check_progress(progress)
+    # A mapping would not be read ahead.
+    reader = Reader(framework, device, dtype, "read" if io == "auto" else io)
+    wants = _begin(reader, source, format, select)
+    for want in wants:
+        read.check(want, reader.framework)
+    return _stream(reader, wants, budget, progress)
+
+
+def _stream(
+    reader: Reader, wants: list[Want], budget: int, progress: ProgressOption
+) -> Generator[tuple[str, Any], None, None]:
+    with (
+        contextlib.closing(reader.catalog) as catalog,
+        metering(progress, sum(want.stored for want in wants), "Loading") as meter,
+    ):
+        if reader.on_devices or not _in_file_order(wants):
+            spool_streams(catalog)
+        with contextlib.closing(reader.stream(wants, budget, meter)) as tensors:
+            for want in wants:
+                yield want.info.name, next(tensors)
+        finish_streams(catalog)
+
+
+def _begin(reader: Reader, source: Any, format: str | None, select: Select) -> list[Want]:
+    select = settled(select)
+    catalog = reader.catalog = open_catalog(source, format, select, one_pass=True)
+    if select is None:
+        return reader.wants(catalog.info.values())
+    try:
+        return reader.wants(map(catalog.find, selected(select, catalog.info, catalog.name)))
+    except BaseException:
+        catalog.close()
+        raise
+
+
+def _untie(wants: Sequence[Want], ties: dict[str, str]) -> dict[str, str]:
+    """For each name, the first one that asks for the very same result."""
+    seen: dict[object, str] = {}
+    firsts = {}
+    for want in wants:
+        name, part = want.info.name, want.selection
+        place = None if part is None else (part.shape, *part.offsets, part.repeats)
+        key = ties.get(name, name), want.dtype, repr(want.device), place
+        firsts[name] = seen.setdefault(key, name)
+    return firsts
+
+
+def _in_file_order(wants: Sequence[Want]) -> bool:
+    infos = [want.info for want in wants if want.info.nbytes]
+    return all(a.file != b.file or a.offset < b.offset for a, b in itertools.pairwise(infos))

@@ -1,60 +1,25 @@
-"""`save` and `dumps`."""
+"""`save`, `dumps`, `Writer` and `update_metadata`."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+import errno
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any, Self
 
-from tensorhaul import _formats, _frameworks
+from tensorhaul import _formats
+from tensorhaul._checkpoint import Checkpoint
 from tensorhaul._engine import outgoing, write
-from tensorhaul._engine.cast import cast_result, cast_target, warn_overflow
-from tensorhaul._engine.progress import ProgressOption, metering
-from tensorhaul._rules import Rule
+from tensorhaul._engine.progress import Meter, ProgressOption
+from tensorhaul._formats import annotations, safetensors
+from tensorhaul._output.intake import Tensors, checked_metadata, pairs_of
+from tensorhaul._output.job import SaveJob
+from tensorhaul._sources import open_catalog
 from tensorhaul._storage import opening
+from tensorhaul._storage.commit import Draft
 from tensorhaul._storage.sinks import BytesSink
-from tensorhaul._text import printable, quote
+from tensorhaul._text import check_text, printable, quote
 from tensorhaul.errors import UnsupportedError
-
-Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
-
-
-def _check_text(text: object, what: str) -> None:
-    if not isinstance(text, str):
-        raise TypeError(f"{what} must be a string, not {type(text).__name__}: {quote(text)}")
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise ValueError(f"{what} is not valid Unicode: {quote(text)}") from None
-
-
-def _declare(
-    tensors: Tensors,
-    name: str,
-    dtype: object,
-    metadata: Mapping[str, str] | None,
-    module: Any,
-    overflowed: set[str],
-) -> tuple[list[outgoing.Outgoing], Any]:
-    rule = Rule("dtype", dtype, cast_target)
-    for key, value in (metadata or {}).items():
-        _check_text(key, "a metadata key")
-        _check_text(value, f"metadata {quote(key)}")
-    declared = {}
-    for key, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
-        _check_text(key, "a tensor's name")
-        if key in declared:
-            raise ValueError(f"duplicate tensor name {quote(key)}")
-        framework = _frameworks.of(tensor)
-        if framework is None:
-            raise TypeError(f"{quote(key)} is a {type(tensor).__name__}, not a tensor")
-        try:
-            item = outgoing.from_tensor(key, tensor, framework)
-        except UnsupportedError as error:
-            raise UnsupportedError(f"{printable(name)}: tensor {quote(key)}: {error}") from None
-        module.check(item)
-        declared[key] = outgoing.converted(item, cast_result(item.dtype, rule(key)), overflowed)
-    items = list(declared.values())
-    return items, module.layout(items, metadata)
 
 
 def save(
@@ -63,36 +28,154 @@ def save(
     *,
     metadata: Mapping[str, str] | None = None,
     dtype: Any = None,
+    max_shard_size: int | str | None = None,
+    dedupe: bool = False,
+    checksums: bool = False,
     overwrite: bool = True,
     durable: bool | None = None,
     format: str | None = None,
     progress: ProgressOption = False,
 ) -> None:
-    """Write a checkpoint, all or nothing."""
-    name = opening.check_target(target)
-    module = _formats.module(_formats.choose(name, format))
-    overflowed: set[str] = set()
-    items, layout = _declare(tensors, name, dtype, metadata, module, overflowed)
-    with (
-        metering(progress, sum(item.nbytes for item in items), "Saving") as meter,
-        contextlib.closing(opening.open_sink(target, overwrite, durable)) as sink,
-    ):
-        sink.reserve(write.file_size(layout, items))
-        write.fill(layout, items, sink, meter)
-        warn_overflow(overflowed, name)
-        sink.commit()
+    """Write a checkpoint. For a path this is all or nothing, also when it is sharded.
+
+    An iterator of pairs is consumed one at a time, and a `Checkpoint` is copied piece by
+    piece, so neither has to fit in memory. Equal input gives equal bytes either way.
+    """
+    if metadata is None and isinstance(tensors, Checkpoint):
+        metadata = tensors.metadata
+    pairs = pairs_of(tensors)
+    job = SaveJob(
+        target,
+        metadata=metadata,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        dedupe=dedupe,
+        checksums=checksums,
+        overwrite=overwrite,
+        durable=durable,
+        format=format,
+        progress=progress,
+    )
+    with contextlib.closing(job):
+        # Another kind of mapping may make its tensors on demand.
+        if isinstance(tensors, dict | Checkpoint | list | tuple):
+            items = [job.intake.take(name, tensor, held=True) for name, tensor in pairs]
+            job.start(sum(item.nbytes for item in items))
+            for item in items:
+                job.add(item)
+        else:
+            job.start(None)
+            for name, tensor in pairs:
+                job.add(job.intake.take(name, tensor, held=False))
+                del tensor
+        job.commit()
 
 
 def dumps(
     tensors: Tensors, *, metadata: Mapping[str, str] | None = None, dtype: Any = None
 ) -> bytes:
     """The bytes that `save` would write to a safetensors file."""
-    overflowed: set[str] = set()
-    module = _formats.module(_formats.SAFETENSORS)
-    items, layout = _declare(tensors, "<bytes>", dtype, metadata, module, overflowed)
-    sink = BytesSink()
-    with metering(False, 0, "") as meter:
-        sink.reserve(write.file_size(layout, items))
-        write.fill(layout, items, sink, meter)
-    warn_overflow(overflowed, "<bytes>")
+    save(tensors, sink := BytesSink(), metadata=metadata, dtype=dtype)
     return sink.value()
+
+
+class Writer:
+    """Saves tensors as they come, with no shapes declared ahead.
+
+    Use it in a `with` block. The target changes when the block ends without an error, and
+    not otherwise. The options are those of `save`.
+    """
+
+    def __init__(
+        self,
+        target: Any,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        dtype: Any = None,
+        max_shard_size: int | str | None = None,
+        dedupe: bool = False,
+        checksums: bool = False,
+        overwrite: bool = True,
+        durable: bool | None = None,
+        format: str | None = None,
+        progress: ProgressOption = False,
+    ) -> None:
+        self._job = SaveJob(
+            target,
+            metadata=metadata,
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            dedupe=dedupe,
+            checksums=checksums,
+            overwrite=overwrite,
+            durable=durable,
+            format=format,
+            progress=progress,
+        )
+        self._lock = threading.Lock()
+        self._state = "new"
+
+    def __enter__(self) -> Self:
+        if self._state != "new":
+            raise ValueError("a Writer is used once; make a new one")
+        self._job.start(None)
+        self._state = "open"
+        return self
+
+    def add(self, name: str, tensor: Any) -> None:
+        """Write one tensor, which the caller may then change or drop. Thread-safe."""
+        with self._lock:
+            self._check_open()
+            item = self._job.intake.take(name, tensor, held=False)
+            self._state = "broken"
+            self._job.add(item)
+            self._state = "open"
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        with self._lock:
+            try:
+                if kind is None:
+                    self._check_open()
+                    self._job.commit()
+            finally:
+                self._state = "closed"
+                self._job.close()
+
+    def _check_open(self) -> None:
+        if self._state == "broken":
+            raise ValueError("an earlier `add` failed midway, so nothing is saved; start again")
+        if self._state != "open":
+            raise ValueError("a Writer takes tensors only inside its `with` block")
+
+
+def update_metadata(path: str | os.PathLike[str], changes: Mapping[str, str | None]) -> None:
+    """Set metadata keys, or remove those whose value is None.
+
+    The file is written anew and then renamed, so it is never at risk. Ties and checksums are
+    kept. For a sharded checkpoint, each shard is replaced in turn.
+    """
+    if opening.as_path(path) is None or not isinstance(changes, Mapping):
+        raise TypeError("update_metadata takes a path and a mapping of changes")
+    for key in changes:
+        check_text(key, "a metadata key")
+        if key.startswith(annotations.PREFIX):
+            raise ValueError(f"{quote(key)} is tensorhaul's own key, and cannot be changed")
+    updates = checked_metadata({key: value for key, value in changes.items() if value is not None})
+    with contextlib.closing(open_catalog(path, None, one_pass=True)) as catalog:
+        for file in catalog.stores:
+            if _formats.choose(file, None) != _formats.SAFETENSORS or not os.path.isfile(file):
+                raise UnsupportedError(
+                    f"{printable(file)}: only local safetensors files have metadata to update"
+                )
+        for file, table in catalog.tables.items():
+            old = table.metadata or {}
+            metadata = {key: value for key, value in old.items() if key not in changes} | updates
+            if metadata == old:
+                continue
+            items = [outgoing.from_catalog(i.name, catalog, i) for i in table.info.values()]
+            layout = safetensors.layout(items, metadata)
+            with contextlib.closing(Draft(file)) as draft:
+                write.fill(layout, items, draft, Meter(0))
+                if not catalog.stores[file].is_current():
+                    raise OSError(errno.EBUSY, "The file was replaced meanwhile; try again", file)
+                draft.commit()

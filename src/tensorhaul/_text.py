@@ -1,9 +1,12 @@
 """Wording that messages share. Text from a file is always quoted, so it stays text."""
 
 import difflib
+import fractions
 import inspect
 import itertools
+import numbers
 import os
+import re
 import warnings
 from collections.abc import Collection, Iterable
 
@@ -56,3 +59,30 @@ def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def parse_size(size: object, option: str) -> int:
+    """Bytes in a number, or in text such as "5GB" (powers of 1000) or "1GiB" (of 1024)."""
+    if isinstance(size, str):
+        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", size.lower())
+        if match is None:
+            raise ValueError(f'{option} is a size such as "5GB" or "512MiB", not {quote(size)}')
+        unit = (1024 if match[3] else 1000) ** ("_kmgt".index(match[2] or "_"))
+        nbytes = int(fractions.Fraction(match[1]) * unit)
+    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
+        nbytes = int(size)  # type: ignore[call-overload]
+    else:
+        raise TypeError(f'{option} is a number of bytes or text such as "5GB", not {quote(size)}')
+    if nbytes <= 0:
+        raise ValueError(f"{option} must be at least one byte, not {quote(size)}")
+    return nbytes
+
+
+def check_text(text: object, what: str) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be a string, not {type(text).__name__}: {quote(text)}")
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise ValueError(f"{what} is not valid Unicode: {quote(text)}") from None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from tensorhaul._formats.base import Table
 from tensorhaul._storage.base import Store
 from tensorhaul._tensors import Shape, TensorInfo
 from tensorhaul._text import unknown_name
@@ -15,6 +16,8 @@ class Catalog(msgspec.Struct):
     stores: dict[str, Store]  # by `TensorInfo.file`
     metadata: dict[str, str] | None = None
     strides: dict[str, Shape] = {}  # in elements, for tensors that are not stored row-major
+    ties: dict[str, str] = {}  # each alias, and the name whose bytes it shares
+    tables: dict[str, Table] = {}  # what each file says for itself
 
     def find(self, name: str) -> TensorInfo:
         try:

@@ -1,20 +1,28 @@
 """Tensors on their way into a file, as bounded pieces of row-major little-endian bytes."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import msgspec
 import numpy as np
+import xxhash
 
-from tensorhaul import _bits
+from tensorhaul import _bits, _frameworks
 from tensorhaul._dtypes import NUMPY, DType, byte_size
+from tensorhaul._engine import indexing, staging
 from tensorhaul._engine.cast import cast
+from tensorhaul._engine.catalog import Catalog
+from tensorhaul._engine.indexing import Selection
+from tensorhaul._engine.progress import Meter
+from tensorhaul._engine.read import Reading, Want
 from tensorhaul._frameworks.base import Framework
-from tensorhaul._tensors import Bytes, Shape, Tensor, flat_bytes
+from tensorhaul._tensors import Bytes, Shape, Tensor, TensorInfo, blocks, flat_bytes
 from tensorhaul.errors import UnsupportedError
 
 PIECE = 4 << 20
+_STORED_PIECE = 6 << 20  # whole values of every width
 
 
 class Outgoing(msgspec.Struct, gc=False):
@@ -22,7 +30,7 @@ class Outgoing(msgspec.Struct, gc=False):
     dtype: DType
     shape: Shape
     nbytes: int
-    pieces: Callable[[], Iterable[Bytes]]
+    pieces: Callable[[], Generator[Bytes, None, None]]
     # Whether pieces take work to make, and stay valid while the next ones are made.
     computed: bool = False
 
@@ -31,11 +39,45 @@ def from_tensor(name: str, tensor: Tensor, framework: Framework) -> Outgoing:
     dtype, shape = framework.describe(tensor)
     if dtype.bits < 8 and math.prod(shape) * dtype.bits % 8:
         raise UnsupportedError(f"{dtype} values of shape {shape} do not fill whole bytes; pad it")
-    pieces = functools.partial(_pieces, tensor, framework, dtype)
-    return Outgoing(name, dtype, shape, byte_size(dtype, shape), pieces)
+    nbytes = byte_size(dtype, shape)
+    pieces = functools.partial(_pieces, tensor, framework, dtype, nbytes)
+    return Outgoing(name, dtype, shape, nbytes, pieces)
 
 
-def _pieces(tensor: Tensor, framework: Framework, dtype: DType) -> Iterator[Bytes]:
+def from_catalog(name: str, catalog: Catalog, info: TensorInfo, io: str = "read") -> Outgoing:
+    """A stored tensor, read a piece at a time."""
+    strides = catalog.strides.get(info.name)
+
+    def selections() -> Iterator[Selection]:
+        if strides is not None:
+            for index in blocks(info.shape, _STORED_PIECE * 8 // info.dtype.bits):
+                yield indexing.select(info, strides, index)
+            return
+        for start in range(0, info.nbytes, _STORED_PIECE):
+            size = min(_STORED_PIECE, info.nbytes - start)
+            yield Selection((size * 8 // info.dtype.bits,), size, [info.offset + start], size)
+
+    def pieces() -> Generator[Bytes, None, None]:
+        for selection in selections():
+            want = Want(info, info.dtype, None, selection)
+            if selection.finish is None:
+                want.into = np.empty(selection.nbytes, np.uint8)
+            reading = Reading(catalog, [want], _frameworks.get("raw"), io)
+            reading.run(Meter(0))
+            (raw,) = reading.tensors()
+            yield np.frombuffer(want.into if raw is None else raw.data, np.uint8)  # type: ignore[arg-type]
+
+    return Outgoing(name, info.dtype, info.shape, info.nbytes, pieces, computed=True)
+
+
+def _pieces(
+    tensor: Tensor, framework: Framework, dtype: DType, nbytes: int
+) -> Generator[Bytes, None, None]:
+    on_gpu = framework.gpu_memory(tensor)
+    if on_gpu is not None and (ring := staging.ring()) is not None:
+        framework.synchronize(on_gpu.index)
+        yield from staging.download(ring, on_gpu, nbytes)
+        return
     left = None
     for array in framework.arrays(tensor, PIECE * 8 // max(8, dtype.bits)):
         if not array.dtype.isnative:
@@ -57,12 +99,20 @@ def converted(tensor: Outgoing, dtype: DType, overflowed: set[str]) -> Outgoing:
     if dtype is tensor.dtype:
         return tensor
 
-    def pieces() -> Iterator[Bytes]:
-        for piece in tensor.pieces():
-            out = np.empty(len(piece) * dtype.bits // tensor.dtype.bits, np.uint8)
-            if cast(piece, tensor.dtype, out, dtype):
-                overflowed.add(tensor.name)
-            yield out
+    def pieces() -> Generator[Bytes, None, None]:
+        with contextlib.closing(tensor.pieces()) as source:
+            for piece in source:
+                out = np.empty(len(piece) * dtype.bits // tensor.dtype.bits, np.uint8)
+                if cast(piece, tensor.dtype, out, dtype):
+                    overflowed.add(tensor.name)
+                yield out
 
     nbytes = byte_size(dtype, tensor.shape)
     return Outgoing(tensor.name, dtype, tensor.shape, nbytes, pieces, computed=True)
+
+
+def checksum(tensor: Outgoing) -> str:
+    state = xxhash.xxh3_64()
+    for piece in tensor.pieces():
+        state.update(piece.data)
+    return state.hexdigest()

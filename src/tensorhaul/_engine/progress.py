@@ -35,14 +35,14 @@ def check_progress(progress: object) -> None:
 @contextlib.contextmanager
 def metering(progress: ProgressOption, total: int, label: str) -> Iterator[Meter]:
     check_progress(progress)
-    with _bar(label) if progress is True else contextlib.nullcontext(progress) as report:
+    with _bar(label, total) if progress is True else contextlib.nullcontext(progress) as report:
         meter = Meter(total, report if callable(report) else None)
         yield meter
         meter.report()
 
 
 @contextlib.contextmanager
-def _bar(label: str) -> Iterator[Callable[[int, int], object] | None]:
+def _bar(label: str, total: int) -> Iterator[Callable[[int, int], object] | None]:
     from rich import console, progress
 
     screen = console.Console(stderr=True)
@@ -57,5 +57,5 @@ def _bar(label: str) -> Iterator[Callable[[int, int], object] | None]:
         progress.TimeRemainingColumn(),
     )
     with progress.Progress(*columns, console=screen, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        task = bar.add_task("", total=total or None)
+        yield lambda done, _total: bar.update(task, completed=done)

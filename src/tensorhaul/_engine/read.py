@@ -2,23 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from tensorhaul import _memory
 from tensorhaul._dtypes import ALIGNMENT, DType
+from tensorhaul._engine import gds, staging
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.indexing import Selection
 from tensorhaul._engine.plan import Request
 from tensorhaul._engine.progress import Meter
 from tensorhaul._engine.transfer import Transfer
-from tensorhaul._frameworks.base import Device, Framework
+from tensorhaul._engine.upload import Upload
+from tensorhaul._frameworks.base import Device, Framework, GpuMemory
 from tensorhaul._tensors import Bytes, Shape, Tensor, TensorInfo
 from tensorhaul._text import printable, quote
 from tensorhaul.errors import UnsupportedError
 
-IO_MODES = ("auto", "map", "read", "direct")
+IO_MODES = ("auto", "map", "read", "direct", "gds")
 _LARGE = 64 << 10  # from here on, a tensor's pages are worth freeing on their own
 _NOTHING: Bytes = np.empty(0, np.uint8)
 
@@ -30,6 +33,8 @@ class Want(msgspec.Struct, gc=False):
     dtype: DType
     device: Device | None = None
     selection: Selection | None = None
+    # Memory of the caller's to fill; no tensor is made then.
+    into: Bytes | GpuMemory | None = None
     # Where its bytes are on the host, once that is settled.
     memory: Bytes = _NOTHING
     position: int = 0
@@ -45,7 +50,26 @@ class Want(msgspec.Struct, gc=False):
 
     @property
     def produced(self) -> int:
+        if self.dtype is self.info.dtype:
+            return self.stored
         return self.stored * self.dtype.bits // self.info.dtype.bits
+
+    @property
+    def lands_whole(self) -> bool:
+        """Whether the bytes that are read are the result, with no last step in memory."""
+        return self.selection is None or self.selection.finish is None
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether it goes to a GPU through our pinned ring."""
+        on_cuda = self.device is not None and self.device.kind == "cuda"
+        return on_cuda and self.lands_whole and staging.ring() is not None
+
+    @property
+    def footprint(self) -> int:
+        """Bytes that must be allocated for it."""
+        free = self.into is not None or (self.device is not None and self.device.kind == "meta")
+        return 0 if free else self.produced
 
 
 class Reading:
@@ -58,48 +82,101 @@ class Reading:
         framework: Framework,
         io: str,
         misaligned: bool = False,
+        session: gds.Session | None = None,
     ) -> None:
-        self._catalog, self._wants, self._framework, self._io = catalog, wants, framework, io
-        self._requests: dict[str, list[Request]] = defaultdict(list)
-        self._targets: list[Bytes] = []
+        self._catalog, self._wants, self._framework = catalog, wants, framework
+        self._io = "direct" if io == "gds" else io
+        # By GPU, or None for the host, and then by file.
+        self._requests: dict[int | None, dict[str, list[Request]]] = {}
+        self._targets: list[Any] = []
+        self._ready: dict[int, Tensor] = {}  # by the id of their want
         self._unmoved = 0  # bytes that need no transfer
 
         by_file: dict[str, list[Want]] = defaultdict(list)
+        elsewhere = []
         dtypes, max_rank = framework.dtypes, framework.max_rank
         for want in wants:
             if want.dtype not in dtypes or len((want.selection or want.info).shape) > max_rank:
                 check(want, framework)
-            if want.device is not None and want.device.kind == "meta":
-                self._unmoved += want.stored
-            else:
+            if want.into is None and (want.device is None or is_moved(want)):
                 by_file[want.info.file].append(want)
+            else:
+                elsewhere.append(want)
+        self._aim(elsewhere)
         owned = []
         for file, group in by_file.items():
             owned += self._share(file, group, 0 if misaligned else framework.alignment)
         if owned:
             self._allocate(owned)
-        self._transfer = Transfer(catalog.stores, self._requests, self._targets, io)
-        self.overflowed = self._transfer.overflowed
+
+        self._transfers = []
+        for gpu, requests in self._requests.items():
+            plan = (catalog.stores, requests, self._targets, self._io)
+            if gpu is None:
+                self._transfers.append(Transfer(*plan))
+            elif (ring := staging.ring()) is not None:
+                self._transfers.append(Upload(*plan, ring, gpu, session))
+        if session is not None and list(self._requests) == [None]:
+            session.give_up("it needs a CUDA device of torch or Paddle")
+
+    @property
+    def overflowed(self) -> set[str]:
+        return {name for transfer in self._transfers for name in transfer.overflowed}
 
     def run(self, meter: Meter, between: Callable[[], None] | None = None) -> None:
         meter.add(self._unmoved)
-        self._transfer.run(meter, between or meter.report)
+        for transfer in self._transfers:
+            transfer.run(meter, between or meter.report)
 
     def tensors(self) -> list[Tensor]:
-        framework, wrap = self._framework, self._framework.wrap
+        """One for each want; None for those that were read `into` something."""
+        wrap = self._framework.wrap
         tensors = []
+        self._targets.clear()
         try:
             with _memory.paused_collector(len(self._wants) > 5000):
                 for want in self._wants:
-                    if want.device is None and want.selection is None:
+                    if want.device is None and want.selection is None and want.into is None:
                         tensor = wrap(want.memory, want.position, want.dtype, want.info.shape)
                     else:
-                        tensor = _deliver(want, framework)
+                        tensor = self._deliver(want)
                     tensors.append(tensor)
                     want.memory = _NOTHING
         except UnsupportedError as error:
             raise about(want.info, error) from None
         return tensors
+
+    def _deliver(self, want: Want) -> Tensor:
+        if want.into is not None or id(want) in self._ready:
+            return self._ready.pop(id(want), None)
+        memory, position = want.memory, want.position
+        if want.selection is not None and want.selection.finish is not None:
+            read = memory[position : position + want.produced]
+            memory, position = want.selection.finish(read, ALIGNMENT[want.dtype]), 0
+        if want.device is None:
+            return self._framework.wrap(memory, position, want.dtype, want.shape)
+        return self._framework.move(memory, position, want.dtype, want.shape, want.device)
+
+    def _aim(self, wants: list[Want]) -> None:
+        """Request the wants whose memory is the caller's or the framework's."""
+        framework, gpus = self._framework, set()
+        for want in wants:
+            target = want.into
+            if target is None and want.device is not None:
+                tensor = self._ready[id(want)] = framework.empty(
+                    want.dtype, want.shape, want.device
+                )
+                target = framework.gpu_memory(tensor)
+                gpus.add(None if target is None else target.index)
+            if target is None:
+                self._unmoved += want.stored
+                continue
+            self._targets.append(target)
+            self._request(want, 0, target.index if isinstance(target, GpuMemory) else None)
+        for gpu in gpus:
+            if gpu is not None:
+                # The allocator hands out memory that queued kernels may still be using.
+                framework.synchronize(gpu)
 
     def _share(self, file: str, wants: list[Want], alignment: int) -> list[Want]:
         """Point wants at a mapping, or at the caller's buffer; return those that need a copy."""
@@ -160,15 +237,16 @@ class Reading:
         leases = len(wants) > 1 and cursor >= _memory.HUGE_PAGE
         self._targets.append(block)
         for want in wants:
-            self._request(want, len(self._targets) - 1, want.position)
+            self._request(want, want.position, None)
             want.memory = block
             if leases and want.produced >= _LARGE:
                 want.memory, want.position = _memory.lease(block, want.position, want.produced), 0
 
-    def _request(self, want: Want, target: int, position: int) -> None:
-        info, selection = want.info, want.selection
+    def _request(self, want: Want, position: int, gpu: int | None) -> None:
+        """Ask for a want's bytes at `position` of the newest target."""
+        info, selection, target = want.info, want.selection, len(self._targets) - 1
         cast = None if want.dtype is info.dtype else (info.dtype, want.dtype)
-        requests = self._requests[info.file]
+        requests = self._requests.setdefault(gpu, {}).setdefault(info.file, [])
         if selection is None:
             requests.append(Request(info.name, info.offset, info.nbytes, target, position, cast))
             return
@@ -178,16 +256,9 @@ class Reading:
             position += want.produced // len(selection.offsets)
 
 
-def _deliver(want: Want, framework: Framework) -> Tensor:
-    device, memory, position = want.device, want.memory, want.position
-    if device is not None and device.kind == "meta":
-        return framework.empty(want.dtype, want.shape, device)
-    if want.selection is not None and want.selection.finish is not None:
-        read = memory[position : position + want.produced]
-        memory, position = want.selection.finish(read, ALIGNMENT[want.dtype]), 0
-    if device is None:
-        return framework.wrap(memory, position, want.dtype, want.shape)
-    return framework.move(memory, position, want.dtype, want.shape, device)
+def is_moved(want: Want) -> bool:
+    """Whether it is made on the host, and then moved by the framework's own transfer."""
+    return want.device is not None and want.device.kind != "meta" and not want.is_staged
 
 
 def check(want: Want, framework: Framework) -> None:

@@ -1,21 +1,22 @@
 """A catalog and the choices of one call: which framework, dtypes, devices and kind of I/O."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 
 import numpy as np
 
 from tensorhaul import _frameworks, _memory
 from tensorhaul._dtypes import CASTABLE
-from tensorhaul._engine import indexing
+from tensorhaul._engine import batches, gds, indexing
 from tensorhaul._engine.cast import cast_result, cast_target, warn_overflow
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.progress import Meter
-from tensorhaul._engine.read import IO_MODES, Reading, Want, about
+from tensorhaul._engine.read import IO_MODES, Reading, Want, about, is_moved
 from tensorhaul._rules import Rule
 from tensorhaul._tensors import Tensor, TensorInfo
 from tensorhaul._text import quote
 from tensorhaul.errors import UnsupportedError
 
+_IN_TRANSIT = 256 << 20  # host memory for tensors that the framework moves itself
 SMALL = 128 << 10  # up to here, a copy is cheaper than a mapping
 
 
@@ -31,6 +32,7 @@ class Reader:
             raise ValueError(f"unknown io {quote(io)}; use one of {', '.join(IO_MODES)}")
         self.framework = _frameworks.get(framework)
         self.io, self.misaligned = io, misaligned
+        self._session = gds.Session() if io == "gds" else None
         self.dtype = Rule("dtype", dtype, cast_target)
         self.device = Rule("device", device, self.framework.device)
 
@@ -50,13 +52,33 @@ class Reader:
         return [Want(i, dtype if i.dtype in CASTABLE else i.dtype, device) for i in infos]
 
     def prepare(self, wants: Sequence[Want]) -> Reading:
-        return Reading(self.catalog, wants, self.framework, self.io, self.misaligned)
+        return Reading(self.catalog, wants, self.framework, self.io, self.misaligned, self._session)
 
     def read(self, wants: Sequence[Want], meter: Meter | None = None) -> list[Tensor]:
+        if self.on_devices and len(wants) > 1 and any(map(is_moved, wants)):
+            return list(self.stream(wants, _IN_TRANSIT, meter or Meter(0)))
         reading = self.prepare(wants)
         reading.run(meter or Meter(0))
-        warn_overflow(reading.overflowed, self.catalog.name)
+        self._report(reading.overflowed)
         return reading.tensors()
+
+    def stream(
+        self, wants: Sequence[Want], budget: int, meter: Meter
+    ) -> Generator[Tensor, None, None]:
+        overflowed: set[str] = set()
+        try:
+            yield from batches.read_ahead(self, wants, budget, meter, overflowed)
+        finally:
+            self._report(overflowed)
+
+    @property
+    def on_devices(self) -> bool:
+        return self.device.default is not None or any(self.device.exact.values())
+
+    def _report(self, overflowed: set[str]) -> None:
+        warn_overflow(overflowed, self.catalog.name)
+        if self._session is not None:
+            self._session.report(self.catalog.name)
 
     def one(self, info: TensorInfo, index: object = ...) -> Tensor:
         """One tensor or slice. A small run of bytes is its own plan."""
@@ -68,7 +90,7 @@ class Reader:
         if (
             nbytes > SMALL
             or offset is None
-            or self.io in ("map", "direct")
+            or self.io not in ("auto", "read")
             or want.device is not None
             or want.dtype is not info.dtype
             or want.dtype not in framework.dtypes

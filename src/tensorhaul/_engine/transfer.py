@@ -1,6 +1,7 @@
 """Runs a plan: threads move its byte ranges from the stores to their destinations."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -24,7 +25,7 @@ class Transfer:
         self,
         stores: Mapping[str, Store],
         requests: Mapping[str, list[Request]],
-        targets: Sequence[Bytes],
+        targets: Sequence[Any],
         io: str,
     ) -> None:
         self.overflowed: set[str] = set()
@@ -74,14 +75,17 @@ class Transfer:
     def _run_job(self, job: Job, scratch: "Scratch") -> None:
         first = job.parts[0]
         if len(job.parts) == 1 and first.is_plain:
-            self._stores[job.file].read_into(job.start, self._destination(first))
-            return
+            store, out = self._stores[job.file], self._destination(first)
+            if store.block == 1 or (_memory.address_of(out) - job.start) % store.block == 0:
+                store.read_into(job.start, out)
+                return
         data = self._source(job, scratch)
         for part in job.parts:
             self._place(part, data, part.offset - job.start, self._destination(part))
 
     def _destination(self, part: Request) -> Bytes:
-        return self._targets[part.target][part.position : part.position + part.produced]
+        target: Bytes = self._targets[part.target]
+        return target[part.position : part.position + part.produced]
 
     def _source(self, job: Job, scratch: "Scratch") -> Bytes:
         """The job's bytes: where they already are if that can be, else read into `scratch`."""

@@ -1,6 +1,7 @@
 """The one writer: fills a declared layout, piece by piece."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 
 from tensorhaul._engine.outgoing import Outgoing
 from tensorhaul._engine.progress import Meter
@@ -33,15 +34,20 @@ class Filler:
         finally:
             self._behind.abandon()
 
-    def tensor(self, tensor: Outgoing) -> None:
+    def tensor(
+        self, tensor: Outgoing, observe: Callable[[memoryview], object] | None = None
+    ) -> None:
         written = 0
-        for piece in tensor.pieces():
-            written += len(piece)
-            if written > tensor.nbytes:
-                break
-            self.put(piece.data, tensor.computed)
-            self._meter.add(len(piece))
-            self._meter.report()
+        with contextlib.closing(tensor.pieces()) as pieces:
+            for piece in pieces:
+                written += len(piece)
+                if written > tensor.nbytes:
+                    break
+                self.put(piece.data, tensor.computed)
+                if observe is not None:
+                    observe(piece.data)
+                self._meter.add(len(piece))
+                self._meter.report()
         if written != tensor.nbytes:
             raise Error(f"tensor {quote(tensor.name)} changed size during the save; save it again")
 
@@ -65,11 +71,8 @@ class Filler:
             self._sink.write(memoryview(small))
 
 
-def file_size(layout: Layout, tensors: Sequence[Outgoing]) -> int:
-    return sum(tensors[part].nbytes if isinstance(part, int) else len(part) for part in layout)
-
-
 def fill(layout: Layout, tensors: Sequence[Outgoing], sink: Sink, meter: Meter) -> None:
+    sink.reserve(sum(tensors[p].nbytes if isinstance(p, int) else len(p) for p in layout))
     with Filler(sink, meter) as filler:
         for part in layout:
             if isinstance(part, int):

@@ -18,6 +18,10 @@ def by_suffix(file: str) -> str | None:
     return _BY_SUFFIX.get(file[file.rfind(".") :].lower())
 
 
+def suffix(format: str) -> str:
+    return _SUFFIXES[format][0]
+
+
 def choose(file: str, format: str | None) -> str:
     """The format to use: the one named, else the suffix's, else safetensors."""
     if format is None:

@@ -1,9 +1,10 @@
 """One adapter for each framework, imported on first use."""
 
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
-from tensorhaul._frameworks.base import Framework
+from tensorhaul._frameworks.base import Framework, Holder
 from tensorhaul._text import near, quote
 from tensorhaul.errors import UnsupportedError
 
@@ -62,11 +63,22 @@ def of(tensor: object) -> Framework | None:
     found = _by_class.get(type(tensor))
     if found is not None:
         return found
-    for base in type(tensor).__mro__:
-        name = _BY_PACKAGE.get(base.__module__.partition(".")[0])
-        if name is not None and get(name).owns(tensor):
-            return _by_class.setdefault(type(tensor), get(name))
+    for adapter in _defining(tensor):
+        if adapter.owns(tensor):
+            return _by_class.setdefault(type(tensor), adapter)
     return None
+
+
+def model_holder(model: object) -> Holder | None:
+    holders = (adapter.holder(model, None) for adapter in _defining(model))
+    return next(filter(None, holders), None)
+
+
+def _defining(value: object) -> Iterator[Framework]:
+    """The frameworks that define the value's classes, and so are imported already."""
+    for base in type(value).__mro__:
+        if name := _BY_PACKAGE.get(base.__module__.partition(".")[0]):
+            yield get(name)
 
 
 def register_framework(adapter: Any) -> None:

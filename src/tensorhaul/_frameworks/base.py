@@ -1,7 +1,7 @@
 """What every framework adapter offers."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -27,6 +27,14 @@ class Device(msgspec.Struct, frozen=True):
     native: Any = None
 
 
+class GpuMemory(msgspec.Struct, frozen=True):
+    """Contiguous bytes on a CUDA device, which stay valid while `owner` lives."""
+
+    index: int
+    address: int
+    owner: Any
+
+
 class Framework:
     """Turns host bytes into a framework's tensors, and tensors into host arrays.
 
@@ -41,6 +49,11 @@ class Framework:
     alignment = 1
     # Whether a tensor may be a read-only view of the caller's buffer.
     views_buffers = False
+    # Stored dtypes that the framework holds as another, bit for bit.
+    aliases: Mapping[DType, DType] = {}
+
+    # Whether tensors may be changed through `view` and `gpu_memory`.
+    writable = True
 
     def owns(self, tensor: object) -> bool:
         raise NotImplementedError
@@ -81,6 +94,26 @@ class Framework:
         """An uninitialised tensor, on the devices that are filled or faked without `move`."""
         raise NotImplementedError
 
+    def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
+        """Where a tensor's logical values lie on a CUDA device, if in one piece and not empty."""
+        return None
+
+    def synchronize(self, gpu: int) -> None:
+        """Wait for the work that the caller has queued on a CUDA device."""
+        raise NotImplementedError
+
+    def identity(self, tensor: Tensor) -> tuple[Hashable, object]:
+        """A key that tied tensors share, and an object for whose lifetime the key holds."""
+        return id(tensor), tensor
+
+    def assign(self, tensor: Tensor, values: Tensor) -> None:
+        """Overwrite a tensor that cannot be filled through its memory."""
+        raise NotImplementedError
+
+    def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> "Holder | None":
+        """What fills the given `tensors` of a mapping; without them, a model, if it is one."""
+        return None if tensors is None else Holder(self, target, tensors)
+
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         """The dtype and shape to store; raises if the tensor cannot be saved."""
         raise NotImplementedError
@@ -107,6 +140,44 @@ class Framework:
         else:
             for index in blocks(whole.shape, limit):
                 yield whole[index]
+
+
+class Holder:
+    """Named tensors of one framework. This one suits those that are plain memory."""
+
+    def __init__(self, framework: Framework, target: Any, tensors: Mapping[str, Tensor]) -> None:
+        self.framework, self.target, self.tensors = framework, target, tensors
+
+    def describe(self, name: str) -> tuple[DType, Shape]:
+        """Raises if the tensor cannot be filled."""
+        tensor = self.tensors[name]
+        if not self.framework.writable:
+            raise UnsupportedError(f"{self.framework.name} tensors cannot be filled; use `load`")
+        described = self.framework.describe(tensor)
+        view = self.framework.view(tensor)
+        if view is not None and view.size:
+            repeats = any(n > 1 and not s for n, s in zip(view.shape, view.strides, strict=True))
+            if repeats or not view.flags.writeable:
+                raise UnsupportedError("it is read-only or broadcast; give a writable copy")
+        return described
+
+    def key(self, name: str) -> Hashable:
+        """Equal for tied names."""
+        return self.framework.identity(self.tensors[name])[0]
+
+    def is_placeholder(self, name: str) -> bool:
+        """Whether the tensor has no memory to fill, and must be replaced."""
+        return False
+
+    def replace(self, names: list[str], tensor: Tensor) -> None:
+        """Put a loaded tensor in the place of tied placeholders."""
+        raise NotImplementedError
+
+    def begin(self, device: Device | None) -> None:
+        """All checks have passed, and the tensors are about to change."""
+
+    def end(self, changed: list[str]) -> None:
+        """The tensors have changed."""
 
 
 def parse_device(spec: object) -> tuple[str, int | None]:

@@ -12,6 +12,7 @@ from tensorhaul._tensors import Bytes, Shape, Tensor
 
 
 class Adapter(Framework):
+    writable = False  # `to_numpy` may give a copy
     dtypes = numpy.Adapter.dtypes
     max_rank = numpy.Adapter.max_rank
 

@@ -48,6 +48,7 @@ def _array(memory: Bytes, offset: int, dtype: DType, shape: Shape) -> NDArray[An
 class Adapter(Framework):
     name = "jax"
     dtypes = frozenset(d for d in (*WHOLE_BYTES, DType.F4) if hasattr(jax.numpy, NUMPY[d].name))
+    writable = False
     alignment = 64  # anything less is copied
 
     def owns(self, tensor: object) -> bool:

@@ -49,6 +49,7 @@ def _untouched(shape: Shape, width: int) -> Tensor:
 class Adapter(Framework):
     name = "mlx"
     dtypes = frozenset(NATIVE)
+    writable = False
     alignment = 0
 
     def owns(self, tensor: object) -> bool:
@@ -69,8 +70,11 @@ class Adapter(Framework):
         if array.nbytes < _LARGE or not _memory.LINUX:
             return mx.array(array, NATIVE[dtype])  # without a dtype, float64 would be narrowed
         # Faulting in small pages is most of what `mx.array` costs.
-        tensor = _untouched(shape, array.itemsize).view(NATIVE[dtype])
-        out = flat_bytes(self.view(tensor))
+        try:
+            tensor = _untouched(shape, array.itemsize).view(NATIVE[dtype])
+            out = flat_bytes(self.view(tensor))
+        except (RuntimeError, ValueError):  # an MLX that reads its files another way
+            return mx.array(array, NATIVE[dtype])
         _memory.prefault(out)
         np.copyto(out, flat_bytes(array))
         return tensor

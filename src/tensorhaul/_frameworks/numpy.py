@@ -1,10 +1,12 @@
 """NumPy, with bfloat16 and the small floats from ml_dtypes."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorhaul import _memory
 from tensorhaul._dtypes import DType
 from tensorhaul._frameworks.base import Framework, as_numpy, numpy_dtype
 from tensorhaul._tensors import Shape, Tensor
@@ -24,6 +26,12 @@ class Adapter(Framework):
         if type(tensor) is not np.ndarray and np.ma.is_masked(tensor):
             raise UnsupportedError("its mask would be lost; save `.filled()` and `.mask` instead")
         return numpy_dtype(tensor.dtype), tensor.shape
+
+    def identity(self, tensor: Tensor) -> tuple[Hashable, object]:
+        if isinstance(tensor, np.generic):
+            return object(), type(tensor)
+        root = tensor.base if isinstance(tensor.base, np.ndarray) else tensor
+        return (_memory.address_of(tensor), tensor.strides, tensor.dtype), root
 
     def view(self, tensor: Tensor) -> NDArray[Any]:
         return np.asarray(tensor)

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from tensorhaul._frameworks.base import (
     INTEGERS,
     Device,
     Framework,
+    GpuMemory,
+    Holder,
     no_code_for,
     no_such_device,
     parse_device,
@@ -66,6 +69,7 @@ class Adapter(Framework):
     name = "paddle"
     dtypes = frozenset(NATIVE)
     max_rank = 9
+    aliases = types.MappingProxyType({DType.U16: DType.BF16})
 
     def owns(self, tensor: object) -> bool:
         return isinstance(tensor, paddle.Tensor)
@@ -84,6 +88,7 @@ class Adapter(Framework):
                 index = number or 0 if current == "cuda" else 0
             if index >= count:
                 raise no_such_device(spec, f"Paddle sees {count} GPUs")
+            kind = "hip" if paddle.is_compiled_with_rocm() else kind
             return Device(kind, index, paddle.CUDAPlace(index))
         if place and not isinstance(spec, str):
             return Device(kind, index, spec)
@@ -106,6 +111,35 @@ class Adapter(Framework):
         self, memory: Bytes, offset: int, dtype: DType, shape: Shape, device: Device
     ) -> Tensor:
         return self.wrap(memory, offset, dtype, shape)._copy_to(device.native, True)
+
+    def empty(self, dtype: DType, shape: Shape, device: Device) -> Tensor:
+        if not paddle.in_dynamic_mode():
+            return _eagerly(self.empty, dtype, shape, device)
+        if dtype in _SHARED:
+            return paddle._C_ops.empty(shape, NATIVE[dtype], device.native)
+        integer = getattr(paddle, INTEGERS[dtype.bits].name)
+        return paddle._C_ops.empty(shape, integer, device.native).view(NATIVE[dtype])
+
+    def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
+        if tensor.place.is_gpu_place() and 0 not in tensor.shape and tensor.is_contiguous():
+            address = None if paddle.is_compiled_with_rocm() else tensor.data_ptr()
+            return GpuMemory(tensor.place.gpu_device_id(), address, tensor) if address else None
+        return None
+
+    def synchronize(self, gpu: int) -> None:
+        paddle.device.synchronize(paddle.CUDAPlace(gpu))
+
+    def identity(self, tensor: Tensor) -> tuple[Hashable, object]:
+        return (str(tensor.place), tensor.data_ptr(), tuple(tensor.strides)), tensor
+
+    def assign(self, tensor: Tensor, values: Tensor) -> None:
+        with paddle.no_grad():
+            tensor.detach()[...] = values._copy_to(tensor.place, True)
+
+    def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> Holder | None:
+        if tensors is None and isinstance(target, paddle.nn.Layer):
+            tensors = target.state_dict(use_hook=False)  # a hook's copies would be filled in vain
+        return None if tensors is None else _Holder(self, target, tensors)
 
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if tensor.is_dist() or not tensor.is_dense():
@@ -134,3 +168,27 @@ class Adapter(Framework):
             block = block.view(getattr(paddle, INTEGERS[dtype.bits].name))
         array: NDArray[Any] = (block[index] if index else block).numpy()
         return array.view(NUMPY[dtype])
+
+
+class _Holder(Holder):
+    """Parameters made under `LazyGuard` have no memory yet, and take the loaded tensor's."""
+
+    def is_placeholder(self, name: str) -> bool:
+        return not self.tensors[name]._is_initialized()
+
+    def describe(self, name: str) -> tuple[DType, Shape]:
+        tensor = self.tensors[name]
+        if self.is_placeholder(name) and tensor.dtype in CODES:
+            return CODES[tensor.dtype], tuple(tensor.shape)
+        return super().describe(name)
+
+    def key(self, name: str) -> Hashable:
+        return id(self.tensors[name]) if self.is_placeholder(name) else super().key(name)
+
+    def replace(self, names: list[str], tensor: Tensor) -> None:
+        self.tensors[names[0]].get_tensor()._share_data_with(tensor.get_tensor())
+
+    def end(self, changed: list[str]) -> None:
+        for name in changed:
+            if not self.is_placeholder(name):
+                self.tensors[name]._bump_inplace_version()

@@ -32,6 +32,7 @@ _SHARED = frozenset(dtype for dtype in DType if NUMPY[dtype].isbuiltin == 1)
 class Adapter(Framework):
     name = "tensorflow"
     dtypes = frozenset(dtype for dtype, label in LABELS.items() if _has(label))
+    writable = False
     alignment = 64  # with less, the import succeeds and the first op aborts the process
 
     def __init__(self) -> None:

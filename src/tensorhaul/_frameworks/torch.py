@@ -1,5 +1,6 @@
 """PyTorch."""
 
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,13 @@ from tensorhaul._frameworks.base import (
     INTEGERS,
     Device,
     Framework,
+    GpuMemory,
+    Holder,
     no_code_for,
     no_such_device,
     parse_device,
 )
+from tensorhaul._frameworks.torch_holder import TorchHolder
 from tensorhaul._tensors import Bytes, Shape, Tensor
 from tensorhaul.errors import UnsupportedError
 
@@ -32,6 +36,15 @@ _SHARED = {dtype: NUMPY[dtype] for dtype in NATIVE if NUMPY[dtype].isbuiltin == 
 def _stored_shape(dtype: DType, shape: Shape) -> Shape:
     """torch counts F4 values in pairs."""
     return (*shape[:-1], shape[-1] // 2) if dtype is DType.F4 else shape
+
+
+def _outline(tensor: Tensor) -> tuple[DType, Shape]:
+    dtype, shape = CODES.get(tensor.dtype), tuple(tensor.shape)
+    if dtype is None:
+        raise no_code_for(tensor.dtype)
+    if dtype is DType.F4:
+        shape = (*shape[:-1], shape[-1] * 2) if shape else (2,)
+    return dtype, shape
 
 
 class Adapter(Framework):
@@ -67,7 +80,7 @@ class Adapter(Framework):
                 raise no_such_device(spec, f"torch sees {count} {kind} devices")
             if index is None and hasattr(backend, "current_device"):
                 native = torch.device(kind, backend.current_device())
-        return Device(kind, native.index, native)
+        return Device("hip" if torch.version.hip and kind == "cuda" else kind, native.index, native)
 
     def wrap(self, memory: Bytes, offset: int, dtype: DType, shape: Shape) -> Tensor:
         shared = _SHARED.get(dtype)
@@ -86,6 +99,27 @@ class Adapter(Framework):
     def empty(self, dtype: DType, shape: Shape, device: Device) -> Tensor:
         return torch.empty(_stored_shape(dtype, shape), dtype=NATIVE[dtype], device=device.native)
 
+    def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
+        plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        if tensor.is_cuda and plain and tensor.numel() and not torch.version.hip:
+            return GpuMemory(tensor.device.index, tensor.data_ptr(), tensor)
+        return None
+
+    def synchronize(self, gpu: int) -> None:
+        torch.cuda.current_stream(gpu).synchronize()
+
+    def identity(self, tensor: Tensor) -> tuple[Hashable, object]:
+        flags = tensor.is_conj(), tensor.is_neg()
+        return (tensor.device, tensor.data_ptr(), tensor.stride(), flags), tensor.untyped_storage()
+
+    def assign(self, tensor: Tensor, values: Tensor) -> None:
+        with torch.no_grad():
+            tensor.copy_(values)
+
+    def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> Holder | None:
+        fits = tensors is not None or isinstance(target, torch.nn.Module)
+        return TorchHolder(self, target, tensors, _outline) if fits else None
+
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise UnsupportedError("it is sparse or nested; save `.to_dense()`, or its parts")
@@ -96,17 +130,12 @@ class Adapter(Framework):
                 f"it is a {type(tensor).__name__}, which keeps its values elsewhere; "
                 "save a plain tensor, such as a DTensor's `.full_tensor()`"
             )
-        dtype, shape = CODES.get(tensor.dtype), tuple(tensor.shape)
-        if dtype is None:
-            raise no_code_for(tensor.dtype)
         if tensor.is_cpu or tensor.is_cuda:
-            needed = _memory.extent(shape, tensor.stride())
+            needed = _memory.extent(tensor.shape, tensor.stride())
             needed = needed and (needed + tensor.storage_offset()) * tensor.element_size()
             if tensor.untyped_storage().nbytes() < needed:
                 raise UnsupportedError("its storage was freed or shrunk; gather it again first")
-        if dtype is DType.F4:
-            shape = (*shape[:-1], shape[-1] * 2) if shape else (2,)
-        return dtype, shape
+        return _outline(tensor)
 
     def view(self, tensor: Tensor) -> NDArray[Any] | None:
         if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():

@@ -29,6 +29,7 @@ class Store:
 
     name: str
     size: int | None
+    block = 1  # reads land in place where address and offset agree modulo this
 
     def pace(self) -> Pace:
         return Pace(threads=1)
@@ -56,6 +57,13 @@ class Store:
     def direct(self) -> "Store":
         """The same bytes, read past the page cache where there is one."""
         return self
+
+    def is_current(self) -> bool:
+        """Whether the name still means these very bytes, as far as can be told."""
+        return True
+
+    def share_descriptors(self, files: int) -> None:
+        """Say that this is one of so many files that are open together."""
 
     def close(self) -> None:
         """Let go of the source. Reads under way finish; later ones raise."""

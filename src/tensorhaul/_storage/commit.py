@@ -11,14 +11,13 @@ import zlib
 from collections.abc import Iterator
 
 from tensorhaul import _memory
-from tensorhaul._storage.local import Descriptor, LocalStore, named
+from tensorhaul._storage.local import O_BINARY, Descriptor, LocalStore, named
 from tensorhaul._storage.sinks import Sink
 
 if sys.platform != "win32":
     import fcntl
 
 _O_TMPFILE = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0
-_O_BINARY = getattr(os, "O_BINARY", 0)
 _SEAL = 8  # a file's first bytes are written last, so that an unfinished one never loads
 _WRITE_BACK = 16 << 20
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -50,6 +49,11 @@ def lock(descriptor: int, wait: bool = False) -> bool | None:
     except OSError:
         return None
     return True
+
+
+def unlock(descriptor: int) -> None:
+    if sys.platform != "win32":
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def sync_folder(folder: str) -> None:
@@ -89,8 +93,15 @@ class Draft(Sink):
 
     any_thread = True
 
-    def __init__(self, path: str, overwrite: bool = True, durable: bool | None = None) -> None:
-        self._shown, self._path, self._overwrite = path, destination(path), overwrite
+    def __init__(
+        self,
+        path: str,
+        overwrite: bool = True,
+        durable: bool | None = None,
+        shown: str = "",
+        private: bool = False,
+    ) -> None:
+        self._shown, self._path, self._overwrite = shown or path, destination(path), overwrite
         self._folder = os.path.dirname(self._path)
         self._temporary: str | None = None
         self._descriptor: Descriptor | None = None
@@ -106,9 +117,8 @@ class Draft(Sink):
         self.durable = self._replaces if durable is None else durable
         with self._naming_target():
             os.makedirs(self._folder, exist_ok=True)
-            for leftover in itertools.takewhile(os.path.lexists, self._slots()):
-                _remove_if_abandoned(leftover)
-            self._descriptor = self._create(0o666 if old is None else 0o600)
+            remove_leftovers(self._path)
+            self._descriptor = self._create(0o666 if old is None and not private else 0o600)
             if old is not None:
                 copy_access(self._number, old)
 
@@ -123,7 +133,7 @@ class Draft(Sink):
             return
         if self._replaces and not self.durable:
             return  # ext4 flushes a file that replaces another, but only blocks not yet placed
-        if _memory.libc.fallocate(self._number, 0, 0, nbytes) != 0:
+        if _memory.libc.fallocate(self._number, 0, self._position, nbytes) != 0:
             code = ctypes.get_errno()
             if code in _NO_ROOM:
                 raise OSError(code, os.strerror(code), self._shown)
@@ -160,6 +170,12 @@ class Draft(Sink):
             if self.durable:
                 sync_folder(self._folder)
 
+    def commit_unsealed(self) -> bytes:
+        """Publish the file without its first bytes, and return those for a later write."""
+        with self._naming_target():
+            self._publish()
+        return bytes(self._seal)
+
     def close(self) -> None:
         if sys.platform == "win32":
             self._descriptor = None
@@ -176,7 +192,7 @@ class Draft(Sink):
             except OSError:
                 if not self._overwrite and os.path.lexists(self._path):
                     raise exists_error(self._shown) from None
-        slots = self._slots()
+        slots = _slots(self._path)
         while self._temporary is None:
             with contextlib.suppress(FileExistsError):
                 self._link(slot := next(slots))
@@ -199,7 +215,7 @@ class Draft(Sink):
                 descriptor = Descriptor(os.open(self._folder, _O_TMPFILE | os.O_RDWR, mode))
                 lock(descriptor.number)
                 return descriptor
-        flags, slots = os.O_RDWR | os.O_CREAT | os.O_EXCL | _O_BINARY, self._slots()
+        flags, slots = os.O_RDWR | os.O_CREAT | os.O_EXCL | O_BINARY, _slots(self._path)
         while True:
             with contextlib.suppress(FileExistsError):
                 descriptor = Descriptor(os.open(slot := next(slots), flags, mode))
@@ -209,12 +225,6 @@ class Draft(Sink):
                 ):
                     self._temporary = slot
                     return descriptor
-
-    def _slots(self) -> Iterator[str]:
-        """Fixed names, so that leftovers are found without listing a large folder."""
-        key = zlib.crc32(os.fsencode(os.path.basename(self._path)))
-        for number in itertools.count():
-            yield os.path.join(self._folder, f".tensorhaul-{key:08x}-{number}.tmp")
 
     def _write_at(self, position: int, data: memoryview) -> None:
         try:
@@ -233,6 +243,20 @@ class Draft(Sink):
             if isinstance(error, OSError):
                 raise named(error, self._shown) from None
             raise
+
+
+def _slots(path: str) -> Iterator[str]:
+    """A draft's possible names. They are fixed, so leftovers are found without a listing."""
+    folder, name = os.path.split(path)
+    key = zlib.crc32(os.fsencode(name))
+    for number in itertools.count():
+        yield os.path.join(folder, f".tensorhaul-{key:08x}-{number}.tmp")
+
+
+def remove_leftovers(path: str) -> None:
+    """Remove the drafts for `path` whose writers died."""
+    for leftover in itertools.takewhile(os.path.lexists, _slots(path)):
+        _remove_if_abandoned(leftover)
 
 
 def _remove_if_abandoned(path: str) -> None:

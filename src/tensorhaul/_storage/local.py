@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import sys
 import threading
 from collections.abc import Sequence
 
@@ -11,11 +12,13 @@ import numpy as np
 from tensorhaul import _memory
 from tensorhaul._storage.base import Pace, Store, cores
 from tensorhaul._tensors import Bytes
+from tensorhaul._text import printable
+from tensorhaul.errors import FormatError
 
 BLOCK = 4096  # direct reads need offset, length and address to be multiples of this
 _POSITIONAL = hasattr(os, "preadv")
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
-_O_BINARY = getattr(os, "O_BINARY", 0)
+O_BINARY = getattr(os, "O_BINARY", 0)
 
 # statfs types on which a page fault is a round trip.
 _NETWORKED = {
@@ -61,7 +64,17 @@ class Descriptor:
 
 
 def open_descriptor(path: str) -> Descriptor:
-    return Descriptor(os.open(path, os.O_RDONLY | _O_BINARY))
+    return Descriptor(os.open(path, os.O_RDONLY | O_BINARY))
+
+
+def _descriptors_to_spare() -> int:
+    """How many files one checkpoint may keep open."""
+    if sys.platform == "win32":
+        return 128
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 1 << 20 if limit < 0 else limit // 4
 
 
 def _file_system(descriptor: int) -> int:
@@ -80,12 +93,33 @@ class LocalStore(Store):
         self._descriptor: Descriptor | None = descriptor
         self._status = status
         self._local: bool | None = None
+        self._parked: str | None = None
 
     def descriptor(self) -> Descriptor:
-        descriptor = self._descriptor
-        if descriptor is None:
+        descriptor, parked = self._descriptor, self._parked
+        if descriptor is not None:
+            return descriptor
+        if parked is None:
             raise self._closed()
+        descriptor = open_descriptor(parked)
+        if not self._is(os.fstat(descriptor.number)):
+            raise FormatError(f"{printable(self.name)} was replaced while open; open it again")
         return descriptor
+
+    def share_descriptors(self, files: int) -> None:
+        """With too many, give up the descriptor and open the file anew for each read."""
+        if files > _descriptors_to_spare() and self.is_current():
+            self._parked, self._descriptor = os.path.abspath(self.name), None
+
+    def is_current(self) -> bool:
+        try:
+            return self._is(os.stat(self.name))
+        except OSError:
+            return False
+
+    def _is(self, status: os.stat_result) -> bool:
+        unchanged = (status.st_size, status.st_mtime_ns) == (self.size, self._status.st_mtime_ns)
+        return unchanged and os.path.samestat(status, self._status)
 
     def is_local(self) -> bool:
         if self._local is None:
@@ -135,27 +169,33 @@ class LocalStore(Store):
         return None if pages is None else pages[start - first : end - first]
 
     def direct(self) -> Store:
+        descriptor = None if self._parked else self.direct_descriptor()
+        return self if descriptor is None else _DirectStore(self, descriptor)
+
+    def direct_descriptor(self) -> Descriptor | None:
         descriptor = self.descriptor()
         if not (_O_DIRECT and _POSITIONAL):
-            return self
+            return None
         try:
             # The path may name another file by now; the descriptor cannot.
-            number = os.open(f"/proc/self/fd/{descriptor.number}", os.O_RDONLY | _O_DIRECT)
+            return Descriptor(
+                os.open(f"/proc/self/fd/{descriptor.number}", os.O_RDONLY | _O_DIRECT)
+            )
         except OSError:
-            return self
-        return _DirectStore(self, Descriptor(number))
+            return None
 
     def close(self) -> None:
-        self._descriptor = None
+        self._descriptor = self._parked = None
 
 
 class _DirectStore(Store):
     """Reads with `O_DIRECT`, straight into `out` when its address lines up with the offset."""
 
+    block = BLOCK
+
     def __init__(self, cached: LocalStore, descriptor: Descriptor) -> None:
         self.name, self.size = cached.name, cached.size
         self._cached, self._descriptor = cached, descriptor
-        self._scratch = threading.local()
 
     def pace(self) -> Pace:
         # These threads wait on the disk, not the processor.
@@ -169,7 +209,7 @@ class _DirectStore(Store):
         lead, length = offset % BLOCK, len(out)
         head, tail = -offset % BLOCK, (offset + length) % BLOCK
         in_place = length >= 4 * BLOCK and (_memory.address_of(out) - offset) % BLOCK == 0
-        scratch = self._room(2 * BLOCK if in_place else lead + length + -tail % BLOCK)
+        scratch = _memory.allocate(2 * BLOCK if in_place else lead + length + -tail % BLOCK, BLOCK)
         buffers = [scratch]
         if in_place:
             first, last = scratch[: BLOCK if head else 0], scratch[BLOCK:][: BLOCK if tail else 0]
@@ -187,12 +227,6 @@ class _DirectStore(Store):
             out[length - tail :] = scratch[BLOCK : BLOCK + tail]
         else:
             np.copyto(out, scratch[lead : lead + length])
-
-    def _room(self, nbytes: int) -> Bytes:
-        room: Bytes | None = getattr(self._scratch, "room", None)
-        if room is None or len(room) < nbytes:
-            room = self._scratch.room = _memory.allocate(nbytes, BLOCK)
-        return room[:nbytes]
 
 
 def named(error: OSError, name: str) -> OSError:

@@ -4,7 +4,9 @@ import errno
 import io
 import mmap
 import os
+import secrets
 import stat
+import tempfile
 from typing import Any
 
 from tensorhaul._storage import local
@@ -78,10 +80,20 @@ def check_target(target: object) -> str:
     return object_name(target)
 
 
-def open_sink(target: object, overwrite: bool, durable: bool | None) -> Sink:
+def is_special(path: str) -> bool:
+    """Whether it is a pipe or a device, which is written through and not replaced."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+def open_stream(target: object) -> Sink:
     path = as_path(target)
     if path is None:
         return StreamSink(target, object_name(target))
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device
-        return StreamSink(io.FileIO(path, "w"), path, owned=True)
-    return Draft(path, overwrite, durable)
+    return StreamSink(io.FileIO(path, "w"), path, owned=True)
+
+
+def scratch_draft() -> Draft:
+    """Room on disk for data whose real target cannot be written out of order."""
+    return Draft(
+        os.path.join(tempfile.gettempdir(), f"tensorhaul-{secrets.token_hex(8)}"), private=True
+    )

@@ -11,7 +11,7 @@ class Sink:
     any_thread = False  # whether `write` may be called from a thread of ours
 
     def reserve(self, nbytes: int) -> None:
-        """Say how large the file will be, before the first write."""
+        """Say how many bytes are about to be written."""
 
     def write(self, data: memoryview) -> None:
         raise NotImplementedError

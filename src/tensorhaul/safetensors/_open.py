@@ -10,16 +10,17 @@ from typing import Any, NamedTuple, Self
 
 from tensorhaul import _formats
 from tensorhaul._engine.catalog import Catalog
-from tensorhaul._engine.read import about
+from tensorhaul._engine.read import about, check
 from tensorhaul._engine.reader import SMALL, Reader
 from tensorhaul._frameworks.base import parse_device
-from tensorhaul._sources import read_table
+from tensorhaul._sources.files import join, read_table, spool_streams
 from tensorhaul._storage import local, opening
 from tensorhaul._storage.base import Store
 from tensorhaul._tensors import Bytes, Tensor, TensorInfo
 from tensorhaul._text import near
 from tensorhaul.errors import FormatError, UnsupportedError
 from tensorhaul.safetensors._errors import failure, path_of, require, reworded
+from tensorhaul.safetensors._prefetch import PrefetchLoader
 from tensorhaul.safetensors._slices import check_index
 
 _FRAMEWORKS = {
@@ -66,10 +67,11 @@ def _device(spec: object, framework: str) -> object:
 
 def _catalog(store: Store, doing: str) -> Catalog:
     try:
-        store, table = read_table(store, _formats.SAFETENSORS)
+        catalog = join(store.name, [read_table(store, _formats.SAFETENSORS)], with_ties=False)
+        spool_streams(catalog)
     except FormatError as error:
         raise reworded(error, doing) from None
-    return Catalog(store.name, table.info, {store.name: store}, table.metadata)
+    return catalog
 
 
 def _by_offset(catalog: Catalog) -> list[TensorInfo]:
@@ -247,6 +249,30 @@ class safe_open:
         info = file.find(name)
         begin = info.offset - file.data_start
         return TensorMeta(info.dtype.value, list(info.shape), (begin, begin + info.nbytes))
+
+    def prefetch(
+        self, plan: dict[str, slice | None] | None = None, *, device: Any = None, threads: int = 8
+    ) -> PrefetchLoader:
+        """Start loading tensors, or runs of their rows. `threads` is accepted and not used."""
+        file = self._opened()
+        if file.framework != "pytorch":
+            raise failure('prefetch requires framework="pt"')
+        try:
+            where = file.device if device is None else _device(device, file.framework)
+            reader = Reader("torch", where, None, "read")
+            reader.catalog = file.catalog
+            wants = []
+            for name, rows in (dict.fromkeys(file.catalog.info) if plan is None else plan).items():
+                info = file.find(name)
+                if rows is not None and not (
+                    isinstance(rows, slice) and rows.step in (None, 1) and info.shape
+                ):
+                    raise failure(f"The plan for {name!r} must be None or a run of its rows")
+                wants.append(reader.want(info, ... if rows is None else rows))
+                check(wants[-1], reader.framework)
+        except UnsupportedError as error:
+            raise failure(str(error)) from None
+        return PrefetchLoader(reader, sorted(wants, key=lambda want: want.info.offset))
 
     def __enter__(self) -> Self:
         return self

@@ -13,9 +13,10 @@ from tensorhaul._dtypes import BY_LABEL, DType
 from tensorhaul._engine import outgoing, write
 from tensorhaul._engine.outgoing import Outgoing
 from tensorhaul._engine.progress import Meter
-from tensorhaul._formats import safetensors
+from tensorhaul._formats import annotations, safetensors
 from tensorhaul._frameworks.base import UnknownDTypeError
 from tensorhaul._storage import opening
+from tensorhaul._storage.commit import Draft
 from tensorhaul._storage.sinks import BytesSink, Sink
 from tensorhaul._tensors import RawTensor
 from tensorhaul.errors import UnsupportedError
@@ -131,6 +132,7 @@ def _prepare(tensors: Mapping[str, Any], metadata: Metadata) -> tuple[bytes, lis
         require(metadata, dict, "metadata")
         for text in (*metadata, *metadata.values()):
             require(text, str, "metadata")
+        metadata = annotations.without_ours(metadata)  # they describe another file
     items.sort(key=lambda item: (_RANK[item.dtype], item.name))
     try:
         return safetensors.encode(items, range(len(items)), metadata, 8), items
@@ -141,9 +143,7 @@ def _prepare(tensors: Mapping[str, Any], metadata: Metadata) -> tuple[bytes, lis
 
 
 def _write(header: bytes, items: list[Outgoing], sink: Sink) -> None:
-    layout: list[bytes | int] = [header, *range(len(items))]
-    sink.reserve(write.file_size(layout, items))
-    write.fill(layout, items, sink, Meter(0))
+    write.fill([header, *range(len(items))], items, sink, Meter(0))
     sink.commit()
 
 
@@ -158,7 +158,10 @@ def save_path(tensors: Mapping[str, Any], filename: Any, metadata: Metadata = No
     try:
         if not os.path.exists(os.path.dirname(path) or "."):  # the original makes no folders
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        with contextlib.closing(opening.open_sink(path, overwrite=True, durable=False)) as sink:
+        if os.path.isdir(path):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+        sink = opening.open_stream(path) if opening.is_special(path) else Draft(path, durable=False)
+        with contextlib.closing(sink):
             _write(header, items, sink)
     except OSError as error:
         cause = f'{error.strerror} (os error {error.errno}) at path "{path}"'

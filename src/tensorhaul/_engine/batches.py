@@ -1,0 +1,71 @@
+"""Reads in bounded batches, each one while the caller uses the one before."""
+
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from typing import Protocol
+
+from tensorhaul._engine.progress import Meter
+from tensorhaul._engine.read import Reading, Want
+from tensorhaul._engine.threads import Background
+from tensorhaul._tensors import Tensor
+
+_MOST_BYTES = 256 << 20
+_MOST_TENSORS = 4096
+
+
+class Prepares(Protocol):
+    def prepare(self, wants: Sequence[Want]) -> Reading: ...
+
+
+class _AbandonedError(Exception):
+    pass
+
+
+def split(wants: Sequence[Want], limit: int) -> Iterator[tuple[list[Want], int]]:
+    """Runs of wants with their size, which is at most `limit` unless one alone is larger."""
+    batch: list[Want] = []
+    size = 0
+    for want in wants:
+        if batch and (size + want.footprint > limit or len(batch) >= _MOST_TENSORS):
+            yield batch, size
+            batch, size = [], 0
+        batch.append(want)
+        size += want.footprint
+    if batch:
+        yield batch, size
+
+
+def read_ahead(
+    reader: Prepares, wants: Sequence[Want], budget: int, meter: Meter, overflowed: set[str]
+) -> Generator[Tensor, None, None]:
+    """The wants' tensors in order. What is read and not yet yielded stays within `budget`."""
+    batches = list(split(wants, min(budget // 2, _MOST_BYTES)))
+    abandoned = threading.Event()
+
+    def check() -> None:
+        if abandoned.is_set():
+            raise _AbandonedError
+
+    behind: Background[Reading] = Background(lambda reading: reading.run(meter, check), depth=1)
+
+    def begin(batch: list[Want]) -> Reading:
+        behind.submit(reading := reader.prepare(batch))
+        return reading
+
+    ahead = None
+    try:
+        for number, (batch, size) in enumerate(batches):
+            reading, ahead = ahead or begin(batch), None
+            behind.wait()
+            overflowed |= reading.overflowed
+            meter.report()
+            if number + 1 < len(batches) and size + batches[number + 1][1] <= budget:
+                ahead = begin(batches[number + 1][0])
+            tensors = reading.tensors()
+            del reading
+            tensors.reverse()
+            while tensors:
+                yield tensors.pop()
+    finally:
+        abandoned.set()
+        behind.abandon()

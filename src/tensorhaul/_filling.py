@@ -1,0 +1,200 @@
+"""`load_into`."""
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorhaul import _frameworks
+from tensorhaul._dtypes import CASTABLE, NUMPY
+from tensorhaul._engine import outgoing, staging
+from tensorhaul._engine.catalog import Catalog
+from tensorhaul._engine.progress import Meter, ProgressOption, check_progress, metering
+from tensorhaul._engine.read import Want
+from tensorhaul._engine.reader import Reader
+from tensorhaul._frameworks.base import Framework, GpuMemory, Holder
+from tensorhaul._sources import open_catalog
+from tensorhaul._tensors import Bytes, flat_bytes
+from tensorhaul._text import NoMatchError, listing, near, printable, quote
+from tensorhaul.errors import UnsupportedError
+
+_IN_TRANSIT = 128 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadReport:
+    """The target's names that the checkpoint lacks, and the checkpoint's that the target lacks."""
+
+    missing: list[str]
+    unexpected: list[str]
+
+
+def load_into(
+    target: Any,
+    source: Any,
+    *,
+    strict: bool = True,
+    device: Any = None,
+    io: str = "auto",
+    format: str | None = None,
+    progress: ProgressOption = False,
+) -> LoadReport:
+    """Fill a torch module, a Paddle layer or a mapping of tensors in place.
+
+    Floats are cast to the target's dtypes. One stored name fills all that are tied to it.
+    Meta tensors are replaced by real ones on `device`, by default the CPU. Names, shapes and
+    dtypes are checked before anything changes; an I/O error midway leaves the target part filled.
+    """
+    check_progress(progress)
+    holders = _holders(target)
+    readers = [Reader(holder.framework.name, device, None, io) for holder in holders]
+    with contextlib.closing(open_catalog(source, format)) as catalog:
+        fills = [
+            _Fill(holder, reader, catalog) for holder, reader in zip(holders, readers, strict=True)
+        ]
+        known = {name for holder in holders for name in holder.tensors}
+        report = LoadReport(
+            [name for fill in fills for name in fill.missing],
+            [name for name in catalog.info if name not in known],
+        )
+        if strict and (report.missing or report.unexpected):
+            raise _mismatch(report, catalog)
+        total = sum(want.stored for fill in fills for want, _ in fill.wants)
+        with metering(progress, total, "Loading") as meter:
+            for fill in fills:
+                fill.run(meter)
+    return report
+
+
+def _holders(target: Any) -> list[Holder]:
+    if not isinstance(target, Mapping) or hasattr(target, "state_dict"):
+        holder = _frameworks.model_holder(target)
+        if holder is None:
+            raise TypeError(
+                "load_into fills a torch module, a Paddle layer or a mapping of tensors, "
+                f"not a {type(target).__name__}"
+            )
+        return [holder]
+    groups: dict[Framework, dict[str, Any]] = defaultdict(dict)
+    for name, tensor in target.items():
+        framework = _frameworks.of(tensor)
+        if framework is None:
+            raise TypeError(
+                f"the target's {quote(name)} is a {type(tensor).__name__}, not a tensor"
+            )
+        groups[framework][name] = tensor
+    holders = (framework.holder(target, tensors) for framework, tensors in groups.items())
+    return [holder for holder in holders if holder is not None]
+
+
+def _mismatch(report: LoadReport, catalog: Catalog) -> NoMatchError:
+    parts = [f"it lacks {listing(report.missing)}"] if report.missing else []
+    if report.unexpected:
+        parts.append(f"the target lacks {listing(report.unexpected)}")
+    hint = near(report.missing[0], report.unexpected) if report.missing else ""
+    return NoMatchError(
+        f"{printable(catalog.name)} does not fit the target: {'; '.join(parts)}.{hint} "
+        "Nothing was changed; pass strict=False to load the names that match."
+    )
+
+
+class _Fill:
+    """One framework's share of the work. Creation checks it, and changes nothing."""
+
+    def __init__(self, holder: Holder, reader: Reader, catalog: Catalog) -> None:
+        self._holder, self._reader, self._catalog = holder, reader, catalog
+        reader.catalog = catalog
+        tied: dict[object, list[str]] = defaultdict(list)
+        for name in holder.tensors:
+            try:
+                dtype, shape = holder.describe(name)
+            except UnsupportedError as error:
+                if name in catalog.info:
+                    raise UnsupportedError(f"the target's {quote(name)}: {error}") from None
+                tied[name].append(name)
+            else:
+                tied[name if 0 in shape else holder.key(name), dtype, shape].append(name)
+        self.missing: list[str] = []
+        self.wants: list[tuple[Want, list[str]]] = []
+        for names in tied.values():
+            stored = [name for name in names if name in catalog.info]
+            if stored:
+                first, *_ = map(self._want, stored)
+                self.wants.append((first, names))
+                self._check_tie(stored)
+            else:
+                self.missing += names
+
+    def _want(self, name: str) -> Want:
+        holder, info = self._holder, self._catalog.info[name]
+        want = self._reader.want(info)
+        dtype, shape = holder.describe(name)
+        where = f"{printable(info.file)}: tensor {quote(name)}"
+        if want.shape != shape:
+            raise ValueError(
+                f"{where} has shape {want.shape}, but the target's has {shape}. "
+                "Nothing was changed; check that the model's configuration fits the checkpoint."
+            )
+        if dtype in CASTABLE and info.dtype in CASTABLE:
+            want.dtype = dtype
+        elif dtype not in (info.dtype, holder.framework.aliases.get(info.dtype)):
+            raise ValueError(
+                f"{where} is {info.dtype}, but the target's is {dtype}, and only wide floats are "
+                "cast. Nothing was changed; give the target that dtype."
+            )
+        if not holder.is_placeholder(name):
+            want.device = None
+            want.into = self._memory(name) if want.lands_whole else None
+        return want
+
+    def _memory(self, name: str) -> Bytes | GpuMemory | None:
+        """The tensor's own bytes, if the file's can go straight there."""
+        framework, tensor = self._holder.framework, self._holder.tensors[name]
+        view = framework.view(tensor)
+        if view is None:
+            on_gpu = framework.gpu_memory(tensor)
+            return None if on_gpu is None or staging.ring() is None else on_gpu
+        dtype = self._catalog.info[name].dtype
+        unpacked = dtype.bits < 8 and view.dtype == NUMPY[dtype]
+        straight = view.flags.c_contiguous and view.dtype.isnative and not unpacked
+        return flat_bytes(view) if straight else None
+
+    def _check_tie(self, names: list[str]) -> None:
+        catalog = self._catalog
+        infos = [catalog.info[name] for name in {catalog.ties.get(name, name) for name in names}]
+        if len(infos) > 1:
+            sums = {outgoing.checksum(outgoing.from_catalog("", catalog, info)) for info in infos}
+            if len(sums) > 1:
+                raise ValueError(
+                    f"{printable(catalog.name)}: {listing(names)} differ, but are tied in the "
+                    "target. Nothing was changed; untie them there."
+                )
+
+    def run(self, meter: Meter) -> None:
+        holder, reader, framework = self._holder, self._reader, self._holder.framework
+        holder.begin(reader.device.default)
+        for gpu in {want.into.index for want, _ in self.wants if isinstance(want.into, GpuMemory)}:
+            framework.synchronize(gpu)
+        direct: list[tuple[Want, list[str]]] = []
+        indirect: list[tuple[Want, list[str]]] = []
+        for want, names in self.wants:
+            in_place = want.into is not None or holder.is_placeholder(names[0])
+            (direct if in_place else indirect).append((want, names))
+        try:
+            loaded = reader.read([want for want, _ in direct], meter)
+            for (want, names), tensor in zip(direct, loaded, strict=True):
+                if want.into is None:
+                    holder.replace(names, tensor)
+            stream = reader.stream([want for want, _ in indirect], _IN_TRANSIT, meter)
+            with contextlib.closing(stream):
+                for (_, names), values in zip(indirect, stream, strict=True):
+                    tensor = holder.tensors[names[0]]
+                    if (view := framework.view(tensor)) is not None:
+                        np.copyto(view, framework.view(values))  # type: ignore[arg-type]
+                    else:
+                        framework.assign(tensor, values)
+        finally:
+            holder.end([name for _, names in self.wants for name in names])

@@ -1,0 +1,80 @@
+"""Our own metadata keys. Each holds versioned JSON, and other readers may ignore it."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from tensorhaul._dtypes import DType
+from tensorhaul._formats.base import bad_file
+from tensorhaul._tensors import Shape
+from tensorhaul._text import printable
+from tensorhaul.errors import UnsupportedError
+
+PREFIX = "tensorhaul."
+TIES = PREFIX + "ties"
+CHECKSUMS = PREFIX + "checksums"
+_VERSION = 1
+T = TypeVar("T")
+
+
+class Tie(msgspec.Struct, array_like=True):
+    """A name with no data of its own, and where it stands among its file's names."""
+
+    alias: str
+    target: str
+    position: int
+
+
+class Checksum(msgspec.Struct, array_like=True):
+    dtype: DType
+    shape: Shape
+    xxh3: str  # the 64-bit hash of the stored bytes, in hexadecimal
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Ties(_Versioned):
+    ties: list[Tie]
+
+
+class _Checksums(_Versioned):
+    tensors: dict[str, Checksum]
+
+
+def without_ours(metadata: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in metadata.items() if not key.startswith(PREFIX)}
+
+
+def encode(ties: Sequence[Tie], checksums: dict[str, Checksum] | None) -> dict[str, str]:
+    records: dict[str, _Versioned] = {TIES: _Ties(_VERSION, list(ties))} if ties else {}
+    if checksums is not None:
+        records[CHECKSUMS] = _Checksums(_VERSION, checksums)
+    return {key: msgspec.json.encode(record).decode() for key, record in records.items()}
+
+
+def ties(metadata: Mapping[str, str] | None, file: str) -> list[Tie]:
+    if not metadata or TIES not in metadata:
+        return []
+    return _decode(metadata, TIES, _Ties, file).ties
+
+
+def checksums(metadata: Mapping[str, str] | None, file: str) -> dict[str, Checksum] | None:
+    if not metadata or CHECKSUMS not in metadata:
+        return None
+    return _decode(metadata, CHECKSUMS, _Checksums, file).tensors
+
+
+def _decode(metadata: Mapping[str, str], key: str, kind: type[T], file: str) -> T:
+    try:
+        version = msgspec.json.decode(metadata[key], type=_Versioned).version
+        if version > _VERSION:
+            raise UnsupportedError(
+                f"{printable(file)}: its {key} has version {version}; upgrade tensorhaul to read it"
+            )
+        return msgspec.json.decode(metadata[key], type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        cause = f"its metadata {key} is damaged: {printable(str(error)[:200])}."
+        raise bad_file(file, f"{cause} Download or save it again.") from None

@@ -1,0 +1,1 @@
+"""From a caller's tensors to committed files."""

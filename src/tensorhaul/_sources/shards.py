@@ -1,0 +1,105 @@
+"""Opens a folder, an index or numbered shards as one version of one checkpoint."""
+
+import contextlib
+import errno
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tensorhaul._engine.threads import for_each
+from tensorhaul._formats import shard_index
+from tensorhaul._formats.base import bad_file
+from tensorhaul._rules import Select, selected
+from tensorhaul._sources.discovery import discover
+from tensorhaul._sources.files import File, read_table
+from tensorhaul._storage.base import Store
+from tensorhaul._storage.folder import Folder
+from tensorhaul._text import listing, printable, quote
+from tensorhaul.errors import FormatError
+
+_ATTEMPTS = 50
+
+
+class MissingShardError(FileNotFoundError):
+    pass
+
+
+def open_folder(
+    folder: Folder, entry: str | None, format: str | None, select: Select
+) -> list[File]:
+    """`entry` names the index; None leaves the choice to the folder's content.
+
+    A save may replace the checkpoint meanwhile. It changes the index before any shard, so the
+    files are of one version if the choice and the index are the same after opening as before.
+    """
+
+    def choose() -> list[str]:
+        if entry is not None:
+            return [entry]
+        return discover(folder.name, folder.names(), format, lambda name: _shards(folder, name))
+
+    for attempt in range(_ATTEMPTS):
+        stamp, index, chosen = folder.stamp(), None, None
+        try:
+            chosen = choose()
+            if shard_index.is_index(chosen[0]):
+                index = folder.open(chosen[0])
+                files = _open_indexed(folder, index, format, select)
+            else:
+                files = _open_all(folder, chosen, format, folder.name)
+            if (index is None or index.is_current()) and (stamp is None or choose() == chosen):
+                return files
+        except (FormatError, FileNotFoundError):
+            if folder.stamp() == stamp and (index is None or index.is_current()):
+                raise
+        finally:
+            if index is not None:
+                index.close()
+        time.sleep(attempt / 1000)
+    raise OSError(errno.EBUSY, "The checkpoint keeps being replaced; try again", folder.name)
+
+
+def _shards(folder: Folder, name: str) -> set[str]:
+    with contextlib.closing(folder.open(name)) as store:
+        return set(shard_index.parse(store).files.values())
+
+
+def _open_indexed(folder: Folder, store: Store, format: str | None, select: Select) -> list[File]:
+    index = shard_index.parse(store)
+    listed: dict[str, set[str]] = defaultdict(set)
+    for name, shard in index.files.items():
+        listed[shard].add(name)
+    needed = sorted(listed)
+    if select is not None:
+        names = selected(select, index.files | dict.fromkeys(index.aliases, ""), store.name)
+        if all(name in index.files for name in names):  # an alias may be recorded in any shard
+            needed = sorted({index.files[name] for name in names})
+    files = _open_all(folder, needed, format, store.name)
+    for shard, (_, table) in zip(needed, files, strict=True):
+        if absent := listed[shard].difference(table.info):
+            cause = f"it puts {listing(sorted(absent))} in {quote(shard)}, which has no such tensor"
+        elif extra := [name for name in table.info if name not in listed[shard]]:
+            other = index.files.get(extra[0])
+            cause = f"{quote(shard)} holds {listing(extra)}, which the index " + (
+                "does not list" if other is None else f"puts in {quote(other)}"
+            )
+        else:
+            continue
+        cure = "Correct the index, download the checkpoint again, or pass a list of the shards."
+        raise bad_file(store.name, f"the index disagrees with its shards: {cause}. {cure}")
+    return files
+
+
+def _open_all(folder: Folder, names: Sequence[str], format: str | None, source: str) -> list[File]:
+    files: dict[str, File] = {}
+
+    def open_one(name: str) -> None:
+        try:
+            files[name] = read_table(folder.open(name), format)
+        except FileNotFoundError as error:
+            cause = f"A shard of {printable(source)} is missing; download or copy it"
+            raise MissingShardError(errno.ENOENT, cause, error.filename) from None
+        files[name][0].share_descriptors(len(names))
+
+    for_each(names, lambda: open_one, folder.threads)
+    return [files[name] for name in names]

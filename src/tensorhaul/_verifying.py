@@ -1,0 +1,128 @@
+"""`verify`."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tensorhaul._dtypes import MAY_BE_NAN, NUMPY
+from tensorhaul._engine import outgoing
+from tensorhaul._engine.catalog import Catalog
+from tensorhaul._engine.progress import Meter, ProgressOption, metering
+from tensorhaul._engine.threads import for_each
+from tensorhaul._formats import annotations
+from tensorhaul._formats.annotations import Checksum
+from tensorhaul._sources import open_catalog
+from tensorhaul._sources.shards import MissingShardError
+from tensorhaul._storage.base import cores
+from tensorhaul._tensors import TensorInfo
+from tensorhaul._text import printable, quote
+from tensorhaul.errors import FormatError
+
+
+@dataclasses.dataclass(frozen=True)
+class VerifyReport:
+    """True if nothing is wrong. `damaged` names the tensors that `problems` speak of."""
+
+    tensors: int
+    checksummed: int
+    problems: list[str]
+    damaged: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(
+    source: Any,
+    *,
+    finite: bool = False,
+    format: str | None = None,
+    progress: ProgressOption = False,
+) -> VerifyReport:
+    """Check a checkpoint's structure, its shards and its checksums, in bounded memory.
+
+    With `finite`, NaN and infinity count as damage too. Damage is reported, not raised.
+    Without checksums, changed values cannot be seen: look at the report's `checksummed`.
+    """
+    try:
+        catalog = open_catalog(source, format)
+    except (FormatError, MissingShardError) as error:
+        return VerifyReport(0, 0, [str(error)], [])
+    with contextlib.closing(catalog):
+        return _Verification(catalog, finite).run(progress)
+
+
+class _Verification:
+    def __init__(self, catalog: Catalog, finite: bool) -> None:
+        self._catalog, self._finite = catalog, finite
+        self._problems: list[str] = []
+        self._damage: dict[str, list[str]] = {}
+        self._sums: dict[str, Checksum] = {}
+
+    def run(self, progress: ProgressOption) -> VerifyReport:
+        catalog = self._catalog
+        for file in catalog.tables:
+            self._collect(file)
+        infos = [
+            info
+            for info in catalog.info.values()
+            if info.name in self._sums or (self._scans(info) and info.name not in catalog.ties)
+        ]
+        with metering(progress, sum(info.nbytes for info in infos), "Verifying") as meter:
+            threads = min(cores(), 4)
+            for_each(infos, lambda: lambda info: self._check(info, meter), threads, meter.report)
+        order = {name: number for number, name in enumerate(catalog.info)}
+        damaged = sorted(self._damage, key=lambda name: order.get(name, len(order)))
+        problems = self._problems + [text for name in damaged for text in self._damage[name]]
+        return VerifyReport(len(catalog.info), len(self._sums), problems, damaged)
+
+    def _collect(self, file: str) -> None:
+        table = self._catalog.tables[file]
+        try:
+            sums = annotations.checksums(table.metadata, file)
+        except FormatError as error:
+            self._problems.append(str(error))
+            return
+        if sums is None:
+            return
+        for name in table.info:
+            if name not in sums:
+                self._blame(file, name, "has no checksum, though the others do")
+        for name, recorded in sums.items():
+            info = table.info.get(name)
+            if info is None:
+                self._blame(file, name, "has a checksum, but is not in the file")
+            elif (info.dtype, info.shape) != (recorded.dtype, recorded.shape):
+                self._blame(file, name, f"was saved as {recorded.dtype} {recorded.shape}")
+            else:
+                self._sums[name] = recorded
+
+    def _scans(self, info: TensorInfo) -> bool:
+        return self._finite and info.dtype in MAY_BE_NAN
+
+    def _check(self, info: TensorInfo, meter: Meter) -> None:
+        state, bad = xxhash.xxh3_64(), 0
+        try:
+            for piece in outgoing.from_catalog(info.name, self._catalog, info).pieces():
+                state.update(piece.data)
+                if self._scans(info):
+                    with np.errstate(all="ignore"):
+                        bad += int(np.count_nonzero(~np.isfinite(piece.view(NUMPY[info.dtype]))))
+                meter.add(len(piece))
+        except FormatError as error:
+            self._blame(info.file, info.name, f"cannot be read: {error}")
+            return
+        if info.name in self._sums and state.hexdigest() != self._sums[info.name].xxh3:
+            self._blame(info.file, info.name, "does not match its checksum")
+        if bad:
+            self._blame(info.file, info.name, f"has {bad} values that are not finite")
+
+    def _blame(self, file: str, name: str, fault: str) -> None:
+        self._damage.setdefault(name, []).append(f"{printable(file)}: tensor {quote(name)} {fault}")

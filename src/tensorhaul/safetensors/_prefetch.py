@@ -1,0 +1,98 @@
+"""`safe_open.prefetch`, from safetensors 0.9."""
+
+import threading
+from collections.abc import Iterator
+from typing import Self
+
+from tensorhaul._engine import batches
+from tensorhaul._engine.progress import Meter
+from tensorhaul._engine.read import Want
+from tensorhaul._engine.reader import Reader
+from tensorhaul._tensors import Tensor
+from tensorhaul.safetensors._errors import failure
+
+_BATCH = 512 << 20
+
+
+class _Load:
+    """What the thread holds, so that dropping the loader can stop it."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.ready: dict[str, Tensor] = {}
+        self.error: BaseException | None = None
+
+    def run(self, reader: Reader, wants: list[Want]) -> None:
+        try:
+            for batch, _ in batches.split(wants, _BATCH):
+                reading = reader.prepare(batch)
+                reading.run(Meter(0), self.check)
+                with self.changed:
+                    self.check()
+                    names = (want.info.name for want in batch)
+                    self.ready.update(zip(names, reading.tensors(), strict=True))
+                    self.changed.notify_all()
+        except BaseException as error:
+            self.stop(error.with_traceback(None))
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise failure("stopped")
+
+    def stop(self, error: BaseException) -> None:
+        with self.changed:
+            self.error = self.error or error
+            self.changed.notify_all()
+
+
+class PrefetchLoader:
+    """A file's tensors, loading in the background. Each is handed out once."""
+
+    def __init__(self, reader: Reader, wants: list[Want]) -> None:
+        self._names = [want.info.name for want in wants]
+        self._left, self._load = set(self._names), _Load()
+        self._thread = threading.Thread(target=self._load.run, args=(reader, wants))
+        self._thread.start()
+
+    def names(self) -> list[str]:
+        return list(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def take(self, name: str) -> Tensor:
+        """The tensor, once it has landed."""
+        load = self._load
+        with load.changed:
+            if name not in self._left:
+                cause = "was already taken" if name in self._names else "is not in the plan"
+                raise failure(f"Tensor {name!r} {cause}")
+            self._left.remove(name)
+            load.changed.wait_for(lambda: name in load.ready or load.error is not None)
+            if name not in load.ready:
+                raise failure(f"Cannot take {name!r}: {load.error}") from load.error
+            tensor = load.ready.pop(name)
+        if tensor.is_cuda:
+            import torch
+
+            # It was allocated on another thread's stream; its reuse must wait for the caller's.
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        return tensor
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self.take(name)) for name in self._names if name in self._left)
+
+    def close(self) -> None:
+        """Stop loading, and free what was not taken."""
+        self._load.stop(failure("the loader is closed"))
+        self._thread.join()
+        self._load.ready.clear()
+
+    def __del__(self) -> None:
+        self._load.stop(failure("the loader is closed"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
