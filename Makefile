@@ -2,9 +2,9 @@
 PYTHON ?= python3
 BUILD_INPUTS = pyproject.toml setup.py src/tensorhaul/_engine/_kernels.c
 BIN = .venv-test/bin
-PADDLE_TESTS = tests/test_frameworks.py tests/test_paddle.py
+PADDLE_TESTS = tests/test_frameworks.py tests/test_paddle.py tests/test_dropin.py
 
-.PHONY: demo test test-hub lint bench
+.PHONY: demo test test-hub lint bench bench-ranks
 .PRECIOUS: .venv-%/ready
 
 .venv-%/ready: requirements/%.txt $(BUILD_INPUTS)
@@ -30,3 +30,6 @@ test-hub: .venv-test/ready
 
 bench: .venv-test/ready
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-ranks: .venv-test/ready
+	$(BIN)/python benchmarks/ranks.py

@@ -33,6 +33,7 @@ class Case:
     once: Callable = lambda: None  # before the first sample
     memory: int = 0  # about how many bytes a sample allocates
     loops: int = 1  # for work too short to time once: the median of this many
+    most_repeats: int = 1000
     target: float | None = None
 
 
@@ -84,7 +85,7 @@ def measure(case, repeats):
     contestants = {"tensorhaul": case.ours, **case.peers, **case.limits}
     samples = {label: [] for label in contestants}
     in_child(case.once)
-    for _ in range(repeats):
+    for _ in range(min(repeats, case.most_repeats)):
         for label in random.sample(list(contestants), len(contestants)):
             checked = label not in case.limits
             samples[label].append(in_child(lambda: _sample(case, contestants[label], checked)))  # noqa: B023

@@ -2,6 +2,7 @@
 
 from tensorhaul._checkpoint import Checkpoint
 from tensorhaul._dtypes import DType
+from tensorhaul._engine.ranks import Rank
 from tensorhaul._filling import LoadReport, load_into
 from tensorhaul._frameworks import register_framework
 from tensorhaul._install import install, uninstall
@@ -19,6 +20,7 @@ __all__ = [
     "Error",
     "FormatError",
     "LoadReport",
+    "Rank",
     "RawTensor",
     "TensorInfo",
     "UnsupportedError",

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +15,7 @@ from tensorhaul._dtypes import CASTABLE, NUMPY
 from tensorhaul._engine import outgoing, staging
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.progress import Meter, ProgressOption, check_progress, metering
+from tensorhaul._engine.ranks import Membership
 from tensorhaul._engine.read import Want
 from tensorhaul._engine.reader import Reader
 from tensorhaul._frameworks.base import Framework, GpuMemory, Holder
@@ -38,6 +41,8 @@ def load_into(
     *,
     strict: bool = True,
     device: Any = None,
+    split: Any = None,
+    group: Any = None,
     io: str = "auto",
     format: str | None = None,
     progress: ProgressOption = False,
@@ -45,27 +50,33 @@ def load_into(
     """Fill a torch module, a Paddle layer or a mapping of tensors in place.
 
     Floats are cast to the target's dtypes. One stored name fills all that are tied to it.
+    A DTensor gets its local part; with `split`, the target holds this rank's parts.
     Meta tensors are replaced by real ones on `device`, by default the CPU. Names, shapes and
     dtypes are checked before anything changes; an I/O error midway leaves the target part filled.
     """
-    check_progress(progress)
-    holders = _holders(target)
-    readers = [Reader(holder.framework.name, device, None, io) for holder in holders]
-    with contextlib.closing(open_catalog(source, format)) as catalog:
-        fills = [
-            _Fill(holder, reader, catalog) for holder, reader in zip(holders, readers, strict=True)
-        ]
-        known = {name for holder in holders for name in holder.tensors}
-        report = LoadReport(
-            [name for fill in fills for name in fill.missing],
-            [name for name in catalog.info if name not in known],
-        )
-        if strict and (report.missing or report.unexpected):
-            raise _mismatch(report, catalog)
+    members = Membership(group)
+    with contextlib.ExitStack() as cleanup:
+        with members.together():
+            check_progress(progress)
+            holders = _holders(target)
+            readers = [members.reader(h.framework.name, device, None, io, split) for h in holders]
+            catalog = cleanup.enter_context(contextlib.closing(open_catalog(source, format)))
+            fills = [_Fill(*pair, catalog) for pair in zip(holders, readers, strict=True)]
+            known = {name for holder in holders for name in holder.tensors}
+            report = LoadReport(
+                [name for fill in fills for name in fill.missing],
+                [name for name in catalog.info if name not in known],
+            )
+            if strict and (report.missing or report.unexpected):
+                raise _mismatch(report, catalog)
+        if members.team is not None:
+            members.team.agree({"has another kind of target than {other}": str(len(fills))})
+        for fill in fills:
+            fill.agree(members)
         total = sum(want.stored for fill in fills for want, _ in fill.wants)
         with metering(progress, total, "Loading") as meter:
             for fill in fills:
-                fill.run(meter)
+                fill.run(meter, members)
     return report
 
 
@@ -130,12 +141,17 @@ class _Fill:
 
     def _want(self, name: str) -> Want:
         holder, info = self._holder, self._catalog.info[name]
-        want = self._reader.want(info)
-        dtype, shape = holder.describe(name)
         where = f"{printable(info.file)}: tensor {quote(name)}"
-        if want.shape != shape:
+        dtype, shape = holder.describe(name)
+        try:
+            whole, index = holder.part(name) or (info.shape, ...)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"the target's {quote(name)}: {error}") from None
+        want = self._reader.want(info, index if whole == info.shape else ...)
+        found, shape = (want.shape, shape) if whole == info.shape else (info.shape, whole)
+        if found != shape:
             raise ValueError(
-                f"{where} has shape {want.shape}, but the target's has {shape}. "
+                f"{where} has shape {found}, but the target's has {shape}. "
                 "Nothing was changed; check that the model's configuration fits the checkpoint."
             )
         if dtype in CASTABLE and info.dtype in CASTABLE:
@@ -173,16 +189,24 @@ class _Fill:
                     "target. Nothing was changed; untie them there."
                 )
 
-    def run(self, meter: Meter) -> None:
+    def agree(self, members: Membership) -> None:
+        """Settle which tensors need no second copy. Ranks must read in one order."""
+        self._reader.agree([want for want, _ in self.wants])
+        is_placeholder = self._holder.is_placeholder
+        mine = [want.into is not None or is_placeholder(names[0]) for want, names in self.wants]
+        everyone = [mine] if members.team is None else members.team.share(mine)
+        self._direct = [all(votes) for votes in zip(*everyone, strict=True)]
+
+    def run(self, meter: Meter, members: Membership) -> None:
         holder, reader, framework = self._holder, self._reader, self._holder.framework
-        holder.begin(reader.device.default)
-        for gpu in {want.into.index for want, _ in self.wants if isinstance(want.into, GpuMemory)}:
-            framework.synchronize(gpu)
-        direct: list[tuple[Want, list[str]]] = []
-        indirect: list[tuple[Want, list[str]]] = []
-        for want, names in self.wants:
-            in_place = want.into is not None or holder.is_placeholder(names[0])
-            (direct if in_place else indirect).append((want, names))
+        with members.together():
+            holder.begin(reader.device.default)
+            for gpu in {w.into.index for w, _ in self.wants if isinstance(w.into, GpuMemory)}:
+                framework.synchronize(gpu)
+        direct = list(itertools.compress(self.wants, self._direct))
+        indirect = list(itertools.compress(self.wants, map(operator.not_, self._direct)))
+        for want, _ in indirect:
+            want.into = None
         try:
             loaded = reader.read([want for want, _ in direct], meter)
             for (want, names), tensor in zip(direct, loaded, strict=True):
@@ -192,7 +216,9 @@ class _Fill:
             with contextlib.closing(stream):
                 for (_, names), values in zip(indirect, stream, strict=True):
                     tensor = holder.tensors[names[0]]
-                    if (view := framework.view(tensor)) is not None:
+                    if holder.is_placeholder(names[0]):
+                        holder.replace(names, values)
+                    elif (view := framework.view(tensor)) is not None:
                         np.copyto(view, framework.view(values))  # type: ignore[arg-type]
                     else:
                         framework.assign(tensor, values)

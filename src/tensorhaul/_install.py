@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-_PACKAGES = ("safetensors",)
+_PACKAGES = ("safetensors", "fastsafetensors")
 _PREFIX = "tensorhaul."
 
 
@@ -75,7 +75,7 @@ _present: set[str] = set()
 
 
 def install() -> None:
-    """Make `import safetensors` give tensorhaul's drop-in, in this process.
+    """Make `import safetensors` and `import fastsafetensors` give our drop-ins, in this process.
 
     Names that other modules already imported from the original are rebound too. Calling it
     again does no harm.

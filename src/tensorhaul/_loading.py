@@ -8,6 +8,7 @@ from typing import Any
 from tensorhaul._checkpoint import Checkpoint
 from tensorhaul._engine import read
 from tensorhaul._engine.progress import ProgressOption, check_progress, metering
+from tensorhaul._engine.ranks import Membership
 from tensorhaul._engine.read import Want
 from tensorhaul._engine.reader import Reader
 from tensorhaul._rules import Select, selected, settled
@@ -41,28 +42,36 @@ def load(
     *,
     dtype: Any = None,
     select: Select = None,
+    split: Any = None,
+    group: Any = None,
     io: str = "auto",
     format: str | None = None,
     progress: ProgressOption = False,
 ) -> dict[str, Any]:
     """Read a checkpoint's tensors, or the selected ones, in the header's order.
 
-    Names that were saved as ties come back as one tensor.
+    Names that were saved as ties come back as one tensor. With a process group, every rank
+    of it must make the same call.
 
     >>> import numpy, tensorhaul
     >>> data = tensorhaul.dumps({"w": numpy.ones(2), "step": numpy.array(7)})
     >>> tensorhaul.load(data, dtype="float16")
     {'w': array([1., 1.], dtype=float16), 'step': array(7)}
     """
-    reader = Reader(framework, device, dtype, io)
-    wants = _begin(reader, source, format, select)
-    with contextlib.closing(reader.catalog) as catalog:
-        names = [want.info.name for want in wants]
-        firsts = _untie(wants, catalog.ties) if catalog.ties else None
-        if firsts is not None:
-            wants = [want for want in wants if firsts[want.info.name] == want.info.name]
-        if catalog.ties or reader.on_devices:
-            spool_streams(catalog)
+    members = Membership(group)
+    with contextlib.ExitStack() as cleanup:
+        with members.together():
+            check_progress(progress)
+            reader = members.reader(framework, device, dtype, io, split)
+            wants = _begin(reader, source, format, select, group is None)
+            catalog = cleanup.enter_context(contextlib.closing(reader.catalog))
+            names = [want.info.name for want in wants]
+            firsts = _untie(wants, catalog.ties) if catalog.ties else None
+            if firsts is not None:
+                wants = [want for want in wants if firsts[want.info.name] == want.info.name]
+            if catalog.ties or reader.on_devices:
+                spool_streams(catalog)
+        reader.agree(wants)
         total = sum(want.stored for want in wants) if progress else 0
         with metering(progress, total, "Loading") as meter:
             tensors = reader.read(wants, meter)
@@ -80,6 +89,8 @@ def stream(
     *,
     dtype: Any = None,
     select: Select = None,
+    split: Any = None,
+    group: Any = None,
     io: str = "auto",
     format: str | None = None,
     progress: ProgressOption = False,
@@ -91,13 +102,16 @@ def stream(
     is larger. What is yielded is the caller's for good. Closing or dropping the iterator stops
     the reading and frees the rest.
     """
-    budget = parse_size(max_memory, "max_memory")
-    check_progress(progress)
-    # A mapping would not be read ahead.
-    reader = Reader(framework, device, dtype, "read" if io == "auto" else io)
-    wants = _begin(reader, source, format, select)
-    for want in wants:
-        read.check(want, reader.framework)
+    members = Membership(group)
+    with members.together():
+        budget = parse_size(max_memory, "max_memory")
+        check_progress(progress)
+        # A mapping would not be read ahead.
+        reader = members.reader(framework, device, dtype, "read" if io == "auto" else io, split)
+        wants = _begin(reader, source, format, select, group is None)
+        for want in wants:
+            read.check(want, reader.framework)
+    reader.agree(wants, budget)
     return _stream(reader, wants, budget, progress)
 
 
@@ -116,9 +130,11 @@ def _stream(
         finish_streams(catalog)
 
 
-def _begin(reader: Reader, source: Any, format: str | None, select: Select) -> list[Want]:
+def _begin(
+    reader: Reader, source: Any, format: str | None, select: Select, one_pass: bool
+) -> list[Want]:
     select = settled(select)
-    catalog = reader.catalog = open_catalog(source, format, select, one_pass=True)
+    catalog = reader.catalog = open_catalog(source, format, select, one_pass)
     if select is None:
         return reader.wants(catalog.info.values())
     try:
@@ -133,9 +149,8 @@ def _untie(wants: Sequence[Want], ties: dict[str, str]) -> dict[str, str]:
     seen: dict[object, str] = {}
     firsts = {}
     for want in wants:
-        name, part = want.info.name, want.selection
-        place = None if part is None else (part.shape, *part.offsets, part.repeats)
-        key = ties.get(name, name), want.dtype, repr(want.device), place
+        name = want.info.name
+        key = ties.get(name, name), want.dtype, repr(want.device), want.dim
         firsts[name] = seen.setdefault(key, name)
     return firsts
 

@@ -1,7 +1,8 @@
 """Reads in bounded batches, each one while the caller uses the one before."""
 
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from operator import attrgetter
 from typing import Protocol
 
 from tensorhaul._engine.progress import Meter
@@ -21,16 +22,18 @@ class _AbandonedError(Exception):
     pass
 
 
-def split(wants: Sequence[Want], limit: int) -> Iterator[tuple[list[Want], int]]:
+def split(
+    wants: Sequence[Want], limit: int, weigh: Callable[[Want], int] = attrgetter("footprint")
+) -> Iterator[tuple[list[Want], int]]:
     """Runs of wants with their size, which is at most `limit` unless one alone is larger."""
     batch: list[Want] = []
     size = 0
     for want in wants:
-        if batch and (size + want.footprint > limit or len(batch) >= _MOST_TENSORS):
+        if batch and (size + weigh(want) > limit or len(batch) >= _MOST_TENSORS):
             yield batch, size
             batch, size = [], 0
         batch.append(want)
-        size += want.footprint
+        size += weigh(want)
     if batch:
         yield batch, size
 

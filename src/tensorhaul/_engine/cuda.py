@@ -23,6 +23,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuMemHostRegister_v2": [_P, _SIZE, _INT],
     "cuStreamCreate": [_P, _INT],
     "cuStreamSynchronize": [_P],
+    "cuMemcpy": [_P, _P, _SIZE],
     "cuMemcpyHtoDAsync_v2": [_P, _P, _SIZE, _P],
     "cuMemcpyDtoHAsync_v2": [_P, _P, _SIZE, _P],
 }
@@ -65,6 +66,11 @@ class Driver:
 
     def download(self, host: int, device: int, nbytes: int, stream: object) -> None:
         self._call("cuMemcpyDtoHAsync_v2", host, device, nbytes, stream)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Between any two kinds of memory, and complete on return."""
+        self._call("cuMemcpy", target, source, nbytes)
+        self.wait(None)
 
     def wait(self, stream: object) -> None:
         self._call("cuStreamSynchronize", stream)

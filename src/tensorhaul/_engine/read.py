@@ -35,6 +35,9 @@ class Want(msgspec.Struct, gc=False):
     selection: Selection | None = None
     # Memory of the caller's to fill; no tensor is made then.
     into: Bytes | GpuMemory | None = None
+    indexed: bool = False  # whether the selection is of a part, and not only undoes strides
+    dim: int | None = None  # along which it is one rank's part
+    arrives: bool = False  # whether other ranks deliver its bytes
     # Where its bytes are on the host, once that is settled.
     memory: Bytes = _NOTHING
     position: int = 0
@@ -90,6 +93,9 @@ class Reading:
         self._requests: dict[int | None, dict[str, list[Request]]] = {}
         self._targets: list[Any] = []
         self._ready: dict[int, Tensor] = {}  # by the id of their want
+        # For the wants that arrive, by their id: where to put their bytes.
+        self.destinations: dict[int, tuple[Any, int]] = {}
+        self.assemble: Callable[[list[Tensor]], list[Tensor]] | None = None
         self._unmoved = 0  # bytes that need no transfer
 
         by_file: dict[str, list[Want]] = defaultdict(list)
@@ -133,6 +139,7 @@ class Reading:
         wrap = self._framework.wrap
         tensors = []
         self._targets.clear()
+        self.destinations.clear()
         try:
             with _memory.paused_collector(len(self._wants) > 5000):
                 for want in self._wants:
@@ -144,7 +151,7 @@ class Reading:
                     want.memory = _NOTHING
         except UnsupportedError as error:
             raise about(want.info, error) from None
-        return tensors
+        return tensors if self.assemble is None else self.assemble(tensors)
 
     def _deliver(self, want: Want) -> Tensor:
         if want.into is not None or id(want) in self._ready:
@@ -194,6 +201,7 @@ class Reading:
                 offset, nbytes = (0, 0) if first is None else (first, selection.nbytes)
             if (
                 not nbytes
+                or want.arrives
                 or want.dtype is not info.dtype
                 or (alignment and (offset % alignment or offset % ALIGNMENT[info.dtype]))
             ):
@@ -245,6 +253,9 @@ class Reading:
     def _request(self, want: Want, position: int, gpu: int | None) -> None:
         """Ask for a want's bytes at `position` of the newest target."""
         info, selection, target = want.info, want.selection, len(self._targets) - 1
+        if want.arrives:
+            self.destinations[id(want)] = self._targets[target], position
+            return
         cast = None if want.dtype is info.dtype else (info.dtype, want.dtype)
         requests = self._requests.setdefault(gpu, {}).setdefault(info.file, [])
         if selection is None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorhaul import _frameworks, _memory
 from tensorhaul._dtypes import CASTABLE
-from tensorhaul._engine import batches, gds, indexing
+from tensorhaul._engine import batches, gds, indexing, pieces
 from tensorhaul._engine.cast import cast_result, cast_target, warn_overflow
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.progress import Meter
@@ -41,6 +41,7 @@ class Reader:
         strides = self.catalog.strides.get(info.name)
         if index is not ... or strides is not None:
             want.selection = indexing.select(info, strides, index)
+            want.indexed = index is not ...
         return want
 
     def wants(self, infos: Iterable[TensorInfo]) -> list[Want]:
@@ -51,15 +52,27 @@ class Reader:
             return [Want(info, info.dtype, device) for info in infos]
         return [Want(i, dtype if i.dtype in CASTABLE else i.dtype, device) for i in infos]
 
+    def agree(self, wants: Sequence[Want], *choices: object) -> None:
+        """Make sure that the other ranks, if there are any, are about to do the same."""
+
     def prepare(self, wants: Sequence[Want]) -> Reading:
-        return Reading(self.catalog, wants, self.framework, self.io, self.misaligned, self._session)
+        assemble = None
+        if self.on_devices and any(
+            w.device is not None and w.device.kind == "spread" for w in wants
+        ):
+            wants, assemble = pieces.expand(self.catalog, wants, self.framework)
+        reading = Reading(
+            self.catalog, wants, self.framework, self.io, self.misaligned, self._session
+        )
+        reading.assemble = assemble
+        return reading
 
     def read(self, wants: Sequence[Want], meter: Meter | None = None) -> list[Tensor]:
         if self.on_devices and len(wants) > 1 and any(map(is_moved, wants)):
             return list(self.stream(wants, _IN_TRANSIT, meter or Meter(0)))
         reading = self.prepare(wants)
         reading.run(meter or Meter(0))
-        self._report(reading.overflowed)
+        self.report(reading.overflowed)
         return reading.tensors()
 
     def stream(
@@ -69,13 +82,13 @@ class Reader:
         try:
             yield from batches.read_ahead(self, wants, budget, meter, overflowed)
         finally:
-            self._report(overflowed)
+            self.report(overflowed)
 
     @property
     def on_devices(self) -> bool:
         return self.device.default is not None or any(self.device.exact.values())
 
-    def _report(self, overflowed: set[str]) -> None:
+    def report(self, overflowed: set[str]) -> None:
         warn_overflow(overflowed, self.catalog.name)
         if self._session is not None:
             self._session.report(self.catalog.name)

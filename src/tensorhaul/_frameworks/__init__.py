@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorhaul._frameworks.base import Framework, Holder
+from tensorhaul._frameworks.groups import Group
 from tensorhaul._text import near, quote
 from tensorhaul.errors import UnsupportedError
 
@@ -72,6 +73,10 @@ def of(tensor: object) -> Framework | None:
 def model_holder(model: object) -> Holder | None:
     holders = (adapter.holder(model, None) for adapter in _defining(model))
     return next(filter(None, holders), None)
+
+
+def process_group(group: object) -> Group | None:
+    return next(filter(None, (adapter.group(group) for adapter in _defining(group))), None)
 
 
 def _defining(value: object) -> Iterator[Framework]:

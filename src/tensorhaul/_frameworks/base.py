@@ -110,6 +110,17 @@ class Framework:
         """Overwrite a tensor that cannot be filled through its memory."""
         raise NotImplementedError
 
+    def pieces(self, device: Device, shape: Shape) -> list[tuple[object, Device]]:
+        """For a device of kind "spread": the index and place of each distinct local piece."""
+        raise NotImplementedError
+
+    def assemble(self, pieces: list[Tensor], device: Device, dtype: DType, shape: Shape) -> Tensor:
+        raise NotImplementedError
+
+    def group(self, group: object) -> Any:
+        """A `Group` for one of the framework's process groups; None for anything else."""
+        return None
+
     def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> "Holder | None":
         """What fills the given `tensors` of a mapping; without them, a model, if it is one."""
         return None if tensors is None else Holder(self, target, tensors)
@@ -160,6 +171,10 @@ class Holder:
             if repeats or not view.flags.writeable:
                 raise UnsupportedError("it is read-only or broadcast; give a writable copy")
         return described
+
+    def part(self, name: str) -> tuple[Shape, object] | None:
+        """For a tensor that is one piece of a larger one: that one's shape, and the index."""
+        return None
 
     def key(self, name: str) -> Hashable:
         """Equal for tied names."""

@@ -45,6 +45,21 @@ def _array(memory: Bytes, offset: int, dtype: DType, shape: Shape) -> NDArray[An
     return narrow
 
 
+def _owners(device: Device, shape: Shape) -> list[tuple[object, list[Any]]]:
+    """Each distinct index that this process holds, with the devices that hold it."""
+    try:
+        device.native.shard_shape(shape)
+        indices = device.native.addressable_devices_indices_map(shape)
+    except (ValueError, AssertionError, IndexError) as error:
+        raise UnsupportedError(
+            f"shape {shape} does not fit its sharding; give this name another one: {error}"
+        ) from None
+    owners: dict[str, tuple[object, list[Any]]] = {}
+    for place, index in indices.items():
+        owners.setdefault(repr(index), (index, []))[1].append(place)
+    return list(owners.values())
+
+
 class Adapter(Framework):
     name = "jax"
     dtypes = frozenset(d for d in (*WHOLE_BYTES, DType.F4) if hasattr(jax.numpy, NUMPY[d].name))
@@ -57,6 +72,8 @@ class Adapter(Framework):
     def device(self, spec: object) -> Device | None:
         if spec is None:
             return None if jax.default_backend() == "cpu" else Device("default")
+        if isinstance(spec, jax.sharding.Sharding):
+            return Device("spread", native=spec)
         if isinstance(spec, jax.Device):
             return Device("jax", native=spec)
         kind, index = parse_device(spec)
@@ -74,6 +91,19 @@ class Adapter(Framework):
         # Waiting keeps the host's copies from piling up behind the transfers.
         array = _array(memory, offset, dtype, shape)
         return jax.device_put(array, device.native).block_until_ready()
+
+    def pieces(self, device: Device, shape: Shape) -> list[tuple[object, Device]]:
+        return [
+            (index, Device("jax", native=places[0])) for index, places in _owners(device, shape)
+        ]
+
+    def assemble(self, pieces: list[Tensor], device: Device, dtype: DType, shape: Shape) -> Tensor:
+        owners = zip(pieces, _owners(device, shape), strict=True)
+        arrays = [jax.device_put(piece, place) for piece, (_, places) in owners for place in places]
+        if not arrays:  # this process holds none of it
+            held = jax.dtypes.canonicalize_dtype(NUMPY[dtype])
+            return jax.make_array_from_single_device_arrays(shape, device.native, [], dtype=held)
+        return jax.make_array_from_single_device_arrays(shape, device.native, arrays)
 
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if not isinstance(tensor.dtype, np.dtype):

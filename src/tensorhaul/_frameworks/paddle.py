@@ -22,6 +22,7 @@ from tensorhaul._frameworks.base import (
     no_such_device,
     parse_device,
 )
+from tensorhaul._frameworks.paddle_group import PaddleGroup
 from tensorhaul._tensors import Bytes, Shape, Tensor
 from tensorhaul.errors import UnsupportedError
 
@@ -135,6 +136,10 @@ class Adapter(Framework):
     def assign(self, tensor: Tensor, values: Tensor) -> None:
         with paddle.no_grad():
             tensor.detach()[...] = values._copy_to(tensor.place, True)
+
+    def group(self, group: object) -> Any:
+        is_group = isinstance(group, paddle.distributed.communication.group.Group)
+        return PaddleGroup(self, group) if is_group else None
 
     def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> Holder | None:
         if tensors is None and isinstance(target, paddle.nn.Layer):

@@ -116,6 +116,15 @@ class Adapter(Framework):
         with torch.no_grad():
             tensor.copy_(values)
 
+    def group(self, group: object) -> Any:
+        if not (
+            torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)
+        ):
+            return None
+        from tensorhaul._frameworks.torch_group import TorchGroup
+
+        return TorchGroup(group)
+
     def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> Holder | None:
         fits = tensors is not None or isinstance(target, torch.nn.Module)
         return TorchHolder(self, target, tensors, _outline) if fits else None

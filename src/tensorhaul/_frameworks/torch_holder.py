@@ -8,6 +8,7 @@ import torch
 
 from tensorhaul._dtypes import DType
 from tensorhaul._frameworks.base import Device, Framework, Holder
+from tensorhaul._frameworks.torch_dtensor import is_dtensor, local_index, with_local
 from tensorhaul._tensors import Shape, Tensor
 from tensorhaul._text import listing, warn
 from tensorhaul.errors import UnsupportedError
@@ -32,7 +33,13 @@ class TorchHolder(Holder):
                 for table in (module._parameters, module._buffers):
                     for key, tensor in table.items():
                         self._owners.setdefault(id(tensor), []).append((table, key))
-        super().__init__(framework, target, tensors)
+        self._whole = tensors  # DTensors as they are; `tensors` has their local parts
+        local = {n: t._local_tensor if is_dtensor(t) else t for n, t in tensors.items()}
+        super().__init__(framework, target, local)
+
+    def part(self, name: str) -> tuple[Shape, object] | None:
+        tensor = self._whole[name]
+        return (tuple(tensor.shape), local_index(tensor)) if is_dtensor(tensor) else None
 
     def describe(self, name: str) -> tuple[DType, Shape]:
         tensor = self.tensors[name]
@@ -53,20 +60,19 @@ class TorchHolder(Holder):
 
     def _is_derived(self, name: str) -> bool:
         """Whether a hook made this entry, so that only `load_state_dict` can put it back."""
-        return self._module is not None and id(self.tensors[name]) not in self._owners
+        return self._module is not None and id(self._whole[name]) not in self._owners
 
     def replace(self, names: list[str], tensor: Tensor) -> None:
         made: dict[int, Tensor] = {}
         for name in names:
-            old = self.tensors[name]
+            old = self._whole[name]
+            new = with_local(old, tensor) if is_dtensor(old) else tensor
             if self._is_derived(name):
-                self._derived[name] = tensor
+                self._derived[name] = new
                 continue
             if id(old) not in made:
                 is_parameter = isinstance(old, torch.nn.Parameter)
-                made[id(old)] = (
-                    torch.nn.Parameter(tensor, old.requires_grad) if is_parameter else tensor
-                )
+                made[id(old)] = torch.nn.Parameter(new, old.requires_grad) if is_parameter else new
                 made[id(old)].__dict__.update(old.__dict__)
             for table, key in self._owners.get(id(old), [(self.target, name)]):
                 table[key] = made[id(old)]
@@ -78,12 +84,12 @@ class TorchHolder(Holder):
     def end(self, changed: list[str]) -> None:
         for name in changed:
             if not (self.is_placeholder(name) or self.tensors[name].is_inference()):
-                torch.autograd.graph.increment_version(self.tensors[name])
+                torch.autograd.graph.increment_version(self._whole[name])
         if self._module is None:
             return
         if self._derived:
             self._module.load_state_dict(self._derived, strict=False)
-        stored = {id(tensor) for tensor in self.tensors.values()}
+        stored = {id(tensor) for tensor in self._whole.values()}
         left = [n for n, b in self._module.named_buffers() if b.is_meta and id(b) not in stored]
         if left:
             warn(

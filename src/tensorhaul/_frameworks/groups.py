@@ -1,0 +1,30 @@
+"""What we need of a framework's process group: one way to exchange raw bytes."""
+
+from collections.abc import Sequence
+
+from tensorhaul._frameworks.base import Device, GpuMemory
+from tensorhaul._tensors import Bytes
+
+Memory = Bytes | GpuMemory
+
+
+class Group:
+    index: int  # within the group
+    size: int
+
+    def prefer(self, device: Device | None) -> None:
+        """Name the GPU to communicate through, if one is needed; else it is the current one."""
+
+    def all_gather(self, data: Bytes) -> Bytes:
+        """Every rank's bytes, of one length, as the rows of a host array."""
+        raise NotImplementedError
+
+    def all_to_all(
+        self, data: Bytes, sent: Sequence[int], received: Sequence[int], widest: Sequence[int]
+    ) -> list[tuple[Memory, int]]:
+        """Send `sent[r]` bytes of `data` to each rank in turn; say where each rank's arrived.
+
+        `widest[r]` is the longest message that rank r sends to anyone. What arrives is ready to
+        be read, and stays valid until the next call.
+        """
+        raise NotImplementedError

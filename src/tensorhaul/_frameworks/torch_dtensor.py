@@ -1,0 +1,40 @@
+"""Which part of a DTensor is this rank's."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorhaul._tensors import Tensor
+from tensorhaul.errors import UnsupportedError
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_index(tensor: Tensor) -> tuple[Any, ...]:
+    """Found by letting each placement cut a list of positions, so strided shards come out right."""
+    mesh, place = tensor.device_mesh, tensor.device_mesh.get_coordinate()
+    if place is None:
+        raise UnsupportedError("this rank is not in its mesh; leave it out of the target")
+    kept = [torch.arange(size, device="cpu") for size in tensor.shape]
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_partial():
+            raise UnsupportedError("it holds partial sums; redistribute it first")
+        if not placement.is_replicate():
+            dim = placement.dim
+            positions = kept[dim].reshape([-1 if d == dim else 1 for d in range(tensor.ndim)])
+            parts, _ = placement._split_tensor(positions, mesh.size(axis), with_padding=False)
+            kept[dim] = parts[place[axis]].reshape(-1)
+    if all(bool((positions.diff() == 1).all()) for positions in kept):
+        return tuple(slice(int(p[0]), int(p[-1]) + 1) if len(p) else slice(0) for p in kept)
+    return np.ix_(*(positions.numpy() for positions in kept))
+
+
+def with_local(tensor: Tensor, local: Tensor) -> Tensor:
+    return type(tensor).from_local(
+        local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+    )
