@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BUILD_INPUTS = pyproject.toml setup.py src/tensorhaul/_engine/_kernels.c
 BIN = .venv-test/bin
-PADDLE_TESTS = tests/test_frameworks.py tests/test_paddle.py tests/test_dropin.py
+PADDLE_TESTS = tests/test_frameworks.py tests/test_paddle.py tests/test_paddle_formats.py tests/test_dropin.py
 
 .PHONY: demo test test-hub lint bench bench-ranks
 .PRECIOUS: .venv-%/ready

@@ -1,5 +1,6 @@
 """Two ranks over gloo on sharded BART; then the planner alone, at sizes that no one machine has."""
 
+import ctypes
 import json
 import os
 import random
@@ -89,6 +90,8 @@ def worker(name, folder):
     samples, digests, order = {label: [] for label in contestants}, set(), random.Random(0)
     for _ in range(REPEATS):
         for label in order.sample(list(contestants), len(contestants)):
+            # As in a first load, no contestant finds memory that an earlier one faulted in.
+            ctypes.CDLL(None).malloc_trim(0)
             harness.fresh(1 << 31)[::4096] = 1
             Path("/proc/self/clear_refs").write_text("5")
             resident, read = harness.resident(), bytes_read()
@@ -115,9 +118,8 @@ def bytes_read():
 
 def two_ranks():
     model = models.download(models.BART)
-    print(
-        "| Framework | Route | Median | Read / checkpoint | MiB over a rank's share |\n|---|---|---|---|---|"
-    )
+    print("| Framework | Route | Median | Read / checkpoint | MiB over a rank's share |")
+    print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir="build") as folder:
         tensorhaul.save(tensorhaul.open(model), folder, max_shard_size="450MB")
         harness.warm(*Path(folder).iterdir())
@@ -147,9 +149,8 @@ def planner_alone():
         nbytes = 2 * int(np.prod(shape))
         infos.append(TensorInfo(f"{number}.{kind}", DType.BF16, shape, nbytes, "file", offset))
         offset += nbytes
-    print(
-        "\n| Ranks | GB read by a rank, least and most | Even share | Planning, on one rank |\n|---|---|---|---|"
-    )
+    print("\n| Ranks | GB read by a rank, least and most | Even share | Planning, on one rank |")
+    print("|---|---|---|---|")
     for size in (8, 64, 1024):
         start = time.perf_counter()
         reader = RankReader("raw", None, None, "read", {"*.rows": 0, "*.columns": 1}, Rank(0, size))

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,7 @@ def load_into(
     group: Any = None,
     io: str = "auto",
     format: str | None = None,
+    names: Iterable[str] | None = None,
     progress: ProgressOption = False,
 ) -> LoadReport:
     """Fill a torch module, a Paddle layer or a mapping of tensors in place.
@@ -60,7 +61,7 @@ def load_into(
             check_progress(progress)
             holders = _holders(target)
             readers = [members.reader(h.framework.name, device, None, io, split) for h in holders]
-            catalog = cleanup.enter_context(contextlib.closing(open_catalog(source, format)))
+            catalog = cleanup.enter_context(contextlib.closing(open_catalog(source, format, names)))
             fills = [_Fill(*pair, catalog) for pair in zip(holders, readers, strict=True)]
             known = {name for holder in holders for name in holder.tensors}
             report = LoadReport(

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 from tensorhaul._checkpoint import Checkpoint
@@ -13,7 +13,7 @@ from tensorhaul._engine.read import Want
 from tensorhaul._engine.reader import Reader
 from tensorhaul._rules import Select, selected, settled
 from tensorhaul._sources import finish_streams, open_catalog, spool_streams
-from tensorhaul._text import parse_size
+from tensorhaul._text import listing, parse_size, printable, warn
 
 
 def open(
@@ -24,6 +24,7 @@ def open(
     dtype: Any = None,
     io: str = "auto",
     format: str | None = None,
+    names: Iterable[str] | None = None,
 ) -> Checkpoint:
     """Read a checkpoint's headers, and leave its tensors until they are asked for.
 
@@ -31,7 +32,7 @@ def open(
     is first copied to a temporary file; `load` needs no such copy.
     """
     reader = Reader(framework, device, dtype, io)
-    reader.catalog = open_catalog(source, format)
+    reader.catalog = open_catalog(source, format, names)
     return Checkpoint(reader)
 
 
@@ -46,6 +47,7 @@ def load(
     group: Any = None,
     io: str = "auto",
     format: str | None = None,
+    names: Iterable[str] | None = None,
     progress: ProgressOption = False,
 ) -> dict[str, Any]:
     """Read a checkpoint's tensors, or the selected ones, in the header's order.
@@ -63,9 +65,9 @@ def load(
         with members.together():
             check_progress(progress)
             reader = members.reader(framework, device, dtype, io, split)
-            wants = _begin(reader, source, format, select, group is None)
+            wants = _begin(reader, source, format, names, select, group is None)
             catalog = cleanup.enter_context(contextlib.closing(reader.catalog))
-            names = [want.info.name for want in wants]
+            order = [want.info.name for want in wants]
             firsts = _untie(wants, catalog.ties) if catalog.ties else None
             if firsts is not None:
                 wants = [want for want in wants if firsts[want.info.name] == want.info.name]
@@ -77,9 +79,9 @@ def load(
             tensors = reader.read(wants, meter)
         finish_streams(catalog)
     if firsts is None:
-        return dict(zip(names, tensors, strict=True))
+        return dict(zip(order, tensors, strict=True))
     loaded = {want.info.name: tensor for want, tensor in zip(wants, tensors, strict=True)}
-    return {name: loaded[firsts[name]] for name in names}
+    return {name: loaded[firsts[name]] for name in order}
 
 
 def stream(
@@ -93,6 +95,7 @@ def stream(
     group: Any = None,
     io: str = "auto",
     format: str | None = None,
+    names: Iterable[str] | None = None,
     progress: ProgressOption = False,
     max_memory: int | str = "1GiB",
 ) -> Generator[tuple[str, Any], None, None]:
@@ -108,7 +111,7 @@ def stream(
         check_progress(progress)
         # A mapping would not be read ahead.
         reader = members.reader(framework, device, dtype, "read" if io == "auto" else io, split)
-        wants = _begin(reader, source, format, select, group is None)
+        wants = _begin(reader, source, format, names, select, group is None)
         for want in wants:
             read.check(want, reader.framework)
     reader.agree(wants, budget)
@@ -131,11 +134,22 @@ def _stream(
 
 
 def _begin(
-    reader: Reader, source: Any, format: str | None, select: Select, one_pass: bool
+    reader: Reader,
+    source: Any,
+    format: str | None,
+    names: Iterable[str] | None,
+    select: Select,
+    one_pass: bool,
 ) -> list[Want]:
     select = settled(select)
-    catalog = reader.catalog = open_catalog(source, format, select, one_pass)
+    catalog = reader.catalog = open_catalog(source, format, names, select, one_pass)
     if select is None:
+        if plain := [key for table in catalog.tables.values() for key in table.plain_values]:
+            warn(
+                f"{printable(catalog.name)}: {listing(plain)} are not tensors, and are not "
+                "loaded; find them in `tensorhaul.open(...).metadata`",
+                UserWarning,
+            )
         return reader.wants(catalog.info.values())
     try:
         return reader.wants(map(catalog.find, selected(select, catalog.info, catalog.name)))

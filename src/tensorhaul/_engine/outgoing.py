@@ -50,7 +50,8 @@ def from_catalog(name: str, catalog: Catalog, info: TensorInfo, io: str = "read"
 
     def selections() -> Iterator[Selection]:
         if strides is not None:
-            for index in blocks(info.shape, _STORED_PIECE * 8 // info.dtype.bits):
+            # Larger, since each block of a transposed tensor is a pass over all of its data.
+            for index in blocks(info.shape, 4 * _STORED_PIECE * 8 // info.dtype.bits):
                 yield indexing.select(info, strides, index)
             return
         for start in range(0, info.nbytes, _STORED_PIECE):

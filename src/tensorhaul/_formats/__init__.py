@@ -3,12 +3,17 @@
 import importlib
 from types import ModuleType
 
-from tensorhaul._text import quote
+from tensorhaul._text import printable, quote
+from tensorhaul.errors import FormatError
 
 SAFETENSORS = "safetensors"
+PDIPARAMS = "pdiparams"
 # Each format is the module of its name, with `parse`, and `check` and `layout` if it is written.
 _SUFFIXES = {
     SAFETENSORS: (".safetensors",),
+    PDIPARAMS: (".pdiparams",),
+    "pdparams": (".pdparams", ".pdopt"),
+    "torch": (".bin", ".pt", ".pth", ".ckpt"),
 }
 _BY_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
 _modules: dict[str, ModuleType] = {}
@@ -35,3 +40,14 @@ def module(format: str) -> ModuleType:
     if format not in _modules:
         _modules[format] = importlib.import_module(f"{__name__}.{format}")
     return _modules[format]
+
+
+def for_reading(file: str, format: str | None) -> str:
+    """As `choose`, but what is named .safetensors is never unpickled."""
+    chosen = choose(file, format)
+    if format is not None and chosen != SAFETENSORS == by_suffix(file):
+        raise FormatError(
+            f"{printable(file)}: a file named .safetensors is never read as {chosen}; "
+            "if it is one, rename it"
+        )
+    return chosen

@@ -1,6 +1,6 @@
 """What every format module takes and gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import msgspec
@@ -31,6 +31,19 @@ class Table(msgspec.Struct):
     size: int  # the file's size, by its own account
     # In elements, for the tensors that are not stored row-major.
     strides: dict[str, Shape] = {}
+    ties: dict[str, str] = {}  # names in `info` that are the very same data as an earlier one
+    # For a `TensorInfo.file` that is not the file itself: its size, and how to make its bytes.
+    decoded: dict[str, tuple[int, Callable[[Reader], bytes]]] = {}
+    plain_values: list[str] = []  # the metadata keys that stand for values that are not tensors
+
+
+class Context(msgspec.Struct, frozen=True):
+    """What a format may need beyond its own bytes."""
+
+    names: Sequence[str] | None = None
+    # The file with this suffix in place of the reader's own, if there is one.
+    beside: Callable[[str], Reader | None] = lambda suffix: None
+    is_named: bool = False  # whether the reader's name is a file's
 
 
 class Declared(Protocol):

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from tensorhaul._dtypes import BITS, DType
-from tensorhaul._formats.base import Declared, Layout, Reader, Table, bad_file, wrong_size
+from tensorhaul._formats.base import Context, Declared, Layout, Reader, Table, bad_file, wrong_size
 from tensorhaul._formats.diagnosis import diagnose
 from tensorhaul._memory import paused_collector
 from tensorhaul._tensors import MAX_RANK, TensorInfo
@@ -54,7 +54,7 @@ _NEGATIVE_ZERO = re.compile(rb"-0\s*[,\]]")
 _LONG_LIST = re.compile(rb"\[(?:[^\[\],]*+,){%d}" % MAX_RANK)
 
 
-def parse(reader: Reader) -> Table:
+def parse(reader: Reader, context: Context) -> Table:
     """Read and check a header. A file that passes has every tensor inside its bounds."""
     file, size = reader.name, reader.size
     start = reader.read(0, 8 if size is None else _FIRST_READ)

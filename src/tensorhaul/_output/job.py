@@ -10,13 +10,16 @@ from tensorhaul._engine.cast import warn_overflow
 from tensorhaul._engine.outgoing import Outgoing
 from tensorhaul._engine.progress import ProgressOption, check_progress, metering
 from tensorhaul._formats import annotations, shard_index
+from tensorhaul._output import variables
 from tensorhaul._output.assembly import Assembly
 from tensorhaul._output.intake import Alias, Intake, checked_metadata
 from tensorhaul._output.sharding import Staging
+from tensorhaul._sources.files import context_of
 from tensorhaul._storage import opening
 from tensorhaul._storage.commit import Draft, exists_error
+from tensorhaul._storage.folder import is_url, locate
 from tensorhaul._storage.sinks import Sink
-from tensorhaul._text import parse_size, printable
+from tensorhaul._text import listing, parse_size, printable, warn
 from tensorhaul.errors import UnsupportedError
 
 
@@ -39,6 +42,8 @@ class SaveJob:
     ) -> None:
         self._name = name = "<bytes>" if isinstance(target, Sink) else opening.check_target(target)
         self._target, path = target, opening.as_path(target)
+        if is_url(path):
+            raise UnsupportedError("URLs are read, not written; save to a path, and upload that")
         self._limit = None
         if max_shard_size is not None:
             self._limit = parse_size(max_shard_size, "max_shard_size")
@@ -49,19 +54,24 @@ class SaveJob:
             or path.endswith(("/", os.sep))
             or (self._limit is not None and _formats.by_suffix(path) is None)
         )
-        format = _formats.choose("" if folder else name, format)
+        format = _formats.for_reading("" if folder else name, format)
         self._format = _formats.module(format)
         self._metadata = checked_metadata(metadata)
         _check_format(format, name, max_shard_size, dedupe, checksums)
         check_progress(progress)
-        if folder:
+        if format != _formats.SAFETENSORS and (lost := sorted(self._metadata.keys() - {"format"})):
+            warn(f"{printable(name)}: {format} holds no metadata, so {listing(lost)} is left out")
+        self._variables = None
+        if folder and format == _formats.PDIPARAMS:
+            self._variables = variables.Variables(name, self._format, overwrite, durable)
+        elif folder:
             self._target = path = os.path.join(name, "model" + _formats.suffix(format))
         self._sharded = self._limit is not None or (folder and format == _formats.SAFETENSORS)
         self._is_file = path is not None and not opening.is_special(path)
-        if not overwrite and path is not None and self._is_file and os.path.exists(path):
+        if not overwrite and path is not None and os.path.isfile(path):
             raise exists_error(path)
 
-        self.intake = Intake(name, self._format.check, dtype, dedupe)
+        self.intake = Intake(name, self._check, dtype, dedupe)
         self._checksums, self._progress = checksums, progress
         self._overwrite, self._durable = overwrite, durable
         self._cleanup = contextlib.ExitStack()
@@ -70,20 +80,37 @@ class SaveJob:
         self._ties: list[annotations.Tie] = []
         self._nbytes = 0
 
+    def _check(self, item: Outgoing) -> None:
+        self._format.check(item)
+        if self._variables is not None:
+            variables.check_name(item.name, self._format)
+
     def start(self, total: int | None) -> None:
         """`total` is None when tensors come one by one, and must be written as they come."""
         self._meter = self._cleanup.enter_context(metering(self._progress, total or 0, "Saving"))
         self._spooled = total is None or self._checksums
         self._file = self._new_file()
         self._cleanup.callback(lambda: self._file.close())
+        if self._variables is not None:
+            self._cleanup.callback(self._variables.close)
 
     def add(self, item: Outgoing | Alias) -> None:
+        if self._variables is not None and isinstance(item, Outgoing):
+            self._variables.add(item, self._meter)
+            return
         size = self._file.nbytes
         if self._limit is not None and size and item.nbytes and size + item.nbytes > self._limit:
             self._finish_shard()
         self._file.add(item)
 
     def commit(self) -> None:
+        if self._variables is not None:
+            warn_overflow(self.intake.overflowed, self._name)
+            self._variables.commit()
+            return
+        if self._is_file and hasattr(self._format, "check_fit"):
+            _, parent, name = locate(os.fsdecode(self._target))
+            self._format.check_fit(self._file.tensors, context_of(parent, name))
         if not self._sharded:
             with self._file.finish(self._metadata, self._new_sink, self._is_file) as sink:
                 warn_overflow(self.intake.overflowed, self._name)

@@ -42,6 +42,9 @@ def discover(
         indexes = [files[0] for files in candidates if shard_index.is_index(files[0])]
         claimed = {shard for index in indexes for shard in shards(index)}
         candidates = [files for files in candidates if claimed.isdisjoint(files)]
+    if not candidates and format == _formats.PDIPARAMS:  # a file for each variable
+        variables = list(filter(_formats.module(format).is_variable, names))
+        candidates = [variables] if variables else []
     if not candidates:
         cause = f"No checkpoint in this folder, which holds {listing(names) or 'nothing'}"
         raise FileNotFoundError(errno.ENOENT, cause, folder)

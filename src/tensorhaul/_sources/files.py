@@ -1,5 +1,7 @@
 """Opens files, and joins their tables into one catalog."""
 
+import functools
+import os
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -7,19 +9,42 @@ import msgspec
 from tensorhaul import _formats
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._formats import annotations
-from tensorhaul._formats.base import Table, bad_file, wrong_size
+from tensorhaul._formats.base import Context, Table, bad_file, wrong_size
 from tensorhaul._storage.base import Store
+from tensorhaul._storage.decoded import DecodedStore, Recent
 from tensorhaul._storage.fileobj import PipeStore
+from tensorhaul._storage.folder import Folder
 from tensorhaul._tensors import TensorInfo
 from tensorhaul._text import printable, quote
 
 File = tuple[Store, Table]
+_NO_CONTEXT = Context()
 
 
-def read_table(store: Store, format: str | None) -> File:
-    """Closes the store if it fails."""
+class Hints(msgspec.Struct, frozen=True):
+    """The caller's `format=` and `names=`."""
+
+    format: str | None = None
+    names: Sequence[str] | None = None
+
+
+AS_SAFETENSORS = Hints(_formats.SAFETENSORS)
+
+
+def read_table(store: Store, hints: Hints, folder: Folder | None = None, name: str = "") -> File:
+    """`name` is the file's within `folder`. Closes the store if it fails."""
     try:
-        table: Table = _formats.module(_formats.choose(store.name, format)).parse(store)
+        format = _formats.for_reading(name or store.name, hints.format)
+        if hints.names is not None and format != _formats.PDIPARAMS:
+            raise ValueError(f"names= is for pdiparams files; {format} files have their own")
+        if format == _formats.SAFETENSORS:
+            context = _NO_CONTEXT
+        else:
+            context = context_of(folder, name, hints.names)
+            if isinstance(store, PipeStore):  # these formats have no header to go by
+                pipe, store = store, store.spool()
+                pipe.close()
+        table: Table = _formats.module(format).parse(store, context)
     except BaseException:
         store.close()
         raise
@@ -27,16 +52,31 @@ def read_table(store: Store, format: str | None) -> File:
     return store, table
 
 
+def context_of(folder: Folder | None, name: str, names: Sequence[str] | None = None) -> Context:
+    def beside(suffix: str) -> Store | None:
+        stem, own = os.path.splitext(name)
+        if folder is None or _formats.by_suffix(own) is None:
+            return None
+        try:
+            return folder.open(stem + suffix)
+        except FileNotFoundError:
+            return None
+
+    return Context(names, beside, folder is not None)
+
+
 def join(name: str, files: Sequence[File], with_ties: bool = True) -> Catalog:
     if len(files) == 1 and annotations.TIES not in (files[0][1].metadata or ()):
         store, table = files[0]
-        stores, tables = {store.name: store}, {store.name: table}
-        return Catalog(name, table.info, stores, table.metadata, table.strides, {}, tables)
+        stores, tables = _stores(store, table), {store.name: table}
+        return Catalog(name, table.info, stores, table.metadata, table.strides, table.ties, tables)
 
     stored: dict[str, TensorInfo] = {}
     catalog = Catalog(name, stored, {})
     for store, table in files:
-        catalog.stores[store.name], catalog.tables[store.name] = store, table
+        catalog.stores.update(_stores(store, table))
+        catalog.tables[store.name] = table
+        catalog.ties.update(table.ties)
         catalog.strides.update(table.strides)
         if table.metadata is not None:
             catalog.metadata = {**table.metadata, **(catalog.metadata or {})}
@@ -48,6 +88,15 @@ def join(name: str, files: Sequence[File], with_ties: bool = True) -> Catalog:
     if any(ties.values()):
         catalog.info = _with_aliases(catalog, ties)
     return catalog
+
+
+def _stores(store: Store, table: Table) -> dict[str, Store]:
+    stores = {store.name: store}
+    if table.decoded:
+        recent = Recent()
+        for name, (size, decode) in table.decoded.items():
+            stores[name] = DecodedStore(name, size, functools.partial(decode, store), recent)
+    return stores
 
 
 def _with_aliases(

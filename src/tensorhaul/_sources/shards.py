@@ -11,7 +11,7 @@ from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import bad_file
 from tensorhaul._rules import Select, selected
 from tensorhaul._sources.discovery import discover
-from tensorhaul._sources.files import File, read_table
+from tensorhaul._sources.files import File, Hints, read_table
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.folder import Folder
 from tensorhaul._text import listing, printable, quote
@@ -24,9 +24,7 @@ class MissingShardError(FileNotFoundError):
     pass
 
 
-def open_folder(
-    folder: Folder, entry: str | None, format: str | None, select: Select
-) -> list[File]:
+def open_folder(folder: Folder, entry: str | None, hints: Hints, select: Select) -> list[File]:
     """`entry` names the index; None leaves the choice to the folder's content.
 
     A save may replace the checkpoint meanwhile. It changes the index before any shard, so the
@@ -36,17 +34,19 @@ def open_folder(
     def choose() -> list[str]:
         if entry is not None:
             return [entry]
-        return discover(folder.name, folder.names(), format, lambda name: _shards(folder, name))
+        return discover(
+            folder.name, folder.names(), hints.format, lambda name: _shards(folder, name)
+        )
 
     for attempt in range(_ATTEMPTS):
         stamp, index, chosen = folder.stamp(), None, None
         try:
             chosen = choose()
-            if shard_index.is_index(chosen[0]):
+            if len(chosen) == 1 and shard_index.is_index(chosen[0]):
                 index = folder.open(chosen[0])
-                files = _open_indexed(folder, index, format, select)
+                files = _open_indexed(folder, index, hints, select)
             else:
-                files = _open_all(folder, chosen, format, folder.name)
+                files = _open_all(folder, chosen, hints, folder.name)
             if (index is None or index.is_current()) and (stamp is None or choose() == chosen):
                 return files
         except (FormatError, FileNotFoundError):
@@ -64,7 +64,7 @@ def _shards(folder: Folder, name: str) -> set[str]:
         return set(shard_index.parse(store).files.values())
 
 
-def _open_indexed(folder: Folder, store: Store, format: str | None, select: Select) -> list[File]:
+def _open_indexed(folder: Folder, store: Store, hints: Hints, select: Select) -> list[File]:
     index = shard_index.parse(store)
     listed: dict[str, set[str]] = defaultdict(set)
     for name, shard in index.files.items():
@@ -74,7 +74,7 @@ def _open_indexed(folder: Folder, store: Store, format: str | None, select: Sele
         names = selected(select, index.files | dict.fromkeys(index.aliases, ""), store.name)
         if all(name in index.files for name in names):  # an alias may be recorded in any shard
             needed = sorted({index.files[name] for name in names})
-    files = _open_all(folder, needed, format, store.name)
+    files = _open_all(folder, needed, hints, store.name)
     for shard, (_, table) in zip(needed, files, strict=True):
         if absent := listed[shard].difference(table.info):
             cause = f"it puts {listing(sorted(absent))} in {quote(shard)}, which has no such tensor"
@@ -90,12 +90,12 @@ def _open_indexed(folder: Folder, store: Store, format: str | None, select: Sele
     return files
 
 
-def _open_all(folder: Folder, names: Sequence[str], format: str | None, source: str) -> list[File]:
+def _open_all(folder: Folder, names: Sequence[str], hints: Hints, source: str) -> list[File]:
     files: dict[str, File] = {}
 
     def open_one(name: str) -> None:
         try:
-            files[name] = read_table(folder.open(name), format)
+            files[name] = read_table(folder.open(name), hints, folder, name)
         except FileNotFoundError as error:
             cause = f"A shard of {printable(source)} is missing; download or copy it"
             raise MissingShardError(errno.ENOENT, cause, error.filename) from None

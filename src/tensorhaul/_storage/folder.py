@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import re
 
 from tensorhaul._storage import opening
 from tensorhaul._storage.base import Store
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 
 class Folder:
@@ -17,6 +20,16 @@ class Folder:
     def open(self, name: str) -> Store:
         raise NotImplementedError
 
+    def subfolder(self, name: str) -> "Folder | None":
+        raise NotImplementedError
+
+    def has(self, name: str) -> bool:
+        try:
+            self.open(name).close()
+        except OSError:
+            return False
+        return True
+
     def stamp(self) -> object:
         """Something that changes when files are added or replaced; None if nothing tells."""
         return None
@@ -24,13 +37,15 @@ class Folder:
 
 class LocalFolder(Folder):
     def __init__(self, path: str) -> None:
-        self.name, self._path = path or ".", path
+        self.name = path or "."
+        self._path = path if path[-1:] in ("", "/", os.sep) else path + os.sep
 
     def names(self) -> list[str]:
-        return os.listdir(self.name)
+        with os.scandir(self.name) as entries:
+            return [entry.name for entry in entries if not entry.is_dir()]
 
     def open(self, name: str) -> Store:
-        return opening.open_path(os.path.join(self._path, name))
+        return opening.open_path(self._path + name)
 
     def stamp(self) -> object:
         # The clock alone is too coarse to tell two changes apart.
@@ -38,13 +53,24 @@ class LocalFolder(Folder):
             return os.stat(self.name).st_mtime_ns, {(e.name, e.inode()) for e in entries}
         return ()
 
-    def snapshot(self) -> "LocalFolder":
-        """For a repository's folder in the Hub cache, that of its main revision; else itself."""
+    def subfolder(self, name: str) -> Folder | None:
+        """For a repository's folder in the Hub cache, that of its main revision."""
+        path = os.path.join(self._path, name)
         with contextlib.suppress(OSError, ValueError):
-            with open(os.path.join(self._path, "refs", "main")) as file:
+            with open(os.path.join(path, "refs", "main")) as file:
                 commit = file.read(100).strip()
             if commit.isalnum() and os.path.isdir(
-                path := os.path.join(self._path, "snapshots", commit)
+                snapshot := os.path.join(path, "snapshots", commit)
             ):
-                return LocalFolder(path)
-        return self
+                return LocalFolder(snapshot)
+        return LocalFolder(path) if os.path.isdir(path) else None
+
+
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and "://" in source and _URL.match(source) is not None
+
+
+def locate(path: str) -> tuple[str, Folder, str]:
+    """What to call it in messages, the folder that it is in, and its name there."""
+    cut = max(path.rfind("/"), path.rfind(os.sep)) + 1
+    return path, LocalFolder(path[:cut]), path[cut:]

@@ -7,10 +7,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from tensorhaul import _formats
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.ranks import Membership
-from tensorhaul._sources.files import File, join, read_table
+from tensorhaul._sources.files import AS_SAFETENSORS, File, join, read_table
 from tensorhaul._storage import opening
 from tensorhaul._tensors import Tensor, TensorInfo
 from tensorhaul.errors import UnsupportedError
@@ -68,7 +67,7 @@ class SafeTensorsFileLoader:
         lists = [[(rank, os.fsdecode(path)) for path in paths] for rank, paths in filenames.items()]
         for turn in itertools.zip_longest(*lists):
             for rank, path in filter(None, turn):
-                self._files[path] = rank, read_table(opening.open_path(path), _formats.SAFETENSORS)
+                self._files[path] = rank, read_table(opening.open_path(path), AS_SAFETENSORS)
 
     def set_tensor_filter(self, keep_tensor: Callable[[str], bool] | None) -> None:
         self._keep = keep_tensor

@@ -8,12 +8,11 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from tensorhaul import _formats
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.read import about, check
 from tensorhaul._engine.reader import SMALL, Reader
 from tensorhaul._frameworks.base import parse_device
-from tensorhaul._sources.files import join, read_table, spool_streams
+from tensorhaul._sources.files import AS_SAFETENSORS, join, read_table, spool_streams
 from tensorhaul._storage import local, opening
 from tensorhaul._storage.base import Store
 from tensorhaul._tensors import Bytes, Tensor, TensorInfo
@@ -67,7 +66,7 @@ def _device(spec: object, framework: str) -> object:
 
 def _catalog(store: Store, doing: str) -> Catalog:
     try:
-        catalog = join(store.name, [read_table(store, _formats.SAFETENSORS)], with_ties=False)
+        catalog = join(store.name, [read_table(store, AS_SAFETENSORS)], with_ties=False)
         spool_streams(catalog)
     except FormatError as error:
         raise reworded(error, doing) from None

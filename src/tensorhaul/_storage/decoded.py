@@ -1,0 +1,55 @@
+"""Data that a file holds only in an encoded form, such as a protocol 2 pickle's."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorhaul._storage.base import Store
+from tensorhaul._tensors import Bytes
+from tensorhaul._text import printable
+from tensorhaul.errors import Error, FormatError
+
+
+class Recent:
+    """The last thing decoded from one file. Plans read in order, so one is enough."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.name, self.data = "", b""
+
+
+class DecodedStore(Store):
+    def __init__(self, name: str, size: int, decode: Callable[[], bytes], recent: Recent) -> None:
+        self.name, self.size, self._decode, self._recent = name, size, decode, recent
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._data()[offset : offset + length]
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        np.copyto(out, np.frombuffer(self._data(), np.uint8, len(out), offset))
+
+    def close(self) -> None:
+        self._recent.name, self._recent.data = "", b""
+
+    def _data(self) -> bytes:
+        recent = self._recent
+        with recent.lock:
+            if recent.name != self.name:
+                self.close()
+                try:
+                    recent.data = self._decode()
+                except Error:
+                    raise
+                except ValueError as error:
+                    raise self._damaged(str(error)) from None
+                if len(recent.data) != self.size:
+                    raise self._damaged(f"it gives {len(recent.data)} bytes, not {self.size}")
+                recent.name = self.name
+            return recent.data
+
+    def _damaged(self, cause: str) -> FormatError:
+        return FormatError(
+            f"{printable(self.name)}: a tensor's data cannot be decoded: {printable(cause[:200])}. "
+            "Download the file again."
+        )
