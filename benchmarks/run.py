@@ -12,7 +12,7 @@ import harness
 import models
 
 FRAMEWORKS = ["numpy", "torch", "paddle", "flax", "tensorflow", "mlx"]
-SUITES = ["core", *(f"dropin:{name}" for name in FRAMEWORKS), "shards", "formats"]
+SUITES = ["core", *(f"dropin:{name}" for name in FRAMEWORKS), "shards", "formats", "remote"]
 
 
 def run_suite(suite, options):

@@ -1,7 +1,9 @@
 """Move model weights between storage and any framework, fast and never wrong."""
 
 from tensorhaul._checkpoint import Checkpoint
+from tensorhaul._comparing import DiffReport, diff
 from tensorhaul._dtypes import DType
+from tensorhaul._engine.cast import cast_kernel
 from tensorhaul._engine.ranks import Rank
 from tensorhaul._filling import LoadReport, load_into
 from tensorhaul._frameworks import register_framework
@@ -17,6 +19,7 @@ __all__ = [
     "CastOverflowWarning",
     "Checkpoint",
     "DType",
+    "DiffReport",
     "Error",
     "FormatError",
     "LoadReport",
@@ -26,6 +29,8 @@ __all__ = [
     "UnsupportedError",
     "VerifyReport",
     "Writer",
+    "cast_kernel",
+    "diff",
     "dumps",
     "install",
     "load",

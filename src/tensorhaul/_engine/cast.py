@@ -23,6 +23,11 @@ _BLOCK = 1 << 16  # bounds the temporaries of the NumPy route
 _Floats = NDArray[Any]
 
 
+def cast_kernel() -> str:
+    """What runs casts: "avx2" or "portable" vector code, or "numpy" if that was not built."""
+    return "numpy" if kernels is None else str(kernels.name)
+
+
 def cast_target(spec: object) -> DType | None:
     """The dtype that a `dtype=` value asks for."""
     if spec is None:

@@ -1,5 +1,6 @@
 """From whatever names a checkpoint to an open catalog."""
 
+import errno
 from collections.abc import Iterable, Sequence
 
 from tensorhaul import _formats
@@ -76,16 +77,22 @@ def _open(source: object, hints: Hints, select: Select, suffix: str = "") -> tup
         store = opening.open_object(source, suffix)
         return store.name, [read_table(store, hints, None, opening.object_name(source))]
     shown, parent, name = locate(path)
+    if shard_index.is_index(name):
+        return shown, open_folder(parent, name, hints, select)
+    index = None
     try:
-        if shard_index.is_index(name):
-            return shown, open_folder(parent, name, hints, select)
         return shown, [read_table(parent.open(name), hints, parent, name)]
-    except (IsADirectoryError, PermissionError):  # the latter is what Windows says
-        if (folder := parent.subfolder(name)) is None:
+    except (IsADirectoryError, PermissionError) as error:
+        # The latter is what Windows says of a folder.
+        folder = None if is_url(path) and error.errno == errno.EACCES else parent.subfolder(name)
+        if folder is None:
             raise
-        return shown, open_folder(folder, None, hints, select)
     except FileNotFoundError:
-        # A save with `max_shard_size` to this name leaves an index in its place.
-        if not parent.has(name + shard_index.SUFFIX):
-            raise
-        return shown, open_folder(parent, name + shard_index.SUFFIX, hints, select)
+        if _formats.by_suffix(name):
+            # A save with `max_shard_size` to this name leaves an index in its place.
+            folder, index = parent, name + shard_index.SUFFIX
+            if not parent.has(index):
+                raise
+        elif (folder := parent.subfolder(name)) is None or not folder.names():
+            raise  # on a server, only a failed request tells a folder from a file
+    return shown, open_folder(folder, index, hints, select)

@@ -46,7 +46,7 @@ def discover(
         variables = list(filter(_formats.module(format).is_variable, names))
         candidates = [variables] if variables else []
     if not candidates:
-        cause = f"No checkpoint in this folder, which holds {listing(names) or 'nothing'}"
+        cause = f"No checkpoint in this folder, which holds {listing(names) or 'no such file'}"
         raise FileNotFoundError(errno.ENOENT, cause, folder)
     if len(candidates) > 1:
         shown = listing([files[0] for files in candidates], 20)

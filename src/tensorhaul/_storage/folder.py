@@ -1,6 +1,7 @@
 """A place that holds files by name."""
 
 import contextlib
+import importlib
 import os
 import re
 
@@ -26,7 +27,7 @@ class Folder:
     def has(self, name: str) -> bool:
         try:
             self.open(name).close()
-        except OSError:
+        except FileNotFoundError:
             return False
         return True
 
@@ -72,5 +73,8 @@ def is_url(source: object) -> bool:
 
 def locate(path: str) -> tuple[str, Folder, str]:
     """What to call it in messages, the folder that it is in, and its name there."""
+    if is_url(path):
+        module = "hub" if path.startswith("hf://") else "remote"
+        return importlib.import_module(f"{__package__}.{module}").locate(path)  # type: ignore[no-any-return]
     cut = max(path.rfind("/"), path.rfind(os.sep)) + 1
     return path, LocalFolder(path[:cut]), path[cut:]

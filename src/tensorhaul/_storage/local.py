@@ -88,7 +88,10 @@ def _file_system(descriptor: int) -> int:
 class LocalStore(Store):
     size: int
 
-    def __init__(self, descriptor: Descriptor, name: str, status: os.stat_result) -> None:
+    def __init__(
+        self, descriptor: Descriptor, name: str, status: os.stat_result, has_path: bool = True
+    ) -> None:
+        self._has_path = has_path
         self.name, self.size = name, status.st_size
         self._descriptor: Descriptor | None = descriptor
         self._status = status
@@ -108,12 +111,12 @@ class LocalStore(Store):
 
     def share_descriptors(self, files: int) -> None:
         """With too many, give up the descriptor and open the file anew for each read."""
-        if files > _descriptors_to_spare() and self.is_current():
+        if files > _descriptors_to_spare() and self._has_path and self.is_current():
             self._parked, self._descriptor = os.path.abspath(self.name), None
 
     def is_current(self) -> bool:
         try:
-            return self._is(os.stat(self.name))
+            return not self._has_path or self._is(os.stat(self.name))
         except OSError:
             return False
 

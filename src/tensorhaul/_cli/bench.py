@@ -1,0 +1,115 @@
+"""`bench`."""
+
+import contextlib
+import os
+import random
+import statistics
+import sys
+import time
+import warnings
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import tensorhaul
+from tensorhaul._cli import output
+from tensorhaul._cli.options import Format, Json, Source
+from tensorhaul._cli.output import Cell, amount
+
+
+def _evict(files: set[str]) -> None:
+    for file in files:
+        with open(file, "rb") as opened:
+            with contextlib.suppress(OSError):
+                os.fsync(opened.fileno())
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _timed(source: str, framework: str, device: str | None, **options: Any) -> float:
+    start = time.perf_counter()
+    tensors = tensorhaul.load(source, framework, device, **options)
+    if device is None:  # a mapped tensor is not read until it is used
+        for tensor in tensors.values():
+            np.frombuffer(tensor.data, np.uint8)[::4096].sum()
+    return time.perf_counter() - start
+
+
+def bench(
+    source: Source,
+    device: Annotated[str, typer.Option(help="Such as cuda:0.")] = "cpu",
+    framework: Annotated[str, typer.Option(help="The one that loads onto a device.")] = "torch",
+    dtype: Annotated[str | None, typer.Option(help="Cast while loading.")] = None,
+    repeats: Annotated[int, typer.Option(min=1)] = 3,
+    max_size: Annotated[
+        float, typer.Option(min=0, help="Load at most so many GB of the tensors.")
+    ] = 2,
+    format: Format = None,
+    json: Json = False,
+) -> None:
+    """Time each io mode on your own file and device, and say which to use."""
+    from rich.console import Console
+    from rich.progress import track
+
+    with tensorhaul.open(source, format=format) as checkpoint:
+        infos, size = [], 0
+        for info in checkpoint.info.values():
+            if size + info.nbytes <= max_size * 1e9:
+                infos.append(info)
+                size += info.nbytes
+    if not size:
+        raise ValueError(f"{source} has no data that fits in --max-size {max_size}; raise that")
+    files = {info.file for info in infos}
+    local = all(map(os.path.isfile, files))
+    states = ["warm", "cold"] if local and hasattr(os, "posix_fadvise") else ["warm"]
+    modes = ["auto", "map", "read", "direct"] if local else ["auto"]
+    modes += ["gds"] * (local and device != "cpu")
+    where = ("raw", None) if device == "cpu" else (framework, device)
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "format": format,
+        "select": [info.name for info in infos],
+    }
+
+    times: dict[str, dict[str, list[float]]] = {mode: {s: [] for s in states} for mode in modes}
+    runs = [
+        (m, s) for s in states for _ in range(repeats) for m in random.sample(modes, len(modes))
+    ]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        _timed(source, *where, **options)  # fills the page cache, and starts the framework
+        quiet = not sys.stderr.isatty()
+        for mode, state in track(
+            runs, "Timing", console=Console(stderr=True), transient=True, disable=quiet
+        ):
+            if state == "cold":
+                _evict(files)
+            times[mode][state].append(_timed(source, *where, io=mode, **options))
+
+    seconds = {
+        m: {s: statistics.median(t) for s, t in by_state.items()} for m, by_state in times.items()
+    }
+    # Within a tenth of the best is noise, and the default is the simplest.
+    best = {
+        s: min(modes, key=lambda m: seconds[m][s] / (1.1 if m == "auto" else 1)) for s in states
+    }
+    notes, kernel = sorted({str(w.message) for w in caught}), tensorhaul.cast_kernel()
+    if json:
+        output.show_json(
+            {"bytes": size, "seconds": seconds, "best": best, "cast_kernel": kernel, "notes": notes}
+        )
+        return
+    rows: list[list[Cell]] = [["io", *(state.capitalize() for state in states)]]
+    for mode, found in seconds.items():
+        rows.append([mode, *(f"{s * 1e3:,.0f} ms, {amount(size / s)}/s" for s in found.values())])
+    lines = [
+        f"{amount(size)} onto {output.safe(device)}, median of {repeats}",
+        *output.table(rows, (1, 2)),
+    ]
+    situations = {"warm": "When the file was read recently", "cold": "For a first read from disk"}
+    lines += [
+        f'{situations[state] if local else "For this source"}, use io="{mode}".'
+        for state, mode in best.items()
+    ]
+    active = "not built, so casts use NumPy" if kernel == "numpy" else f"active ({kernel})"
+    output.show([*lines, f"The vector kernels are {active}.", *map(output.safe, notes)])  # type: ignore[list-item]

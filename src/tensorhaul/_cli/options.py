@@ -1,0 +1,36 @@
+"""Arguments that several commands take."""
+
+import fnmatch
+import sys
+from collections.abc import Collection
+from typing import Annotated, Any
+
+import typer
+
+Source = Annotated[
+    str, typer.Argument(help="A file, folder, shard index or URL; - is standard input.")
+]
+Format = Annotated[
+    str | None,
+    typer.Option(help="safetensors, torch, pdparams or pdiparams. By default the suffix decides."),
+]
+Select = Annotated[
+    list[str] | None, typer.Option(help="Only names that match this glob. Repeatable.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def source_of(argument: str) -> Any:
+    return sys.stdin.buffer if argument == "-" else argument
+
+
+def chosen(names: Collection[str], patterns: list[str] | None) -> list[str]:
+    found: set[str] = set()
+    for pattern in patterns or ():
+        matches = (
+            [pattern] if pattern in names else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
+        )
+        if not matches:
+            raise ValueError(f"--select {pattern!r} matches no tensor; `inspect` lists the names")
+        found.update(matches)
+    return [name for name in names if not patterns or name in found]

@@ -1,0 +1,99 @@
+"""Printing. Text from a file is escaped, and never passes through rich's markup."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+Cell = str | Text
+# The library's advice, as it is spelled here.
+_ADVICE = {
+    "overwrite=True": "--force",
+    'format="torch" or format="pdparams"': "--format torch or --format pdparams",
+    'format="torch"': "--format torch",
+    'format="pdparams"': "--format pdparams",
+    'format="safetensors"': "--format safetensors",
+    "max_shard_size": "--max-shard-size",
+}
+
+
+def safe(text: str) -> str:
+    return (
+        text
+        if text.isprintable()
+        else re.sub(r"(?s).", lambda c: c[0] if c[0].isprintable() else ascii(c[0])[1:-1], text)
+    )
+
+
+def complain(kind: str, problem: object) -> None:
+    text = str(problem) or type(problem).__name__
+    if isinstance(problem, OSError) and problem.strerror:
+        text = f"{problem.filename}: {problem.strerror}" if problem.filename else problem.strerror
+    for library, here in _ADVICE.items():
+        text = text.replace(library, here)
+    print(f"{kind}: {safe(text)}", file=sys.stderr)
+
+
+def width() -> int:
+    """Room for a line; a pipe gets whole names."""
+    return Console().width if sys.stdout.isatty() else 10_000
+
+
+def show(lines: Iterable[Cell]) -> None:
+    console, encoding = Console(highlight=False), sys.stdout.encoding or "ascii"
+    for line in lines:
+        text = line if isinstance(line, str) else line.plain
+        if isinstance(line, Text) and sys.stdout.isatty():
+            with console.capture() as captured:
+                console.print(line, soft_wrap=True, end="")
+            text = captured.get()
+        print(text.rstrip(" ").encode(encoding, "replace").decode(encoding))
+
+
+def show_json(report: Any) -> None:
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    print(json.dumps(finite(report), indent=2))
+
+
+def table(rows: Sequence[Sequence[Cell]], right: Sequence[int] = ()) -> list[Text]:
+    """Aligned columns under a heading row. The first gives way when the terminal is narrow."""
+    cells = [[Text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    sizes = [max(cell_len(cell.plain) for cell in column) for column in zip(*cells, strict=True)]
+    sizes[0] = min(sizes[0], max(16, width() - sum(sizes[1:]) - 2 * len(sizes[1:])))
+    lines = []
+    for row in cells:
+        if cell_len(row[0].plain) > sizes[0]:
+            half = sizes[0] // 3
+            row[0] = row[0][:half] + "…" + row[0][half + 1 - sizes[0] :]
+        for number, cell in enumerate(row):
+            cell.align("right" if number in right else "left", sizes[number])
+        lines.append(Text("  ").join(row))
+    lines[0].stylize("bold")
+    return lines
+
+
+def amount(value: float, units: Sequence[str] = ("B", "kB", "MB", "GB", "TB")) -> str:
+    power = 0
+    while value >= 999.95 and power + 1 < len(units):
+        value, power = value / 1000, power + 1
+    return f"{value:.{1 if power else 0}f} {units[power]}".rstrip()
+
+
+def count(value: int) -> str:
+    return amount(value, ("", "K", "M", "B", "T"))
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

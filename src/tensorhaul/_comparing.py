@@ -1,0 +1,128 @@
+"""`diff`."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorhaul._engine.progress import Meter, ProgressOption, metering
+from tensorhaul._engine.reader import Reader
+from tensorhaul._formats import annotations
+from tensorhaul._rules import Select, selected, settled
+from tensorhaul._sources import open_catalog
+from tensorhaul._tensors import blocks, flat_bytes
+
+_BLOCK = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class DiffReport:
+    """`changed` says how each tensor differs; `metadata` has each differing key's two values.
+
+    The report is true if the tensors are `equal`. Metadata does not count.
+    """
+
+    compared: int
+    only_in_a: list[str]
+    only_in_b: list[str]
+    changed: dict[str, str]
+    metadata: dict[str, tuple[str | None, str | None]]
+
+    @property
+    def equal(self) -> bool:
+        return not (self.only_in_a or self.only_in_b or self.changed)
+
+    def __bool__(self) -> bool:
+        return self.equal
+
+
+def diff(
+    a: Any,
+    b: Any,
+    *,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    ignore_dtype: bool = False,
+    select: Select = None,
+    format: str | None = None,
+    progress: ProgressOption = False,
+) -> DiffReport:
+    """Compare two checkpoints of any formats and shardings, in bounded memory.
+
+    Without a tolerance, values of one dtype must have the same bits. With one, they must meet
+    `abs(a - b) <= atol + rtol * abs(b)`, and NaN equals NaN.
+    """
+    if not (atol >= 0 and rtol >= 0):
+        raise ValueError("atol and rtol cannot be negative")
+    select = settled(select)
+    with contextlib.ExitStack() as cleanup:
+        readers = [Reader("numpy", None, None, "read") for _ in range(2)]
+        for reader, source in zip(readers, (a, b), strict=True):
+            reader.catalog = cleanup.enter_context(contextlib.closing(open_catalog(source, format)))
+        left, right = (reader.catalog for reader in readers)
+        names = selected(
+            select, dict.fromkeys([*left.info, *right.info]), f"{left.name} or {right.name}"
+        )
+        both = [name for name in names if name in left.info and name in right.info]
+        changed = {}
+        with metering(progress, sum(left.info[name].nbytes for name in both), "Comparing") as meter:
+            for name in both:
+                one, other = left.info[name], right.info[name]
+                faults = []
+                if one.dtype != other.dtype and not ignore_dtype:
+                    faults.append(f"dtype {one.dtype} against {other.dtype}")
+                if one.shape != other.shape:
+                    faults.append(f"shape {one.shape} against {other.shape}")
+                    meter.add(one.nbytes)
+                elif fault := _compare(name, readers, atol, rtol, meter):
+                    faults.append(fault)
+                if faults:
+                    changed[name] = "; ".join(faults)
+    old, new = (annotations.without_ours(catalog.metadata or {}) for catalog in (left, right))
+    return DiffReport(
+        len(both),
+        [name for name in names if name not in right.info],
+        [name for name in names if name not in left.info],
+        changed,
+        {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)},
+    )
+
+
+def _compare(
+    name: str, readers: list[Reader], atol: float, rtol: float, meter: Meter
+) -> str | None:
+    infos = [reader.catalog.info[name] for reader in readers]
+    count = total = 0
+    largest = 0.0
+    for index in blocks(infos[0].shape, _BLOCK):
+        x, y = (
+            reader.one(info, index).ravel() for reader, info in zip(readers, infos, strict=True)
+        )
+        total += x.size
+        if x.dtype != y.dtype or not np.array_equal(flat_bytes(x), flat_bytes(y)):
+            gaps = _gaps(x, y, atol, rtol)
+            count, largest = count + len(gaps), float(np.max(gaps, initial=largest))
+        meter.add(x.size * infos[0].dtype.bits // 8)
+        meter.report()
+    return f"{count} of {total} values differ, by up to {largest:.3g}" if count else None
+
+
+def _gaps(x: NDArray[Any], y: NDArray[Any], atol: float, rtol: float) -> NDArray[np.float64]:
+    """The distances of the values that count as different."""
+    with np.errstate(all="ignore"):
+        if x.dtype.kind in "iub" and y.dtype.kind in "iub":
+            # float64 cannot tell large integers apart, so their halves are subtracted apart.
+            x, y = (v if v.dtype == np.uint64 else v.astype(np.int64) for v in (x, y))
+            high = (x >> 32).astype(np.int64) - (y >> 32).astype(np.int64)
+            low = (x & 0xFFFFFFFF).astype(np.int64) - (y & 0xFFFFFFFF).astype(np.int64)
+            gaps = np.abs(high * 2.0**32 + low)
+            return gaps[gaps > atol + rtol * np.abs(y.astype(np.float64))]
+        wide = complex if "c" in (x.dtype.kind, y.dtype.kind) else float
+        u, v = x.astype(wide), y.astype(wide)
+        if x.dtype == y.dtype and not (atol or rtol):
+            bad = x.view(f"u{x.itemsize}") != y.view(f"u{y.itemsize}")
+        else:
+            bad = ~np.isclose(u, v, rtol, atol, equal_nan=True)
+        return np.abs(u[bad] - v[bad])  # type: ignore[no-any-return]

@@ -1,0 +1,137 @@
+"""`hf://owner/repo[@revision][/path]`: huggingface_hub resolves, and ranges fetch."""
+
+import dataclasses
+import errno
+import os
+import re
+import urllib.parse
+from typing import Any
+
+from tensorhaul._storage import opening, remote
+from tensorhaul._storage.base import Store
+from tensorhaul._storage.folder import Folder
+from tensorhaul._text import quote
+from tensorhaul.errors import UnsupportedError
+
+try:
+    import huggingface_hub as hub
+    from huggingface_hub import constants, errors
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+except ImportError as missing:
+    raise UnsupportedError("hf:// needs tensorhaul's `remote` extra; install it") from missing
+
+
+@dataclasses.dataclass
+class _Repository:
+    id: str
+    revision: str  # becomes a commit once the Hub names one, so that all shards are of it
+
+
+class HubFolder(Folder):
+    threads = 32
+
+    def __init__(self, name: str, repository: _Repository, prefix: str) -> None:
+        self.name, self._repository, self._prefix = name, repository, prefix
+        self._resolved: dict[str, Any] = {}
+
+    def subfolder(self, name: str) -> Folder:
+        if not name:
+            return self
+        return HubFolder(f"{self.name}{name}/", self._repository, f"{self._prefix}{name}/")
+
+    def has(self, name: str) -> bool:
+        try:
+            self._find(name)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def names(self) -> list[str]:
+        if found := remote.first_present(self, remote.USUAL_NAMES[:2]):
+            return found
+        repository = self._repository
+        try:
+            paths = hub.list_repo_files(repository.id, revision=repository.revision)
+        except Exception:  # offline, or a mirror that lists nothing
+            return remote.first_present(self, remote.USUAL_NAMES[2:])
+        inside = [path[len(self._prefix) :] for path in paths if path.startswith(self._prefix)]
+        return [name for name in inside if "/" not in name]
+
+    def open(self, name: str) -> Store:
+        if not name:
+            raise IsADirectoryError
+        found = self._find(name)
+        if isinstance(found, str):
+            return opening.open_path(found)
+        known = [found]
+        return remote.open_remote(
+            self.name + name, lambda: self._location(known.pop() if known else self._ask(name))
+        )
+
+    def _find(self, name: str) -> Any:
+        """The file's path in the cache, or else what the Hub says of it."""
+        if name not in self._resolved:
+            pinned = re.fullmatch(r"[0-9a-f]{40}", self._repository.revision)
+            found = self._cached(name) if pinned or constants.HF_HUB_OFFLINE else None
+            if found is None and constants.HF_HUB_OFFLINE:
+                cause = "It is not in the cache, and HF_HUB_OFFLINE is set"
+                raise FileNotFoundError(errno.ENOENT, cause, self.name + name)
+            try:
+                found = found or self._ask(name)
+            except ConnectionError:  # as the Hub's own client does, make do with the cache
+                if (found := self._cached(name)) is None:
+                    raise
+            if not isinstance(found, str) and found.commit_hash:
+                found = self._cached(name) or found
+            self._resolved[name] = found
+        return self._resolved[name]
+
+    def _cached(self, name: str) -> str | None:
+        repository = self._repository
+        path = hub.try_to_load_from_cache(
+            repository.id, self._prefix + name, revision=repository.revision
+        )
+        return path if isinstance(path, str) and os.path.isfile(path) else None
+
+    def _ask(self, name: str) -> Any:
+        repository, shown = self._repository, self.name + name
+        url = hub.hf_hub_url(repository.id, self._prefix + name, revision=repository.revision)
+        try:
+            found = hub.get_hf_file_metadata(
+                url, timeout=remote.STALL_SECONDS, retry_on_errors=True
+            )
+        except errors.HfHubHTTPError as error:
+            raise _refusal(error.response.status_code, shown) from None
+        except Exception as error:
+            cause = f"The Hub cannot be reached: {type(error).__name__}"
+            raise ConnectionError(errno.EHOSTUNREACH, cause, shown) from None
+        repository.revision = found.commit_hash or repository.revision
+        return found
+
+    def _location(self, found: Any) -> remote.Location:
+        own, target = (urllib.parse.urlsplit(url) for url in (constants.ENDPOINT, found.location))
+        authorization = None
+        if (own.scheme, own.netloc) == (target.scheme, target.netloc):
+            authorization = build_hf_headers().get("authorization")
+        return remote.location(found.location, authorization)
+
+
+def _refusal(status: int, name: str) -> OSError:
+    if status == 404:
+        return FileNotFoundError(errno.ENOENT, "The Hub has no such file or revision (404)", name)
+    if status in (401, 403):
+        cause = (
+            f"The repository is missing, private or gated ({status}); check its name and your token"
+        )
+        return PermissionError(errno.EACCES, cause, name)
+    return OSError(errno.EIO, f"The Hub answered {status}; try again later", name)
+
+
+def locate(url: str) -> tuple[str, Folder, str]:
+    match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?", url)
+    if match is None or ".." in (match[3] or "").split("/"):
+        raise ValueError(f"{quote(remote.redacted(url))} is not hf://owner/repo[@revision][/path]")
+    repository = _Repository(match[1], urllib.parse.unquote(match[2] or "main"))
+    parent, slash, name = (match[3] or "").rpartition("/")
+    root = f"hf://{match[1]}{f'@{match[2]}' if match[2] else ''}/"
+    return url, HubFolder(root + parent + slash, repository, parent + slash), name
