@@ -158,11 +158,13 @@ def hub(shards, tmp_path):
                 f"org/model/resolve/{revision}/{name}": data for name, data in shards.items()
             }
 
+        elsewhere = hub.store.url.replace("127.0.0.1", "localhost")
+
         def route(request):
             name = request.path.rpartition("/")[2]
             if request.headers.get("Authorization") != "Bearer hf_dummy":
                 return 401
-            return f"{hub.store.url}/{name}?sig={hub.signature}" if "-of-" in name else None
+            return f"{elsewhere}/{name}?sig={hub.signature}" if "-of-" in name else None
 
         hub.fault = route
         hub.store.fault = lambda request: (
@@ -177,7 +179,8 @@ def test_the_hub_with_a_token_a_pinned_commit_and_expiring_links(hub, tmp_path):
     served = hub.store.fault
 
     def expire(request):
-        hub.signature += len(hub.store.requests) == 3
+        if request.command == "GET" and "bytes=0-" not in request.headers["Range"]:
+            hub.signature = 2
         return served(request)
 
     hub.store.fault = expire

@@ -22,6 +22,7 @@ LINUX = sys.platform == "linux"
 # A process may hold about 65,000 mappings, and malloc needs its share.
 _MAX_MAPPINGS = 16_000
 _MAP_NORESERVE = 0x4000 if LINUX else 0  # lets a file larger than memory be mapped
+_MADV_DONTFORK = 10
 _MADV_HUGEPAGE = 14
 _MADV_POPULATE_READ = 22
 _MADV_POPULATE_WRITE = 23
@@ -154,6 +155,11 @@ def prefault(fresh: Bytes) -> None:
     """The same for memory that another allocator gave, in huge pages."""
     _advise(fresh, _MADV_HUGEPAGE)
     _advise(fresh, _MADV_POPULATE_WRITE)
+
+
+def keep_from_children(memory: Bytes) -> None:
+    """After a fork, copy-on-write could move the pages away from under a device that uses them."""
+    _advise(memory, _MADV_DONTFORK)
 
 
 def _advise(memory: Bytes, advice: int) -> None:

@@ -25,6 +25,7 @@ class Slot:
         self._streams: dict[int, object] = {}
         self._busy: int | None = None  # the device with a copy in flight
         driver.pin(self._address, len(memory))
+        _memory.keep_from_children(memory)
 
     def upload(self, start: int, target: GpuMemory, position: int, nbytes: int) -> None:
         stream = self._stream(target.index)

@@ -53,7 +53,10 @@ class HubFolder(Folder):
         try:
             paths = hub.list_repo_files(repository.id, revision=repository.revision)
         except Exception:  # offline, or a mirror that lists nothing
-            return remote.first_present(self, remote.USUAL_NAMES[2:])
+            found = remote.first_present(self, remote.USUAL_NAMES[2:])
+            if not found:
+                self._find(remote.USUAL_NAMES[0])  # raises, with the cause
+            return found
         inside = [path[len(self._prefix) :] for path in paths if path.startswith(self._prefix)]
         return [name for name in inside if "/" not in name]
 
