@@ -9,6 +9,7 @@ import time
 import warnings
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401 (gives NumPy the name bfloat16)
 import numpy as np
 import safetensors.torch
 import torch

@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import ml_dtypes  # noqa: F401 (gives NumPy the name bfloat16)
 import numpy as np
 import safetensors.numpy
 

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401 (gives NumPy the names of its dtypes)
 import numpy as np
 
 from tensorhaul import DType, RawTensor

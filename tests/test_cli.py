@@ -232,3 +232,11 @@ def test_it_needs_no_framework_and_only_the_public_api(saved):
         capture_output=True,
     )
     assert found.stdout == b""
+
+
+def test_diff_is_exact_for_booleans_and_large_integers():
+    one, three = (tensorhaul.RawTensor("BOOL", [1], data) for data in (b"\1", b"\3"))
+    for a, b in ((one, three), (np.array([2**53 + 1]), np.array([2.0**53]))):
+        assert not tensorhaul.diff(
+            tensorhaul.dumps({"x": a}), tensorhaul.dumps({"x": b}), ignore_dtype=True
+        )

@@ -298,3 +298,13 @@ def test_paddle_refusals_and_devices(path):
     for device in ("cuda:99", "gpu:99", 99):
         with pytest.raises(ours.SafetensorError, match=r"Paddle sees \d+ GPUs"):
             module.load_file(path, device)
+
+
+@pytest.mark.parametrize("name", [name for name in ("torch", "paddle") if name in MODULES])
+def test_a_loop_over_rows_takes_no_mappings(name, path):
+    tensorhaul.save({"a": (array := floats(500, 500))}, path)
+    part = ours.safe_open(path, name).get_slice("a")
+    support.scribble(part[:])
+    rows = [part[i] for i in range(500)] + [part[:, 3]]
+    assert b"".join(map(support.content, rows)) == array.tobytes() + array[:, 3].tobytes()
+    assert sum(support.is_mapped(row, path) for row in rows[::50]) == 0

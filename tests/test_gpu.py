@@ -291,3 +291,8 @@ def test_frameworks_that_move_their_own_tensors(name, saved):
         loaded = tensorhaul.load(saved, name, device, select=lambda key: key != "I64")
         assert {d.platform for d in loaded["big"].devices()} == {"gpu"}
         assert tensorhaul.dumps(loaded) == tensorhaul.dumps({key: ARRAYS[key] for key in loaded})
+
+
+def test_gds_says_so_when_a_cast_keeps_it_out(simulated, saved):
+    with pytest.warns(RuntimeWarning, match="casts"):
+        tensorhaul.load(saved, simulated.name, "cuda", io="gds", dtype="f16", select="big")

@@ -286,5 +286,27 @@ def test_ctrl_c_stops_a_load_between_pieces(path):
 
 
 def test_import_loads_no_framework():
-    heavy = "torch paddle jax tensorflow mlx typer rich safetensors"
+    heavy = "torch paddle jax tensorflow mlx typer rich safetensors ml_dtypes"
     assert run_python(f"print(set(sys.modules) & set({heavy.split()}))") == "set()"
+
+
+def test_ctrl_c_waits_for_the_work_in_hand():
+    code = """
+        import signal, threading, time
+        from tensorhaul._engine.threads import for_each
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        started, finished = threading.Event(), []
+        def work(item):
+            if threading.current_thread() is threading.main_thread():
+                return started.wait()
+            started.set()
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.2)
+            finished.append(item)
+        try:
+            for_each([0, 1], lambda: work, 2)
+        except KeyboardInterrupt:
+            print(bool(finished))
+    """
+    assert run_python(code) == "True"

@@ -161,3 +161,18 @@ def test_with_transformers(source, tmp_path):
         model.state_dict(), tmp_path, max_shard_size=size // 2, dedupe=True, checksums=True
     )
     assert torch.equal(auto.from_pretrained(tmp_path)(tokens).logits, expected)
+
+
+def test_a_stored_tie_does_not_tie_the_target(path):
+    tensorhaul.save(dict.fromkeys("ab", floats(4, 4)), path, dedupe=True)
+    target = {name: torch.empty(4, 4, device="meta") for name in "ab"}
+    tensorhaul.load_into(target, path)
+    target["a"].zero_()
+    assert np.array_equal(target["b"], floats(4, 4))
+
+
+def test_scalars_are_refused_and_empty_parts_stay_tied():
+    with pytest.raises(UnsupportedError, match="read-only"):
+        tensorhaul.load_into({"s": np.float32(0)}, tensorhaul.dumps({"s": floats()}))
+    target, data = dict.fromkeys("ab", floats(0, 4)), tensorhaul.dumps({"a": floats(3, 4)})
+    assert not tensorhaul.load_into(target, data, split=0, group=tensorhaul.Rank(3, 4)).missing

@@ -32,7 +32,8 @@ def save_combined(tensors, path):
 def test_a_combined_file_has_the_bytes_that_paddle_writes(tmp_path):
     arrays = dict(sorted((ARRAYS | {"f8": sample("F8_E4M3", (4,))}).items()))
     save_combined(in_paddle(arrays), theirs := tmp_path / "theirs.pdiparams")
-    tensorhaul.save(dict(reversed(arrays.items())), ours := tmp_path / "ours.pdiparams")
+    with pytest.warns(RuntimeWarning, match="names=sorted"):
+        tensorhaul.save(dict(reversed(arrays.items())), ours := tmp_path / "ours.pdiparams")
     assert ours.read_bytes() == theirs.read_bytes()
     assert_same(tensorhaul.load(theirs, "paddle", names=list(arrays)), arrays)
     positional = tensorhaul.load(theirs)

@@ -238,3 +238,12 @@ def test_the_real_hub(tmp_path):
             print(len(checkpoint), checkpoint.slice("wte.weight")[:10].shape, 0 < sum(sizes) < 1e6)
     """
     assert run_python(code, env=os.environ | {"HF_HOME": str(tmp_path)}) == "160 (10, 768) True"
+
+
+def test_a_url_is_sent_as_it_was_written(server):
+    server.files["o/a/b+(1).safetensors"] = DATA
+    path = "/o/a%2Fb%2B(1).safetensors?alt=media"
+    assert_same(tensorhaul.load(server.url.replace("//", "//me:p%40ss@") + path), ARRAYS)
+    assert {(p, headers["authorization"]) for p, headers in server.requests} == {
+        (path, "Basic bWU6cEBzcw==")
+    }

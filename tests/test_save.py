@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import stat
+import tempfile
 import threading
 
 import numpy as np
@@ -188,3 +189,18 @@ def test_a_killed_save_leaves_nothing_that_loads(path, unnamed):
             tensorhaul.load(leftover)
     tensorhaul.save(NEW, path)
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_descriptor_of_a_file_without_a_name(tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        tensorhaul.save(OLD, f"/dev/fd/{file.fileno()}")
+        assert (file.read(), os.listdir(tmp_path)) == (tensorhaul.dumps(OLD), [])
+
+
+def test_without_threads(path, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    tensorhaul.save(NEW, path, dtype="f64")
+    assert_same(dict(tensorhaul.stream(path, dtype="f32")), NEW)

@@ -291,3 +291,26 @@ def test_more_shards_than_descriptors(tmp_path):
             print("replaced" in str(error))
     """
     assert run_python(code, tmp_path).split() == ["44850", "44850", "True"]
+
+
+def test_a_folder_of_links_leaves_their_targets_alone(folder, tmp_path):
+    shutil.copytree(folder, links := tmp_path / "links", copy_function=os.symlink)
+    tensorhaul.save({"x": floats(9), "y": floats(9)}, links, max_shard_size=1)
+    assert_same(tensorhaul.load(folder), ARRAYS)
+    assert list(tensorhaul.load(links)) == ["x", "y"]
+
+
+def test_a_file_replaces_the_shards_of_its_name(folder):
+    with pytest.raises(FileExistsError):
+        tensorhaul.save(ARRAYS, folder / "model.safetensors", overwrite=False)
+    tensorhaul.save(ARRAYS, folder / "model.safetensors")
+    assert os.listdir(folder) == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_shards_numbered_from_zero(tmp_path, count):
+    for number in range(count):
+        tensorhaul.save(
+            {str(number): floats(1)}, tmp_path / f"model-0000{number}-of-00002.safetensors"
+        )
+    assert len(tensorhaul.load(tmp_path)) == count

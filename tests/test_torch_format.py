@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from test_load import piped
+from test_writer import flip
 
 import tensorhaul
 from tensorhaul import FormatError, UnsupportedError
@@ -212,3 +213,17 @@ def test_a_sharded_transformers_model_converts(tmp_path):
     assert torch.equal(
         transformers.GPT2LMHeadModel.from_pretrained(new)(tokens).logits, model(tokens).logits
     )
+
+
+def test_verify_uses_the_archives_checksums(tmp_path):
+    torch.save(
+        {"model": {"step": torch.ones(9), "b": torch.ones(2)}, "step": 5}, path := tmp_path / "m.pt"
+    )
+    assert tensorhaul.verify(path).checksummed == 2
+    flip(path, tensorhaul.open(path).info["step"].offset)
+    assert tensorhaul.verify(path).damaged == ["step"]
+
+
+def test_many_views_share_one_limit(saved):
+    with pytest.raises(FormatError, match="expands"):
+        tensorhaul.open(saved({str(i): torch.ones(1).expand(32 << 20) for i in range(9)}))

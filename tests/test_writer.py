@@ -220,3 +220,11 @@ def test_progress_counts_up_to_the_total(path, io):
         calls = []
         work(lambda *call: calls.append(call))  # noqa: B023
         assert calls == sorted(calls) and calls[-1] == (total, total)
+
+
+def test_a_tie_that_lost_its_tensor_is_reported(path):
+    tensorhaul.save(dict.fromkeys(["embed", "head"], floats(2)), path, dedupe=True)
+    flip(path, path.read_bytes().index(b"embed"))
+    assert tensorhaul.verify(path).damaged == ["head"]
+    with pytest.warns(RuntimeWarning, match="'head' are tied"):
+        tensorhaul.load(path)

@@ -114,6 +114,7 @@ def _gaps(x: NDArray[Any], y: NDArray[Any], atol: float, rtol: float) -> NDArray
     with np.errstate(all="ignore"):
         if x.dtype.kind in "iub" and y.dtype.kind in "iub":
             # float64 cannot tell large integers apart, so their halves are subtracted apart.
+            x, y = (v.view(np.uint8) if v.dtype == bool else v for v in (x, y))
             x, y = (v if v.dtype == np.uint64 else v.astype(np.int64) for v in (x, y))
             high = (x >> 32).astype(np.int64) - (y >> 32).astype(np.int64)
             low = (x & 0xFFFFFFFF).astype(np.int64) - (y & 0xFFFFFFFF).astype(np.int64)
@@ -125,4 +126,7 @@ def _gaps(x: NDArray[Any], y: NDArray[Any], atol: float, rtol: float) -> NDArray
             bad = x.view(f"u{x.itemsize}") != y.view(f"u{y.itemsize}")
         else:
             bad = ~np.isclose(u, v, rtol, atol, equal_nan=True)
+            for whole, other in ((x, v), (y, u)):
+                if whole.dtype.kind in "iu" and not (atol or rtol):  # floats round large integers
+                    bad |= other.real.astype(whole.dtype) != whole
         return np.abs(u[bad] - v[bad])  # type: ignore[no-any-return]

@@ -2,11 +2,11 @@
 
 import enum
 import math
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (registers its dtypes' names with NumPy)
 import numpy as np
 
 from tensorhaul._text import quote
@@ -59,8 +59,22 @@ class DType(enum.StrEnum):
 # The spelling that NumPy, ml_dtypes and most frameworks share.
 LABELS = {dtype: dtype._label for dtype in DType}
 BY_LABEL = {label: dtype for dtype, label in LABELS.items()}
-NUMPY: dict[DType, np.dtype[Any]] = {dtype: np.dtype(label) for dtype, label in LABELS.items()}
-BY_NUMPY = {numpy: dtype for dtype, numpy in NUMPY.items()}
+# The dtypes that NumPy has by itself.
+STANDARD: dict[DType, np.dtype[Any]] = {
+    dtype: np.dtype(label) for dtype, label in LABELS.items() if not re.search(r"^bf|_", label)
+}
+# For moving bytes about: the dtype itself, or else unsigned integers as wide.
+CARRIERS = {dtype: STANDARD.get(dtype, np.dtype(f"u{max(1, dtype.bits // 8)}")) for dtype in DType}
+
+
+class _WithSmallFloats(dict[DType, np.dtype[Any]]):
+    def __missing__(self, dtype: DType) -> np.dtype[Any]:
+        import ml_dtypes  # on first use, since importing it can take a second
+
+        return self.setdefault(dtype, np.dtype(getattr(ml_dtypes, LABELS[dtype])))
+
+
+NUMPY = _WithSmallFloats(STANDARD)
 BITS = {dtype: dtype.bits for dtype in DType}  # quicker than the attribute, for hot loops
 # The multiple that a tensor's address must be.
 ALIGNMENT = {dtype: max(1, dtype.bits // 8) for dtype in DType}

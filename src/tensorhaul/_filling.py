@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorhaul import _frameworks
-from tensorhaul._dtypes import CASTABLE, NUMPY
+from tensorhaul._dtypes import CASTABLE
 from tensorhaul._engine import outgoing, staging
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.progress import Meter, ProgressOption, check_progress, metering
@@ -128,7 +128,7 @@ class _Fill:
                     raise UnsupportedError(f"the target's {quote(name)}: {error}") from None
                 tied[name].append(name)
             else:
-                tied[name if 0 in shape else holder.key(name), dtype, shape].append(name)
+                tied[holder.key(name), dtype, shape].append(name)
         self.missing: list[str] = []
         self.wants: list[tuple[Want, list[str]]] = []
         for names in tied.values():
@@ -175,7 +175,7 @@ class _Fill:
             on_gpu = framework.gpu_memory(tensor)
             return None if on_gpu is None or staging.ring() is None else on_gpu
         dtype = self._catalog.info[name].dtype
-        unpacked = dtype.bits < 8 and view.dtype == NUMPY[dtype]
+        unpacked = dtype.bits < 8 and view.dtype != np.uint8
         straight = view.flags.c_contiguous and view.dtype.isnative and not unpacked
         return flat_bytes(view) if straight else None
 

@@ -144,6 +144,8 @@ def _begin(
     select = settled(select)
     catalog = reader.catalog = open_catalog(source, format, names, select, one_pass)
     if select is None:
+        if lost := [tie.alias for _, tie in catalog.lost_ties]:
+            warn(f"{printable(catalog.name)}: {listing(lost)} are tied to tensors that it lacks")
         if plain := [key for table in catalog.tables.values() for key in table.plain_values]:
             warn(
                 f"{printable(catalog.name)}: {listing(plain)} are not tensors, and are not "

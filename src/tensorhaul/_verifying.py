@@ -2,17 +2,19 @@
 
 import contextlib
 import dataclasses
+import os
+import zlib
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from tensorhaul._dtypes import MAY_BE_NAN, NUMPY
+from tensorhaul._dtypes import MAY_BE_NAN, NUMPY, DType
 from tensorhaul._engine import outgoing
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.progress import Meter, ProgressOption, metering
 from tensorhaul._engine.threads import for_each
-from tensorhaul._formats import annotations
+from tensorhaul._formats import annotations, shard_index
 from tensorhaul._formats.annotations import Checksum
 from tensorhaul._sources import open_catalog
 from tensorhaul._sources.shards import MissingShardError
@@ -54,6 +56,8 @@ def verify(
     try:
         catalog = open_catalog(source, format)
     except (FormatError, MissingShardError) as error:
+        if getattr(error, "_fault", "") == "not damage":
+            raise
         return VerifyReport(0, 0, [str(error)], [])
     with contextlib.closing(catalog):
         return _Verification(catalog, finite).run(progress)
@@ -62,6 +66,7 @@ def verify(
 class _Verification:
     def __init__(self, catalog: Catalog, finite: bool) -> None:
         self._catalog, self._finite = catalog, finite
+        self._crcs = 0
         self._problems: list[str] = []
         self._damage: dict[str, list[str]] = {}
         self._sums: dict[str, Checksum] = {}
@@ -70,18 +75,25 @@ class _Verification:
         catalog = self._catalog
         for file in catalog.tables:
             self._collect(file)
+        for file, tie in catalog.lost_ties:
+            if len(catalog.tables) > 1 or not shard_index.shard_of(os.path.basename(file)):
+                self._blame(file, tie.alias, f"is tied to {quote(tie.target)}, which is not there")
         infos = [
             info
             for info in catalog.info.values()
             if info.name in self._sums or (self._scans(info) and info.name not in catalog.ties)
         ]
         with metering(progress, sum(info.nbytes for info in infos), "Verifying") as meter:
-            threads = min(cores(), 4)
+            # What has to be decoded is kept one tensor at a time.
+            threads = 1 if any(t.decoded for t in catalog.tables.values()) else min(cores(), 4)
+            for file, table in catalog.tables.items():
+                for span, names in table.crcs.items():
+                    self._check_crc(file, span, names)
             for_each(infos, lambda: lambda info: self._check(info, meter), threads, meter.report)
         order = {name: number for number, name in enumerate(catalog.info)}
         damaged = sorted(self._damage, key=lambda name: order.get(name, len(order)))
         problems = self._problems + [text for name in damaged for text in self._damage[name]]
-        return VerifyReport(len(catalog.info), len(self._sums), problems, damaged)
+        return VerifyReport(len(catalog.info), len(self._sums) + self._crcs, problems, damaged)
 
     def _collect(self, file: str) -> None:
         table = self._catalog.tables[file]
@@ -123,6 +135,17 @@ class _Verification:
             self._blame(info.file, info.name, "does not match its checksum")
         if bad:
             self._blame(info.file, info.name, f"has {bad} values that are not finite")
+
+    def _check_crc(self, file: str, span: tuple[int, int, int], names: list[str]) -> None:
+        (offset, nbytes, expected), crc = span, 0
+        member = TensorInfo("", DType.U8, (nbytes,), nbytes, file, offset)
+        for piece in outgoing.from_catalog(
+            "", Catalog(file, {}, self._catalog.stores), member
+        ).pieces():
+            crc = zlib.crc32(piece.data, crc)
+        self._crcs += len(names)
+        for name in names if crc != expected else ():
+            self._blame(file, name, "does not match the archive's checksum")
 
     def _blame(self, file: str, name: str, fault: str) -> None:
         self._damage.setdefault(name, []).append(f"{printable(file)}: tensor {quote(name)} {fault}")

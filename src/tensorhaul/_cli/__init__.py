@@ -36,7 +36,7 @@ def _guarded(command: Callable[..., int | None]) -> Callable[..., None]:
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit flushes again
             status = 141
-        except (tensorhaul.Error, OSError, ValueError, KeyError, TypeError, MemoryError) as error:
+        except Exception as error:  # a traceback would exit with 1, which means "different"
             complain("error", error)
             status = 2
         raise typer.Exit(status)

@@ -58,7 +58,7 @@ def bench(
                 infos.append(info)
                 size += info.nbytes
     if not size:
-        raise ValueError(f"{source} has no data that fits in --max-size {max_size}; raise that")
+        raise ValueError(f"no tensor's data fits in --max-size {max_size}; raise that")
     files = {info.file for info in infos}
     local = all(map(os.path.isfile, files))
     states = ["warm", "cold"] if local and hasattr(os, "posix_fadvise") else ["warm"]

@@ -22,7 +22,7 @@ def _renamed(names: list[str], rules: list[tuple[str, str]]) -> list[str]:
     for old, new in rules:
         try:
             before, names = names, [re.sub(old, new, name) for name in names]
-        except (re.error, IndexError) as error:
+        except (re.error, IndexError, OverflowError) as error:
             raise ValueError(f"--rename {old!r} is not a valid rule: {error}") from None
         if names == before:
             raise ValueError(f"--rename {old!r} changes no name; `inspect` lists the names")
@@ -101,7 +101,7 @@ def meta(
     with tensorhaul.open(source_of(source), format=format) as checkpoint:
         metadata = checkpoint.metadata
     if key is not None and key not in metadata:
-        raise ValueError(f"{source} has no metadata key {key!r}; it has {list(metadata)[:20]}")
+        raise ValueError(f"there is no metadata key {key!r}; the keys are {list(metadata)[:20]}")
     if json:
         output.show_json(metadata if key is None else metadata[key])
     elif key is None:

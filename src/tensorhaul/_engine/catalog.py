@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from tensorhaul._formats.annotations import Tie
 from tensorhaul._formats.base import Table
 from tensorhaul._storage.base import Store
 from tensorhaul._tensors import Shape, TensorInfo
@@ -18,6 +19,7 @@ class Catalog(msgspec.Struct):
     strides: dict[str, Shape] = {}  # in elements, for tensors that are not stored row-major
     ties: dict[str, str] = {}  # each alias, and the name whose bytes it shares
     tables: dict[str, Table] = {}  # what each file says for itself
+    lost_ties: list[tuple[str, Tie]] = []  # with their file: aliases of tensors that are not here
 
     def find(self, name: str) -> TensorInfo:
         try:

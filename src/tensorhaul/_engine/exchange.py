@@ -78,10 +78,12 @@ class Exchange:
                         self._unpack(rounds[number - 1], arrived, reading, meter)
                     behind.wait()
                     meter.report()
+                    if number < len(rounds):
+                        send = self._prepare(rounds[number], packed.pop())
+                        begin(number + 1)
                 if number < len(rounds):
-                    data = packed.pop()
-                    begin(number + 1)
-                    arrived = self._send(rounds[number], data)
+                    with team.talking():
+                        arrived = send()
         finally:
             stopped = True
             behind.abandon()
@@ -125,12 +127,11 @@ class Exchange:
                 start, position = start + len(rows), position + len(piece)
         return out
 
-    def _send(self, blocks: Round, data: Bytes) -> list[tuple[Memory, int]]:
+    def _prepare(self, blocks: Round, data: Bytes) -> Callable[[], list[tuple[Memory, int]]]:
         group = self._group
         sent = [_length(blocks[group.index], rank) for rank in range(group.size)]
         received = [_length(theirs, group.index) for theirs in blocks]
-        with self._team.talking():
-            return group.all_to_all(data, sent, received, [_length(theirs, 0) for theirs in blocks])
+        return group.all_to_all(data, sent, received, [_length(theirs, 0) for theirs in blocks])
 
     def _unpack(
         self, blocks: Round, arrived: list[tuple[Memory, int]], reading: Reading, meter: Meter

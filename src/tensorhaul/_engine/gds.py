@@ -93,14 +93,14 @@ class Session:
         self._driver: CuFile | None = None
         self._reported = False
         self._lock = threading.Lock()
-        self._users = 0
+        self._users, self._uploaded = 0, False
 
     def give_up(self, cause: str) -> None:
         self._problem = self._problem or cause
 
     def __enter__(self) -> None:
         with self._lock:
-            self._users += 1
+            self._users, self._uploaded = self._users + 1, True
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
@@ -139,11 +139,12 @@ class Session:
             return driver, self._files[store.name][0]
 
     def report(self, source: str) -> None:
-        if self._reported or (self._problem is None and self._driver is None):
+        if self._reported or not (self._problem or self._driver or self._uploaded):
             return
-        if self._problem is not None:
-            outcome = f"GPUDirect Storage was not used, so direct reads were: {self._problem}"
-        elif self._driver is not None and self._driver.direct:
+        if self._problem is not None or self._driver is None:
+            cause = self._problem or "casts, strided slices and small tensors pass through the host"
+            outcome = f"GPUDirect Storage was not used, so direct reads were: {cause}"
+        elif self._driver.direct:
             _log.info("%s: read through GPUDirect Storage", printable(source))
             return
         else:

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from tensorhaul import _bits, _frameworks
-from tensorhaul._dtypes import NUMPY, DType, byte_size
+from tensorhaul._dtypes import DType, byte_size
 from tensorhaul._engine import indexing, staging
 from tensorhaul._engine.cast import cast
 from tensorhaul._engine.catalog import Catalog
@@ -84,7 +84,7 @@ def _pieces(
         if not array.dtype.isnative:
             array = array.astype(array.dtype.newbyteorder())
         data = flat_bytes(array)
-        if dtype.bits >= 8 or array.dtype != NUMPY[dtype]:
+        if dtype.bits >= 8 or array.dtype == np.uint8:
             yield data
             continue
         # Four packed values fill whole bytes; any left over wait for the next block.

@@ -216,6 +216,17 @@ class Reading:
                 end = offset + nbytes
         if not shared:
             return wants
+        table = self._catalog.tables.get(file)
+        if self._catalog.ties or (table is not None and table.overlaps):
+            # Separate results must not share memory, so bytes are mapped for one want only.
+            candidates, shared, reach = sorted(shared, key=lambda want: want.position), [], 0
+            for want in candidates:
+                if want.position < reach:
+                    rest.append(want)
+                    total -= want.stored
+                else:
+                    shared.append(want)
+                    reach = want.position + want.stored
         memory = store.peek(start, end) if views else store.map(start, end)
         if memory is None:
             return wants

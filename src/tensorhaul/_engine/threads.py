@@ -1,6 +1,7 @@
 """Threads that last for one call, so that none is left over for a fork or an exit."""
 
 import queue
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
@@ -40,7 +41,7 @@ def for_each(
     helpers = []
     try:
         for _ in range(min(threads, len(items)) - 1):
-            helpers.append(helper := threading.Thread(target=drain, name="tensorhaul"))
+            helpers.append(helper := _Thread(drain))
             helper.start()
     except RuntimeError:  # no more threads to be had: the rest do the work
         pass
@@ -48,7 +49,7 @@ def for_each(
         errors.append(error)
     drain(between)
     for helper in helpers:
-        _join(helper, errors)
+        helper.finish(errors)
     _raise_first(errors)
 
 
@@ -58,7 +59,7 @@ class Background(Generic[T]):
     def __init__(self, work: Callable[[T], None], depth: int) -> None:
         self._work = work
         self._queue: queue.Queue[tuple[T] | None] = queue.Queue(depth)
-        self._thread: threading.Thread | None = None
+        self._thread: _Thread | None = None
         self._errors: list[BaseException] = []
         self._stopped = False
 
@@ -66,8 +67,13 @@ class Background(Generic[T]):
         if self._errors:
             self.finish()
         if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="tensorhaul", daemon=True)
-            self._thread.start()
+            try:
+                self._thread = _Thread(self._run, daemon=True)
+                self._thread.start()
+            except RuntimeError:  # no thread to be had, as in an `atexit` handler
+                self._thread = None
+                self._work(item)
+                return
         self._queue.put((item,))
 
     def wait(self) -> None:
@@ -90,9 +96,10 @@ class Background(Generic[T]):
 
     def _end(self) -> None:
         thread, self._thread = self._thread, None
-        if thread is not None and thread.is_alive():
+        # At exit a daemon thread no longer runs, and could be waited for forever.
+        if thread is not None and thread.is_alive() and not sys.is_finalizing():
             self._queue.put(None)
-            _join(thread, self._errors)
+            thread.finish(self._errors)
 
     def _run(self) -> None:
         while (item := self._queue.get()) is not None:
@@ -106,13 +113,29 @@ class Background(Generic[T]):
         self._queue.task_done()
 
 
-def _join(thread: threading.Thread, errors: list[BaseException]) -> None:
-    """Wait even through Ctrl-C: the thread may be writing to memory that is about to go."""
-    while thread.is_alive() and thread is not threading.current_thread():
+class _Thread(threading.Thread):
+    def __init__(self, work: Callable[[], None], daemon: bool = False) -> None:
+        super().__init__(target=work, name="tensorhaul", daemon=daemon)
+        self._done = threading.Event()
+
+    def run(self) -> None:
         try:
-            thread.join()
-        except BaseException as error:
-            errors.insert(0, error)
+            super().run()
+        finally:
+            self._done.set()
+
+    def finish(self, errors: list[BaseException]) -> None:
+        """Wait even through Ctrl-C: the thread may be writing to memory that is about to go.
+
+        An interrupted `join` takes a running thread for stopped, hence the event.
+        """
+        while self.ident is not None and self is not threading.current_thread():
+            try:
+                self._done.wait()
+                return self.join()
+            except BaseException as error:
+                errors.insert(0, error)
+        return None
 
 
 def _raise_first(errors: list[BaseException]) -> None:

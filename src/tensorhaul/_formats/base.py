@@ -32,6 +32,9 @@ class Table(msgspec.Struct):
     # In elements, for the tensors that are not stored row-major.
     strides: dict[str, Shape] = {}
     ties: dict[str, str] = {}  # names in `info` that are the very same data as an earlier one
+    # An archive's own checksums: offset, length and CRC-32, and the tensors in those bytes.
+    crcs: dict[tuple[int, int, int], list[str]] = {}
+    overlaps: bool = False  # whether tensors may have bytes in common
     # For a `TensorInfo.file` that is not the file itself: its size, and how to make its bytes.
     decoded: dict[str, tuple[int, Callable[[Reader], bytes]]] = {}
     plain_values: list[str] = []  # the metadata keys that stand for values that are not tensors

@@ -11,7 +11,7 @@ from tensorhaul._formats.base import Context, Declared, Layout, Reader, Table, b
 from tensorhaul._formats.diagnosis import diagnose
 from tensorhaul._formats.paddle_program import Described
 from tensorhaul._tensors import MAX_RANK, Shape, TensorInfo
-from tensorhaul._text import listing, printable, quote
+from tensorhaul._text import listing, printable, quote, warn
 from tensorhaul.errors import UnsupportedError
 
 MAX_RECORDS = 2_000_000
@@ -136,6 +136,11 @@ def _order(tensors: Sequence[Declared]) -> list[int]:
 def check_fit(tensors: Sequence[Declared], context: Context) -> None:
     """Refuse to put tensors beside a program that would then no longer run."""
     if (found := _program(context)) is None:
+        if _order(tensors) != list(range(len(tensors))):
+            warn(
+                "a Paddle tensor stream holds no names, and its records go in the order of the "
+                "sorted names; load it beside its program, or with names=sorted(names)"
+            )
         return
     program, expected = found
     ordered = [tensors[i] for i in _order(tensors)]

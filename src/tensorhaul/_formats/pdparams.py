@@ -7,7 +7,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorhaul._dtypes import CASTABLE, NUMPY, DType
+from tensorhaul._dtypes import CARRIERS, CASTABLE, DType
 from tensorhaul._formats import pickled
 from tensorhaul._formats.base import Context, Declared, Layout, Reader, Table, bad_file
 from tensorhaul._formats.pickled import Array, Data
@@ -49,15 +49,16 @@ def parse(reader: Reader, context: Context) -> Table:
     if type(root) is dict:
         root.pop(_NAMES, None)
         try:
-            root = _join_pieces(root, root.pop(_PIECES, {}))
+            root = _join_pieces(root, root.pop(_PIECES, {}), unpickler.position)
         except (AttributeError, LookupError, TypeError, ValueError):
             cause = "the pieces of a large parameter do not fit together. Save it again."
             raise bad_file(reader.name, cause) from None
     return pickled.Flattener(reader, _as_tensor).table(root)
 
 
-def _join_pieces(state: dict[Any, Any], records: Any) -> dict[Any, Any]:
+def _join_pieces(state: dict[Any, Any], records: Any, file_size: int) -> dict[Any, Any]:
     """Before protocol 4, an array over 1 GiB is stored as flat pieces."""
+    used: set[Data] = set()
     for name, record in records.items():
         if not all(isinstance(key, str) for key in record["slices"]):
             raise TypeError
@@ -65,6 +66,8 @@ def _join_pieces(state: dict[Any, Any], records: Any) -> dict[Any, Any]:
         dtype, shape = parts[0].dtype, pickled.sizes(record["OriginShape"])
         datas = [part.data for part in parts]
         nbytes = sum(data.nbytes for data in datas)
+        if len(set(datas) - used) < len(datas) or nbytes > file_size:
+            raise ValueError
         alike = all(part.dtype == dtype and len(part.shape) == 1 for part in parts)
         if not alike or nbytes * 8 != math.prod(shape) * dtype.bits:
             raise ValueError
@@ -72,7 +75,9 @@ def _join_pieces(state: dict[Any, Any], records: Any) -> dict[Any, Any]:
         def decode(reader: Reader, datas: list[Data] = datas) -> bytes:
             return b"".join(data.get(reader) for data in datas)
 
-        state[name] = Array(dtype, shape, Data(nbytes, decode=decode))
+        whole = Data(nbytes, decode=decode)
+        used.update(datas, [whole])
+        state[name] = Array(dtype, shape, whole)
     return state
 
 
@@ -91,7 +96,7 @@ def layout(tensors: Sequence[Declared], metadata: Mapping[str, str] | None) -> L
     parts: list[bytes | int] = []
     text, position = pickle.PROTO + b"\4" + pickle.EMPTY_DICT, 0
     for number, tensor in enumerate(tensors):
-        code = NUMPY[DType.U16 if tensor.dtype is DType.BF16 else tensor.dtype].str
+        code = CARRIERS[tensor.dtype].str
         shape = b"".join(pickle.LONG1 + struct.pack("<Bq", 8, size) for size in tensor.shape)
         text += _string(tensor.name) + pickle.GLOBAL + b"numpy\nndarray\n"
         text += pickle.MARK + shape + pickle.TUPLE + _string(code)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul._dtypes import BY_NUMPY, NUMPY, DType
+from tensorhaul._dtypes import BY_LABEL, NUMPY, DType
 from tensorhaul._formats.base import Reader, Table, bad_file
 from tensorhaul._formats.unpickle import Blob, Buildable, Global, fill
 from tensorhaul._memory import extent
@@ -20,7 +20,7 @@ from tensorhaul.errors import UnsupportedError
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000
 MAX_TEXT = 100_000_000
-# A view that repeats its data may be this large, or this many times its data.
+# Views that repeat their data may add this much in all, or this many times the file's size.
 MAX_REPEATED, MAX_REPEATS = 256 << 20, 64
 
 
@@ -31,6 +31,7 @@ class Data:
     nbytes: int
     offset: int = -1
     decode: Callable[[Reader], bytes] | None = None
+    crc: int = 0  # 0 if none was recorded
 
     def get(self, reader: Reader) -> bytes:
         return reader.read(self.offset, self.nbytes) if self.decode is None else self.decode(reader)
@@ -67,7 +68,7 @@ class _NumpyDType(Buildable):
     def resolve(self) -> DType | str:
         if not re.fullmatch(r"[biufc](1|2|4|8|16)", self.code):
             return self.code
-        return BY_NUMPY.get(np.dtype(self.code), np.dtype(self.code).name)
+        return BY_LABEL.get(name := np.dtype(self.code).name, name)
 
 
 @dataclasses.dataclass(eq=False)
@@ -178,10 +179,10 @@ class Flattener:
         self._reader, self._as_tensor = reader, as_tensor
         self._info: dict[str, TensorInfo] = {}
         self._values: dict[str, str] = {}
-        self._table = Table(self._info, None, reader.size or 0)
+        self._table = Table(self._info, None, reader.size or 0, overlaps=True)
         self._firsts: dict[object, str] = {}
         self._decoded: dict[Data, str] = {}
-        self._visits = self._text = 0
+        self._visits = self._text = self._repeated = 0
 
     def table(self, *roots: Any) -> Table:
         for root in roots:
@@ -209,7 +210,7 @@ class Flattener:
             for key, item in _children(value):
                 self._walk(f"{name}.{key}" if name else str(key), item, depth + 1)
             return
-        if name in self._info or name in self._values:
+        if name in (self._values if array is None else self._info):
             raise bad_file(self._reader.name, f"two of its nested keys both make {quote(name)}.")
         if array is not None:
             self._add(name, array)
@@ -256,12 +257,15 @@ class Flattener:
         nbytes, start = count * dtype.bits // 8, array.start * dtype.bits // 8 if count else 0
         if start + extent(shape, strides) * dtype.bits // 8 > data.nbytes:
             raise self._bad(f"tensor {quote(name)} reaches past its {data.nbytes} bytes of data")
-        if nbytes > max(MAX_REPEATED, MAX_REPEATS * data.nbytes):
+        self._repeated += max(0, nbytes - data.nbytes)
+        if self._repeated > max(MAX_REPEATED, MAX_REPEATS * (self._reader.size or 0)):
             raise self._bad(f"tensor {quote(name)} expands {data.nbytes} bytes to {nbytes}")
         if count and any(n > 1 and a != b for n, a, b in zip(shape, strides, dense, strict=True)):
             self._table.strides[name] = strides
         if data.decode is None:
             start += data.offset
+            if data.crc:
+                self._table.crcs.setdefault((data.offset, data.nbytes, data.crc), []).append(name)
         else:
             file = self._decoded.setdefault(data, f"{file}#{len(self._decoded)}")
             self._table.decoded[file] = data.nbytes, data.decode

@@ -107,6 +107,8 @@ class _Storages(dict[str, tuple[Data, int]]):
         kind, storage_type, key, _device, count, *view = record
         if kind != "storage" or not isinstance(key, str) or any(part is not None for part in view):
             raise ValueError("it refers to something that is not a plain storage")
+        if type(storage_type.value) is not tuple:
+            raise ValueError("a storage's type is not one")
         dtype, width = storage_type.value
         data, _ = self.setdefault(key, (Data(sizes([count])[0] * width), width))
         return _Storage(dtype, data)
@@ -201,9 +203,12 @@ class _Inflated:
 def _inflate(offset: int, entry: zipfile.ZipInfo, reader: Reader) -> bytes:
     try:
         packed = reader.read(offset, entry.compress_size)
-        return zlib.decompressobj(-15).decompress(packed, entry.file_size or 1)
+        data = zlib.decompressobj(-15).decompress(packed, entry.file_size or 1)
     except zlib.error as error:
         raise ValueError(str(error)) from None
+    if entry.CRC and zlib.crc32(data) != entry.CRC:
+        raise ValueError("it does not match the archive's checksum")
+    return data
 
 
 def _locate(reader: Reader, entry: zipfile.ZipInfo) -> Data:
@@ -218,7 +223,7 @@ def _locate(reader: Reader, entry: zipfile.ZipInfo) -> Data:
     ):
         raise ValueError(f"{quote(entry.filename)} is misplaced or encrypted")
     if entry.compress_type == zipfile.ZIP_STORED and entry.compress_size == entry.file_size:
-        return Data(entry.file_size, offset)
+        return Data(entry.file_size, offset, crc=entry.CRC)
     if entry.compress_type != zipfile.ZIP_DEFLATED or entry.file_size > 1100 * entry.compress_size:
         raise ValueError(f"{quote(entry.filename)} is compressed in a way that is not read")
     return Data(entry.file_size, decode=functools.partial(_inflate, offset, entry))
@@ -245,7 +250,7 @@ def _read_zip(reader: Reader) -> Any:
             found = _locate(reader, entries[f"data/{key}"])
             if found.nbytes != data.nbytes:
                 raise ValueError(f"storage {quote(key)} has {found.nbytes} of {data.nbytes} bytes")
-            data.offset, data.decode = found.offset, found.decode
+            data.offset, data.decode, data.crc = found.offset, found.decode, found.crc
     except Error:
         raise
     except KeyError as error:

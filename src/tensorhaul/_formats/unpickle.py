@@ -116,10 +116,12 @@ class Unpickler:
             raise TypeError("a global's name is not text")
         found = self._allowed.get(f"{module}.{name}")
         if found is None:
-            raise self._bad(
+            raise bad_file(
+                self._reader.name,
                 f"its pickle names {quote(f'{module}.{name}')}, which is not a tensor or a plain "
                 "value, and nothing in a file is ever run. If you trust the file, load it with "
-                "its framework and save only its state dict."
+                "its framework and save only its state dict.",
+                "not damage",
             )
         return found
 

@@ -1,5 +1,6 @@
 """What every framework adapter offers."""
 
+import functools
 import re
 from collections.abc import Container, Hashable, Iterator, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorhaul import _bits
-from tensorhaul._dtypes import BY_NUMPY, NUMPY, DType, byte_size
+from tensorhaul._dtypes import BY_LABEL, NUMPY, DType, byte_size
 from tensorhaul._tensors import MAX_RANK, Bytes, Shape, Tensor, blocks
 from tensorhaul._text import quote
 from tensorhaul.errors import UnsupportedError
@@ -132,7 +133,8 @@ class Framework:
     def view(self, tensor: Tensor) -> NDArray[Any] | None:
         """The tensor's own memory, with any strides, if it holds the logical values on the host.
 
-        Values under 8 bits come one to a byte in their NumPy dtype, or packed as uint8.
+        Its dtype may be the carrier. Values under 8 bits come packed as uint8, or one to a
+        byte in their NumPy dtype.
         """
         return None
 
@@ -178,7 +180,8 @@ class Holder:
 
     def key(self, name: str) -> Hashable:
         """Equal for tied names."""
-        return self.framework.identity(self.tensors[name])[0]
+        tensor = self.tensors[name]  # an empty one's address says nothing
+        return id(tensor) if 0 in tensor.shape else self.framework.identity(tensor)[0]
 
     def is_placeholder(self, name: str) -> bool:
         """Whether the tensor has no memory to fill, and must be replaced."""
@@ -220,8 +223,9 @@ def as_numpy(memory: Bytes, offset: int, dtype: DType, shape: Shape) -> NDArray[
     return np.ndarray(shape, NUMPY[dtype], _bits.unpack(packed, dtype.bits, count))
 
 
+@functools.lru_cache(maxsize=256)
 def numpy_dtype(dtype: np.dtype[Any]) -> DType:
-    found = BY_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder())
+    found = BY_LABEL.get(dtype.name)
     if found is None:
         raise no_code_for(dtype)
     return found

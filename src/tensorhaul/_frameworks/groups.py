@@ -1,6 +1,6 @@
 """What we need of a framework's process group: one way to exchange raw bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorhaul._frameworks.base import Device, GpuMemory
 from tensorhaul._tensors import Bytes
@@ -21,9 +21,10 @@ class Group:
 
     def all_to_all(
         self, data: Bytes, sent: Sequence[int], received: Sequence[int], widest: Sequence[int]
-    ) -> list[tuple[Memory, int]]:
+    ) -> Callable[[], list[tuple[Memory, int]]]:
         """Send `sent[r]` bytes of `data` to each rank in turn; say where each rank's arrived.
 
+        This only makes the buffers, which may fail; the function returned communicates.
         `widest[r]` is the longest message that rank r sends to anyone. What arrives is ready to
         be read, and stays valid until the next call.
         """

@@ -34,4 +34,6 @@ class Adapter(Framework):
         return (_memory.address_of(tensor), tensor.strides, tensor.dtype), root
 
     def view(self, tensor: Tensor) -> NDArray[Any]:
+        if isinstance(tensor, np.generic):  # read-only, as it is a view of a copy
+            return np.broadcast_to(tensor, ())
         return np.asarray(tensor)

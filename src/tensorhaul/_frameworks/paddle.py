@@ -11,7 +11,7 @@ import paddle
 from numpy.typing import NDArray
 
 from tensorhaul import _memory
-from tensorhaul._dtypes import LABELS, NUMPY, DType
+from tensorhaul._dtypes import CARRIERS, LABELS, STANDARD, DType
 from tensorhaul._frameworks.base import (
     INTEGERS,
     Device,
@@ -34,9 +34,9 @@ NATIVE[DType.U16] = NATIVE[DType.BF16]  # Paddle's own convention
 # The dtypes that Paddle takes from NumPy. The rest travel as integers of the same width:
 # a `.view` to another width crashes on 3.0 and misplaces offsets on 3.3.
 _SHARED: dict[DType, np.dtype[Any]] = {
-    dtype: NUMPY[DType.U16 if dtype is DType.BF16 else dtype]
+    dtype: CARRIERS[dtype]
     for dtype in NATIVE
-    if dtype is DType.BF16 or (NUMPY[dtype].isbuiltin == 1 and dtype not in (DType.U32, DType.U64))
+    if dtype is DType.BF16 or (dtype in STANDARD and dtype not in (DType.U32, DType.U64))
 }
 _CPU = paddle.CPUPlace()
 
@@ -157,7 +157,7 @@ class Adapter(Framework):
         return dtype, shape
 
     def view(self, tensor: Tensor) -> NDArray[Any] | None:
-        item, shape = NUMPY[CODES[tensor.dtype]], tuple(tensor.shape)
+        item, shape = CARRIERS[CODES[tensor.dtype]], tuple(tensor.shape)
         if 0 in shape:
             return np.empty(shape, item)
         if not tensor.place.is_cpu_place():
@@ -172,7 +172,7 @@ class Adapter(Framework):
         if dtype not in _SHARED:  # these cannot be sliced
             block = block.view(getattr(paddle, INTEGERS[dtype.bits].name))
         array: NDArray[Any] = (block[index] if index else block).numpy()
-        return array.view(NUMPY[dtype])
+        return array.view(CARRIERS[dtype])
 
 
 class _Holder(Holder):

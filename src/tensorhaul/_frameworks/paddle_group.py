@@ -1,7 +1,8 @@
 """A `paddle.distributed` group. Its gloo has no all-to-all, so each rank scatters in turn."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,21 +41,23 @@ class PaddleGroup(Group):
 
     def all_to_all(
         self, data: Bytes, sent: Sequence[int], received: Sequence[int], widest: Sequence[int]
-    ) -> list[tuple[Memory, int]]:
+    ) -> Callable[[], list[tuple[Memory, int]]]:
+        # All of a scatter's messages have one length, so the short ones run on.
+        starts, width = list(itertools.accumulate(sent[:-1], initial=0)), widest[self.index]
+        padded = np.pad(data, (0, width)) if starts[-1] + width > len(data) else data
+        messages = [self._placed(padded[start : start + width]) for start in starts if width]
+        # An empty collective raises, so a rank with nothing to send is passed over.
+        rooms = [self._room(source, size) if size else None for source, size in enumerate(widest)]
+        return functools.partial(self._exchange, messages, rooms)
+
+    def _exchange(self, messages: list[Tensor], rooms: list[Tensor]) -> list[tuple[Memory, int]]:
         arrived: list[tuple[Memory, int]] = []
-        for source, width in enumerate(widest):
-            if not width:  # an empty collective raises
-                arrived.append((data[:0], 0))
-                continue
-            messages = None
-            if source == self.index:
-                # All of a scatter's messages have one length, so the short ones run on.
-                starts = list(itertools.accumulate(sent[:-1], initial=0))
-                padded = np.pad(data, (0, width)) if starts[-1] + width > len(data) else data
-                messages = [self._placed(padded[start : start + width]) for start in starts]
-            out = self._room(source, width)
-            dist.scatter(out, messages, src=self._group.ranks[source], group=self._group)
-            memory = self._framework.gpu_memory(out) or self._framework.view(out)
+        for source, out in enumerate(rooms):
+            memory: Memory | None = np.empty(0, np.uint8)
+            if out is not None:
+                mine = messages if source == self.index else None
+                dist.scatter(out, mine, src=self._group.ranks[source], group=self._group)
+                memory = self._framework.gpu_memory(out) or self._framework.view(out)
             assert memory is not None
             arrived.append((memory, 0))
         if self._device is not None:

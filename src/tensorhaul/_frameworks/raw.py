@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._dtypes import NUMPY, DType, byte_size
+from tensorhaul._dtypes import CARRIERS, DType, byte_size
 from tensorhaul._frameworks.base import Framework
 from tensorhaul._tensors import Bytes, RawTensor, Shape, Tensor
 from tensorhaul.errors import UnsupportedError
@@ -33,6 +33,4 @@ class Adapter(Framework):
         return tensor.dtype, tensor.shape
 
     def view(self, tensor: Tensor) -> NDArray[Any]:
-        return np.frombuffer(
-            tensor.data, NUMPY[tensor.dtype if tensor.dtype.bits > 8 else DType.U8]
-        )
+        return np.frombuffer(tensor.data, CARRIERS[tensor.dtype])

@@ -7,7 +7,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tensorhaul import _memory
-from tensorhaul._dtypes import BY_LABEL, LABELS, NUMPY, DType
+from tensorhaul._dtypes import BY_LABEL, LABELS, STANDARD, DType
 from tensorhaul._frameworks.base import (
     INTEGERS,
     Device,
@@ -26,7 +26,6 @@ def _has(label: str) -> bool:
 
 
 _CPU = "/CPU:0"
-_SHARED = frozenset(dtype for dtype in DType if NUMPY[dtype].isbuiltin == 1)
 
 
 class Adapter(Framework):
@@ -58,7 +57,7 @@ class Adapter(Framework):
     def wrap(self, memory: Bytes, offset: int, dtype: DType, shape: Shape) -> Tensor:
         array = as_numpy(memory, offset, dtype, shape)
         if array.size and not _memory.address_of(array) % 64 and tf.executing_eagerly():
-            if dtype in _SHARED:
+            if dtype in STANDARD:
                 return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
             if dtype is DType.BF16:
                 shared = tf.experimental.dlpack.from_dlpack(array.view(INTEGERS[16]).__dlpack__())

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from tensorhaul import _memory
-from tensorhaul._dtypes import LABELS, NUMPY, DType
+from tensorhaul._dtypes import CARRIERS, LABELS, STANDARD, DType
 from tensorhaul._frameworks.base import (
     INTEGERS,
     Device,
@@ -30,7 +30,7 @@ NATIVE: dict[DType, torch.dtype] = {
 }
 CODES = {native: dtype for dtype, native in NATIVE.items()}
 # The dtypes that `from_numpy` takes as they are; the rest travel as integers.
-_SHARED = {dtype: NUMPY[dtype] for dtype in NATIVE if NUMPY[dtype].isbuiltin == 1}
+_SHARED = {dtype: STANDARD[dtype] for dtype in NATIVE if dtype in STANDARD}
 
 
 def _stored_shape(dtype: DType, shape: Shape) -> Shape:
@@ -150,8 +150,7 @@ class Adapter(Framework):
         if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
             return None
         # Not `.numpy()`, which would forbid resizing the caller's storage for good.
-        dtype = CODES[tensor.dtype]
-        item = NUMPY[DType.U8 if dtype is DType.F4 else dtype]
+        item = CARRIERS[CODES[tensor.dtype]]
         return _memory.strided_view(tensor.data_ptr(), item, tensor.shape, tensor.stride(), tensor)
 
     def fetch(self, tensor: Tensor, index: tuple[int | slice, ...]) -> NDArray[Any]:

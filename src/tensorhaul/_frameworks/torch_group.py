@@ -1,7 +1,8 @@
 """A `torch.distributed` process group."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,11 +38,15 @@ class TorchGroup(Group):
 
     def all_to_all(
         self, data: Bytes, sent: Sequence[int], received: Sequence[int], widest: Sequence[int]
-    ) -> list[tuple[Memory, int]]:
+    ) -> Callable[[], list[tuple[Memory, int]]]:
         mine, total = self._placed(data), sum(received)
         if self._room is None or len(self._room) < total:
             self._room = mine.new_empty(total + total // 8)
-        out = self._room[:total]
+        return functools.partial(self._exchange, self._room[:total], mine, sent, received)
+
+    def _exchange(
+        self, out: Any, mine: Any, sent: Sequence[int], received: Sequence[int]
+    ) -> list[tuple[Memory, int]]:
         dist.all_to_all_single(out, mine, list(received), list(sent), group=self._group)
         if self._on_gpu:
             torch.cuda.current_stream(out.device).synchronize()

@@ -50,6 +50,8 @@ class TorchHolder(Holder):
         return self._outline(tensor)
 
     def key(self, name: str) -> Hashable:
+        if is_dtensor(self._whole[name]):  # the same on every rank, whatever its part
+            return id(self._whole[name])
         if not self.tensors[name].is_meta:
             return super().key(name)
         tensor = self.tensors[name]  # `state_dict` detaches, but keeps the storage

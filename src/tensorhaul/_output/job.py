@@ -66,7 +66,10 @@ class SaveJob:
             self._variables = variables.Variables(name, self._format, overwrite, durable)
         elif folder:
             self._target = path = os.path.join(name, "model" + _formats.suffix(format))
-        self._sharded = self._limit is not None or (folder and format == _formats.SAFETENSORS)
+        self._sharded = self._limit is not None or (
+            format == _formats.SAFETENSORS
+            and (folder or (path is not None and os.path.exists(path + shard_index.SUFFIX)))
+        )
         self._is_file = path is not None and not opening.is_special(path)
         if not overwrite and path is not None and os.path.isfile(path):
             raise exists_error(path)
@@ -108,9 +111,9 @@ class SaveJob:
             warn_overflow(self.intake.overflowed, self._name)
             self._variables.commit()
             return
-        if self._is_file and hasattr(self._format, "check_fit"):
-            _, parent, name = locate(os.fsdecode(self._target))
-            self._format.check_fit(self._file.tensors, context_of(parent, name))
+        if hasattr(self._format, "check_fit"):
+            place = locate(os.fsdecode(self._target))[1:] if self._is_file else (None, "")
+            self._format.check_fit(self._file.tensors, context_of(*place))
         if not self._sharded:
             with self._file.finish(self._metadata, self._new_sink, self._is_file) as sink:
                 warn_overflow(self.intake.overflowed, self._name)

@@ -115,7 +115,9 @@ class Staging:
             os.fsync(descriptor.number)
 
     def _write(self, name: str, chunks: Sequence[bytes] | Iterator[bytes]) -> None:
-        with contextlib.closing(Draft(self._path(name), True, self._durable)) as draft:
+        # An index belongs with its shards, whose links are replaced and not followed.
+        draft = Draft(self._path(name), True, self._durable, follow=name != self._index)
+        with contextlib.closing(draft):
             for chunk in chunks:
                 draft.write(memoryview(chunk))
             draft.commit()

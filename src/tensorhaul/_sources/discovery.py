@@ -26,12 +26,22 @@ def discover(
         if (kind := _formats.by_suffix(single or name)) and not shard_index.shard_of(name):
             group = found.setdefault(kind, {})
             group[single or name] = [single if single in names else name]
+    numbered: dict[str, list[str]] = {}
+    expected: dict[str, tuple[str, int]] = {}
     for name in names:
         if (shard := shard_index.shard_of(name)) and (kind := _formats.by_suffix(name)):
             single, count = shard
             group = found.setdefault(kind, {})
-            if single not in group and (key := f"{single} in {count} shards") not in group:
-                group[key] = [shard_index.shard_name(single, i + 1, count) for i in range(count)]
+            if single not in group:
+                key = f"{single} in {count} shards"
+                numbered.setdefault(key, []).append(name)
+                group[key] = numbered[key]
+                expected[key] = single, count
+    for key, (single, count) in expected.items():
+        # Some writers count from 0. What is missing is named, so that opening it says so.
+        first = int(shard_index.shard_name(single, 0, count) not in numbered[key])
+        names_due = (shard_index.shard_name(single, i + first, count) for i in range(count))
+        numbered[key][:] = sorted({*numbered[key], *names_due})
 
     if format is not None or _formats.SAFETENSORS in found:
         candidates = list(found.get(format or _formats.SAFETENSORS, {}).values())
@@ -51,7 +61,9 @@ def discover(
     if len(candidates) > 1:
         shown = listing([files[0] for files in candidates], 20)
         cure = "Name one, or pass a list of the files that belong together."
-        raise bad_file(folder, f"the folder holds several checkpoints: {shown}. {cure}")
+        raise bad_file(
+            folder, f"the folder holds several checkpoints: {shown}. {cure}", "not damage"
+        )
     return candidates[0]
 
 

@@ -13,9 +13,9 @@ from tensorhaul._formats.base import Context, Table, bad_file, wrong_size
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.decoded import DecodedStore, Recent
 from tensorhaul._storage.fileobj import PipeStore
-from tensorhaul._storage.folder import Folder
+from tensorhaul._storage.folder import Folder, is_url
 from tensorhaul._tensors import TensorInfo
-from tensorhaul._text import printable, quote
+from tensorhaul._text import printable, quote, warn
 
 File = tuple[Store, Table]
 _NO_CONTEXT = Context()
@@ -60,6 +60,12 @@ def context_of(folder: Folder | None, name: str, names: Sequence[str] | None = N
         try:
             return folder.open(stem + suffix)
         except FileNotFoundError:
+            return None
+        except PermissionError:
+            if not is_url(folder.name):
+                raise
+            # A link that is signed for one file opens no other.
+            warn(f"the server refuses {quote(stem + suffix)}, so no names come from it")
             return None
 
     return Context(names, beside, folder is not None)
@@ -106,7 +112,9 @@ def _with_aliases(
     info: dict[str, TensorInfo] = {}
     for file, table in catalog.tables.items():
         # Another tool may have kept the record while it added or dropped tensors.
-        usable = [tie for tie in ties[file] if tie.alias not in stored and tie.target in stored]
+        aliases = [tie for tie in ties[file] if tie.alias not in stored]
+        usable = [tie for tie in aliases if tie.target in stored]
+        catalog.lost_ties += [(file, tie) for tie in aliases if tie.target not in stored]
         names = iter(table.info)
         start = len(info)
         for tie in sorted(usable, key=lambda tie: tie.position):

@@ -100,8 +100,13 @@ class Draft(Sink):
         durable: bool | None = None,
         shown: str = "",
         private: bool = False,
+        follow: bool = True,
     ) -> None:
-        self._shown, self._path, self._overwrite = shown or path, destination(path), overwrite
+        self._shown, self._path, self._overwrite = (
+            shown or path,
+            destination(path) if follow else os.path.abspath(path),
+            overwrite,
+        )
         self._folder = os.path.dirname(self._path)
         self._temporary: str | None = None
         self._descriptor: Descriptor | None = None

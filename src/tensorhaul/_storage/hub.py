@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import urllib.parse
+from pathlib import Path
 from typing import Any
 
 from tensorhaul._storage import opening, remote
@@ -53,7 +54,7 @@ class HubFolder(Folder):
         try:
             paths = hub.list_repo_files(repository.id, revision=repository.revision)
         except Exception:  # offline, or a mirror that lists nothing
-            found = remote.first_present(self, remote.USUAL_NAMES[2:])
+            found = self._cached_names() or remote.first_present(self, remote.USUAL_NAMES[2:])
             if not found:
                 self._find(remote.USUAL_NAMES[0])  # raises, with the cause
             return found
@@ -88,6 +89,18 @@ class HubFolder(Folder):
                 found = self._cached(name) or found
             self._resolved[name] = found
         return self._resolved[name]
+
+    def _cached_names(self) -> list[str]:
+        """Offline, the files of the cached revision."""
+        if not constants.HF_HUB_OFFLINE:
+            return []
+        repository = self._repository
+        root = Path(constants.HF_HUB_CACHE, f"models--{repository.id.replace('/', '--')}")
+        reference = root / "refs" / repository.revision
+        commit = reference.read_text().strip() if reference.is_file() else repository.revision
+        return [
+            f.name for f in (root / "snapshots" / commit / self._prefix).glob("*") if f.is_file()
+        ]
 
     def _cached(self, name: str) -> str | None:
         repository = self._repository

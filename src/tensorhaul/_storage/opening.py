@@ -82,7 +82,9 @@ def check_target(target: object) -> str:
 
 def is_special(path: str) -> bool:
     """Whether it is a pipe or a device, which is written through and not replaced."""
-    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+    if os.path.isfile(path):  # /dev/fd/N may lead to a file that has no name to replace
+        return not os.path.exists(os.path.realpath(path))
+    return os.path.exists(path) and not os.path.isdir(path)
 
 
 def open_stream(target: object) -> Sink:

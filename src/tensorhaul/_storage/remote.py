@@ -1,5 +1,6 @@
 """Objects behind http(s), s3, gs and az URLs, read in ranges through obstore."""
 
+import base64
 import datetime
 import errno
 import functools
@@ -69,8 +70,16 @@ def location(url: str, authorization: str | None = None) -> Location:
     scheme, _, rest = url.partition("://")
     host, _, path = rest.partition("/")
     if scheme.startswith("http"):
+        login, _, host = host.rpartition("@")
+        if login:
+            authorization = (
+                "Basic " + base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
+            )
+        url = f"{scheme}://{host}/{path}"
         path = urllib.parse.unquote(path.partition("#")[0])
-        if "?" in rest or re.search(r"%2f", rest, re.I):  # signed or escaped: keep it as it is
+        if not re.fullmatch(
+            r"[\w./-]*", rest.partition("/")[2], re.ASCII
+        ):  # signed or escaped: keep it as it is
             return _client(url, authorization, environment), ""
     return _client(f"{scheme}://{host}", authorization, environment), path
 
@@ -227,14 +236,17 @@ class RemoteFolder(Folder):
 
     threads = 32
 
-    def __init__(self, url: str, query: str = "") -> None:
+    def __init__(self, url: str, query: str = "", spelled: str = "") -> None:
+        """`spelled` is a file's name as the caller escaped it, which a signature may cover."""
+        self._spellings = {urllib.parse.unquote(spelled): spelled}
         self.name, self._url, self._query = redacted(url), url, query
         self._http = url.startswith("http")
 
     def open(self, name: str) -> Store:
         if not name:
             raise IsADirectoryError
-        url = self._url + (urllib.parse.quote(name, "/+=@,:") if self._http else name) + self._query
+        escaped = self._spellings.get(name) or urllib.parse.quote(name)
+        url = self._url + (escaped if self._http else name) + self._query
         try:
             return open_remote(self.name + name, lambda: location(url))
         except _FAILURES as error:
@@ -270,6 +282,6 @@ def locate(url: str) -> tuple[str, Folder, str]:
         rest, mark, query = rest.partition("#")[0].partition("?")
         query = mark + query
     parent, _, name = (rest if "/" in rest else rest + "/").rpartition("/")
-    folder = RemoteFolder(f"{scheme}://{parent}/", query)
+    folder = RemoteFolder(f"{scheme}://{parent}/", query, name)
     name = urllib.parse.unquote(name) if scheme.startswith("http") else name
     return folder.name + name, folder, name

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+from tensorhaul._dtypes import byte_size
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.read import about, check
 from tensorhaul._engine.reader import SMALL, Reader
@@ -137,7 +138,7 @@ class _File:
             if index is ...:
                 return self._whole(info)
             if self._views and self._pages is not None and not _ENGINE_SLICED.fullmatch(info.dtype):
-                return self._whole(info)[index]
+                return self._indexed(info, index)
             return self.reader.one(info, index)
         except (FormatError, UnsupportedError) as error:
             raise failure(str(error)) from None
@@ -148,6 +149,26 @@ class _File:
         except (FormatError, UnsupportedError) as error:
             raise failure(str(error)) from None
         return {info.name: tensor for info, tensor in zip(infos, tensors, strict=True)}
+
+    @functools.cached_property
+    def _pristine(self) -> Bytes | None:
+        """A second mapping, which is only ever copied from."""
+        return self._store.map(0, self._store.size or 0)
+
+    def _indexed(self, info: TensorInfo, index: object) -> Tensor:
+        """Indexed by the framework's own rules, in memory that was not given before."""
+        if info.name not in self._given:
+            return self._whole(info)[index]
+        wrap, dtype, shape = self.reader.framework.wrap, info.dtype, info.shape
+        if self._pristine is None:
+            return self.reader.one(info, index)
+        part = wrap(self._pristine, info.offset, dtype, shape)[index]
+        # Small parts are copied: a loop over rows would use up the process's mappings.
+        if byte_size(dtype, part.shape) > SMALL:
+            pages = self._store.map(info.offset, info.offset + info.nbytes)
+            if pages is not None:
+                return wrap(pages, 0, dtype, shape)[index]
+        return part.clone()
 
     def _whole(self, info: TensorInfo) -> Tensor:
         reader = self._reader or self.reader
