@@ -51,6 +51,7 @@ def test_only_what_is_needed_is_fetched(server, io):
 def test_folders_indexes_lists_and_other_formats(server, shards):
     server.files |= {f"a b/{name}": data for name, data in shards.items()}
     folder = f"{server.url}/a%20b"
+    server.fault = lambda request: 403 if request.path == "/a%20b" else None  # as nginx ends up
     listed = [f"{folder}/{name}" for name in sorted(shards)[:-1]]
     for source in (folder, f"{folder}/", f"{folder}/model.safetensors.index.json?sig=1", listed):
         assert_same(tensorhaul.load(source), ARRAYS)

@@ -1,6 +1,5 @@
 """From whatever names a checkpoint to an open catalog."""
 
-import errno
 from collections.abc import Iterable, Sequence
 
 from tensorhaul import _formats
@@ -82,17 +81,15 @@ def _open(source: object, hints: Hints, select: Select, suffix: str = "") -> tup
     index = None
     try:
         return shown, [read_table(parent.open(name), hints, parent, name)]
-    except (IsADirectoryError, PermissionError) as error:
-        # The latter is what Windows says of a folder.
-        folder = None if is_url(path) and error.errno == errno.EACCES else parent.subfolder(name)
-        if folder is None:
-            raise
-    except FileNotFoundError:
-        if _formats.by_suffix(name):
+    except (IsADirectoryError, PermissionError, FileNotFoundError) as error:
+        folder = parent.subfolder(name)
+        if isinstance(error, FileNotFoundError) and _formats.by_suffix(name):
             # A save with `max_shard_size` to this name leaves an index in its place.
             folder, index = parent, name + shard_index.SUFFIX
             if not parent.has(index):
                 raise
-        elif (folder := parent.subfolder(name)) is None or not folder.names():
+        elif folder is None:
+            raise
+        elif is_url(path) and name and (_formats.by_suffix(name) or not folder.names()):
             raise  # on a server, only a failed request tells a folder from a file
     return shown, open_folder(folder, index, hints, select)
