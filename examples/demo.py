@@ -44,7 +44,7 @@ def main(folder, source=None):
     for label, options in [
         ("load, mapped", {}),
         ("load, into owned memory", {"io": "read"}),
-        ("load as bfloat16", {"dtype": "bfloat16"}),
+        ("load as float16", {"dtype": "float16"}),
     ]:
         loaded = timed(label, size, lambda: touched(tensorhaul.load(path, **options)))  # noqa: B023
         if "dtype" not in options and any(
