@@ -38,6 +38,11 @@ def name(request):
     return request.param
 
 
+def goes_through_numpy(name):
+    """Whether the original does, as on Paddle 3.0: without bfloat16, and with stricter slices."""
+    return name == "paddle" and not hasattr(importlib.import_module(name), "MmapStorage")
+
+
 def both(name):
     return [importlib.import_module(f"{root}.{name}") for root in ("safetensors", ours.__name__)]
 
@@ -92,7 +97,8 @@ def test_random_checkpoints(name, path, data):
     # The original fails on TensorFlow's scalars and Paddle's empty tensors.
     least = {"min_dims": int(name == "tensorflow"), "min_side": int(name == "paddle")}
     shapes = hnp.array_shapes(**least, max_dims=3, max_side=4)
-    arrays = st.builds(sample, st.sampled_from(DTYPES[name]), shapes, st.integers(0, 9))
+    dtypes = [code for code in DTYPES[name] if code != "BF16" or not goes_through_numpy(name)]
+    arrays = st.builds(sample, st.sampled_from(dtypes), shapes, st.integers(0, 9))
     tensors = tensors_of(name, data.draw(st.dictionaries(text, arrays, min_size=1, max_size=5)))
     metadata = data.draw(st.none() | st.dictionaries(text, text, max_size=1))
     content = assert_agree(lambda m: m.save(dict(tensors), metadata), both(name))
@@ -133,6 +139,8 @@ def test_random_slices(name, path, data):
         return summary(package.safe_open(path, name, backend=backend).get_slice("a")[index])
 
     theirs, mine = outcome(program, safetensors), outcome(program, ours)
+    if goes_through_numpy(name):  # we index as on a later Paddle: by Paddle's own rules
+        theirs = outcome(lambda tensor: summary(tensor[index]), tensors_of(name, {"a": array})["a"])
     if isinstance(theirs, Raised) and not isinstance(mine, Raised):
         # It fails by accident on some indices that NumPy takes; we give NumPy's answer.
         assert not (backend == "mmap" and name in ("torch", "paddle"))
