@@ -4,7 +4,10 @@ BUILD_INPUTS = pyproject.toml setup.py src/tensorhaul/_engine/_kernels.c
 BIN = .venv-test/bin
 PADDLE_TESTS = tests/test_frameworks.py tests/test_paddle.py tests/test_paddle_formats.py tests/test_dropin.py
 
-.PHONY: demo test test-hub lint bench bench-ranks
+FUZZ_SECONDS ?= 600
+FUZZ = .venv-fuzz/bin/python tests/fuzzing.py $(@:fuzz-%=%) build/fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=20
+
+.PHONY: demo test test-hub fuzz fuzz-kernels lint bench bench-ranks
 .PRECIOUS: .venv-%/ready
 
 .venv-%/ready: requirements/%.txt $(BUILD_INPUTS)
@@ -27,6 +30,20 @@ test: lint .venv-paddle30/ready
 
 test-hub: .venv-test/ready
 	$(BIN)/pytest -q -m hub
+
+fuzz: $(addprefix fuzz-,header index stream program pdparams torch kernels)
+
+fuzz-%: .venv-fuzz/ready
+	$(FUZZ)
+
+# On a copy of the package, whose kernels are built with the sanitizers.
+fuzz-kernels: .venv-fuzz/ready
+	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r src/tensorhaul build/sanitized
+	gcc -O3 -g -shared -fPIC -fsanitize=address,undefined -fno-sanitize-recover=all \
+		-I"$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		src/tensorhaul/_engine/_kernels.c -o build/sanitized/tensorhaul/_engine/_kernels.abi3.so
+	PYTHONPATH=build/sanitized LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(FUZZ) -detect_leaks=0
 
 bench: .venv-test/ready
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -84,24 +84,3 @@ def test_closing_during_reads_and_forking_after_use(saved):
         print(os.waitpid(child, 0)[1])
     """
     assert run_python(code, saved) == "0"
-
-
-@pytest.mark.parametrize("kind", ["many tensors", "one long shape"])
-def test_a_100_mb_header_under_a_cap_on_memory(path, kind):
-    if kind == "many tensors":
-        text = b",".join(
-            b'"%x":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}' % i for i in range(1_750_000)
-        )
-    else:
-        text = b'"a":{"dtype":"U8","shape":[0' + b",1" * 49_000_000 + b'],"data_offsets":[0,0]}'
-    path.write_bytes(file_bytes(b"{" + text + b"}"))
-    code = """
-        import resource
-        resource.setrlimit(resource.RLIMIT_AS, (3 << 29, 3 << 29))
-        try:
-            print(len(tensorhaul.open(sys.argv[1])))
-        except tensorhaul.FormatError as error:
-            print("limit of 64" in str(error))
-    """
-    assert run_python(code, path) == ("1750000" if kind == "many tensors" else "True")
-    path.unlink()

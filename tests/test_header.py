@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import tensorhaul
 from tensorhaul import DType, FormatError, RawTensor
+from tensorhaul._formats import json_outline
 
 from support import entry, file_bytes, header_of
 
@@ -73,6 +74,9 @@ REFUSED_BY_US = {
     "duplicate name": (b"{" + A + b"," + A + b"}", "duplicate name"),
     "escaped duplicate": (b"{" + A + b"," + A.replace(b'"a"', b'"\\u0061"') + b"}", "duplicate"),
     "rank 65": ({"a": entry("U8", [1] * 64 + [2], 0, 2)}, "limit of 64"),
+    "entry as a list": ({"a": ["U8", [2], [0, 2]]}, "Expected `object`, got `array`"),
+    "dtype as an object": ({"a": entry({"U8": None}, [2], 0, 2)}, "Expected `str`"),
+    "empty, but too large": ({"a": U8, "b": entry("U8", [0, 2**63], 2, 2)}, "overflows"),
 }
 
 
@@ -94,6 +98,22 @@ def test_refuses(case, path):
     if case in REFUSED:
         with pytest.raises(safetensors.SafetensorError):
             safetensors.deserialize(path.read_bytes())
+    else:
+        assert safetensors.deserialize(path.read_bytes())
+
+
+@pytest.mark.parametrize("value", [b"1e999", b"[" * 200 + b"]" * 200], ids=["huge", "deep"])
+def test_unknown_fields_may_hold_what_the_original_cannot_decode(value):
+    data = file_bytes(b"{" + A[:-1] + b',"x":' + value + b"}}", b"\1\2")
+    assert tensorhaul.load(data)["a"].tolist() == [1, 2]
+    with pytest.raises(safetensors.SafetensorError):
+        safetensors.deserialize(data)
+
+
+@given(st.lists(st.text('[]{},:"\\a\u00e9', max_size=6), max_size=4))
+def test_the_outline_passes_over_strings(texts):
+    marks = json_outline.outline(json.dumps({"k": texts}).encode())
+    assert marks == b"{:[" + b"," * (len(texts) - 1) + b"]}"
 
 
 def test_header_order_is_kept_whatever_the_data_order():

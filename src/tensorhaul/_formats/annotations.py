@@ -1,13 +1,14 @@
 """Our own metadata keys. Each holds versioned JSON, and other readers may ignore it."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
 from tensorhaul._dtypes import DType
+from tensorhaul._formats import json_outline
 from tensorhaul._formats.base import bad_file
-from tensorhaul._tensors import Shape
+from tensorhaul._tensors import MAX_RANK, Shape
 from tensorhaul._text import printable
 from tensorhaul.errors import UnsupportedError
 
@@ -28,7 +29,7 @@ class Tie(msgspec.Struct, array_like=True):
 
 class Checksum(msgspec.Struct, array_like=True):
     dtype: DType
-    shape: Shape
+    shape: Annotated[Shape, msgspec.Meta(max_length=MAX_RANK)]
     xxh3: str  # the 64-bit hash of the stored bytes, in hexadecimal
 
 
@@ -69,12 +70,15 @@ def checksums(metadata: Mapping[str, str] | None, file: str) -> dict[str, Checks
 
 def _decode(metadata: Mapping[str, str], key: str, kind: type[T], file: str) -> T:
     try:
-        version = msgspec.json.decode(metadata[key], type=_Versioned).version
+        text = metadata[key].encode()
+        version = msgspec.json.decode(text, type=_Versioned).version
         if version > _VERSION:
             raise UnsupportedError(
                 f"{printable(file)}: its {key} has version {version}; upgrade tensorhaul to read it"
             )
-        return msgspec.json.decode(metadata[key], type=kind)
-    except (msgspec.DecodeError, RecursionError) as error:
+        if json_outline.has_long_list(text):
+            raise msgspec.ValidationError(f"a rank is over the limit of {MAX_RANK}")
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         cause = f"its metadata {key} is damaged: {printable(str(error)[:200])}."
         raise bad_file(file, f"{cause} Download or save it again.") from None

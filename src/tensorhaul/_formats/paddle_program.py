@@ -1,5 +1,7 @@
 """The parameters that a Paddle program lists, and the protobuf that it shares with the data."""
 
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,10 +9,13 @@ import msgspec
 
 from tensorhaul._dtypes import DType
 from tensorhaul._formats.base import Reader, bad_file
-from tensorhaul._tensors import Shape
+from tensorhaul._tensors import MAX_RANK, Shape
 from tensorhaul._text import printable
 
 MAX_PROGRAM = 100_000_000
+MAX_FIELDS = 4_000_000  # of a protobuf, that are looked at; a variable takes about a dozen
+MAX_DESCRIPTION = 64 << 10  # of one tensor, in bytes
+PADDLE_RANK = 9
 # `VarDesc.VarType`'s number for each dtype, and its name in a .json program.
 _TYPES: dict[DType | str, tuple[int, str]] = {
     DType.BOOL: (0, "bool"),
@@ -37,6 +42,31 @@ _BY_NAME = {f"0.t_{name}": dtype for dtype, (_, name) in _TYPES.items()}
 _DENSE_TENSOR = 7
 
 Described = tuple[DType | str, Shape]
+_EMPTY = msgspec.Raw(b"[]")
+
+
+# Only the way to the parameters is decoded: the whole could take thirty times the file's size.
+class _Op(msgspec.Struct, gc=False):
+    kind: str = msgspec.field(name="#")
+    attributes: msgspec.Raw = msgspec.field(name="A", default=_EMPTY)
+    result: msgspec.Raw = msgspec.field(name="O", default=_EMPTY)
+    flags: msgspec.Raw = msgspec.field(name="OA", default=_EMPTY)
+
+
+class _Block(msgspec.Struct, gc=False):
+    ops: tuple[_Op, ...]
+
+
+class _Region(msgspec.Struct, gc=False):
+    blocks: tuple[_Block, ...]
+
+
+class _Program(msgspec.Struct):
+    regions: tuple[_Region, ...]
+
+
+class _Document(msgspec.Struct):
+    program: _Program | None = None
 
 
 def varint(value: int) -> bytes:
@@ -57,9 +87,11 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
     raise ValueError("a number is too long")
 
 
-def _fields(data: memoryview) -> Iterator[tuple[int, Any]]:
+def _fields(data: memoryview, counter: Iterator[int]) -> Iterator[tuple[int, Any]]:
     at = 0
     while at < len(data):
+        if next(counter) >= MAX_FIELDS:
+            raise ValueError(f"it is over the limit of {MAX_FIELDS} fields")
         tag, at = _varint(data, at)
         if tag & 7 in (0, 2):
             value, at = _varint(data, at)
@@ -76,19 +108,21 @@ def _fields(data: memoryview) -> Iterator[tuple[int, Any]]:
         at += value
 
 
-def describe(descriptor: memoryview) -> Described:
+def describe(descriptor: memoryview, counter: Iterator[int]) -> Described:
     """A `TensorDesc`. Raises ValueError, LookupError or TypeError if it is not one."""
     number, shape = None, []
-    for field, value in _fields(descriptor):
+    for field, value in _fields(descriptor, counter):
         if field == 1:
             number = int(value) if isinstance(value, int) else None
         elif field == 2 and isinstance(value, int):
             shape.append(value)
         elif field == 2:
             at = 0
-            while at < len(value) and len(shape) < 100:
+            while at < len(value) and len(shape) <= MAX_RANK:
                 size, at = _varint(value, at)
                 shape.append(size)
+        if len(shape) > MAX_RANK:
+            raise ValueError(f"its rank is over the limit of {MAX_RANK}")
     if number not in _BY_NUMBER:
         raise ValueError(f"its dtype, {number}, is unknown")
     return _BY_NUMBER[number], tuple(size - (size >> 63 << 64) for size in shape)
@@ -102,10 +136,11 @@ def parameters(program: Reader) -> dict[str, Described] | None:
     try:
         if not program.name.endswith(".json"):
             return dict(sorted(_from_protobuf(memoryview(data))))
-        document = msgspec.json.decode(data)
-        if not isinstance(document, dict) or "program" not in document:
+        if not data.lstrip().startswith(b"{"):
+            msgspec.json.decode(data, type=msgspec.Raw)  # raises unless it is JSON
             return None
-        return dict(sorted(_from_json(document["program"])))
+        found = msgspec.json.decode(data, type=_Document).program
+        return None if found is None else dict(sorted(_from_json(found)))
     except (
         AttributeError,
         LookupError,
@@ -118,12 +153,12 @@ def parameters(program: Reader) -> dict[str, Described] | None:
         raise bad_file(program.name, f"{cause} Export it again, or pass names=.") from None
 
 
-def _from_json(program: Any) -> Iterator[tuple[str, Described]]:
-    for op in program["regions"][0]["blocks"][0]["ops"]:
-        if op["#"] == "p" and op["OA"][0]:
-            name, result = op["A"][3], op["O"]
-        elif op["#"] == "1.data" and _attribute(op.get("OA", ()), "persistable", [{}])[0].get("D"):
-            name, result = _attribute(op["A"], "name", None), op["O"][0]
+def _from_json(program: _Program) -> Iterator[tuple[str, Described]]:
+    for op in program.regions[0].blocks[0].ops:
+        if op.kind == "p" and _small(op.flags)[0]:
+            name, result = _small(op.attributes)[3], _small(op.result)
+        elif op.kind == "1.data" and _attribute(op.flags, "persistable", [{}])[0].get("D"):
+            name, result = _attribute(op.attributes, "name", None), _small(op.result)[0]
         else:
             continue
         dtype, shape = result["TT"]["D"][:2]
@@ -132,13 +167,21 @@ def _from_json(program: Any) -> Iterator[tuple[str, Described]]:
         yield name, (_BY_NAME[dtype["#"]], tuple(shape))
 
 
-def _attribute(attributes: Any, name: str, default: Any) -> Any:
-    return next((item["AT"]["D"] for item in attributes if item["N"] == name), default)
+def _small(text: msgspec.Raw) -> Any:
+    if len(text) > MAX_DESCRIPTION:
+        raise ValueError(f"a parameter's description is over the limit of {MAX_DESCRIPTION} bytes")
+    return msgspec.json.decode(text)
+
+
+def _attribute(attributes: msgspec.Raw, name: str, default: Any) -> Any:
+    return next((item["AT"]["D"] for item in _small(attributes) if item["N"] == name), default)
 
 
 def _from_protobuf(program: memoryview) -> Iterator[tuple[str, Described]]:
-    for block in (value for field, value in _fields(program) if field == 1):
-        for variable in (dict(_fields(value)) for field, value in _fields(block) if field == 3):
-            kind = dict(_fields(variable[2]))
+    counter = itertools.count()
+    fields = functools.partial(_fields, counter=counter)
+    for block in (value for field, value in fields(program) if field == 1):
+        for variable in (dict(fields(value)) for field, value in fields(block) if field == 3):
+            kind = dict(fields(variable[2]))
             if variable.get(3) and kind[1] == _DENSE_TENSOR:
-                yield str(variable[1], "utf-8"), describe(dict(_fields(kind[3]))[1])
+                yield str(variable[1], "utf-8"), describe(dict(fields(kind[3]))[1], counter)

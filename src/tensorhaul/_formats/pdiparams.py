@@ -1,5 +1,7 @@
 """Paddle's tensor stream: records end to end, with no names, index or padding."""
 
+import functools
+import itertools
 import math
 import os
 import struct
@@ -9,13 +11,12 @@ from tensorhaul._dtypes import DType
 from tensorhaul._formats import paddle_program
 from tensorhaul._formats.base import Context, Declared, Layout, Reader, Table, bad_file
 from tensorhaul._formats.diagnosis import diagnose
-from tensorhaul._formats.paddle_program import Described
-from tensorhaul._tensors import MAX_RANK, Shape, TensorInfo
+from tensorhaul._formats.paddle_program import MAX_DESCRIPTION, PADDLE_RANK, Described
+from tensorhaul._tensors import Shape, TensorInfo
 from tensorhaul._text import listing, printable, quote, warn
 from tensorhaul.errors import UnsupportedError
 
 MAX_RECORDS = 2_000_000
-_MAX_DESCRIPTOR = 64 << 10
 _HEAD = struct.Struct("<IQIi")  # two versions around the count of LoD levels; descriptor's length
 _PROGRAMS = (".json", ".pdmodel")
 
@@ -48,6 +49,14 @@ def parse(reader: Reader, context: Context) -> Table:
     return Table(info, None, reader.size or 0)
 
 
+@functools.lru_cache(maxsize=64)  # a model's layers repeat a few shapes
+def _describe(descriptor: bytes) -> tuple[DType | str, Shape, int]:
+    dtype, shape = paddle_program.describe(memoryview(descriptor), itertools.count())
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 59:
+        raise ValueError("it has an impossible shape")
+    return dtype, shape, math.prod(shape)
+
+
 def _records(reader: Reader) -> Iterator[tuple[DType, Shape, int]]:
     file, size, position = reader.name, reader.size or 0, 0
 
@@ -56,8 +65,11 @@ def _records(reader: Reader) -> Iterator[tuple[DType, Shape, int]]:
         where = f"the record at byte {position}, or what is left over there,"
         return bad_file(file, known or f"{where} {cause}. Download or export the file again.")
 
+    window, base = b"", 0  # small records share a read
     for _ in range(MAX_RECORDS):
-        head = reader.read(position, 256)
+        if len(head := window[position - base : position - base + 256]) < 256:
+            window, base = reader.read(position, 4096), position
+            head = window[:256]
         if len(head) < _HEAD.size:
             raise damaged("is cut off")
         outer, levels, inner, length = _HEAD.unpack_from(head)
@@ -66,13 +78,13 @@ def _records(reader: Reader) -> Iterator[tuple[DType, Shape, int]]:
                 f"{printable(file)}: the record at byte {position} has LoD levels, which other "
                 "formats cannot hold; load it with Paddle, and save the levels as tensors"
             )
-        if outer or levels or inner or not 0 < length <= _MAX_DESCRIPTOR:
+        if outer or levels or inner or not 0 < length <= MAX_DESCRIPTION:
             raise damaged("is not a Paddle tensor")
         descriptor = head[_HEAD.size : _HEAD.size + length]
         if len(descriptor) < length:
             descriptor = reader.read(position + _HEAD.size, length)
         try:
-            dtype, shape = paddle_program.describe(memoryview(descriptor))
+            dtype, shape, count = _describe(descriptor)
         except (LookupError, TypeError, ValueError) as error:
             raise damaged(f"has a bad or cut off description: {error}") from None
         if not isinstance(dtype, DType):
@@ -80,14 +92,8 @@ def _records(reader: Reader) -> Iterator[tuple[DType, Shape, int]]:
                 f"{printable(file)}: the record at byte {position} is {dtype}, which safetensors "
                 "cannot hold; convert it in Paddle"
             )
-        if (
-            len(shape) > MAX_RANK
-            or min(shape, default=0) < 0
-            or math.prod(filter(None, shape)) >> 59
-        ):
-            raise damaged("has an impossible shape")
         start = position + _HEAD.size + length
-        end = start + math.prod(shape) * dtype.bits // 8
+        end = start + count * dtype.bits // 8
         if end > size:
             raise damaged(f"is cut off: it ends at {end}, and the file at {size}")
         yield dtype, shape, start
@@ -120,7 +126,7 @@ def _disagreement(expected: dict[str, Described], found: Sequence[Described]) ->
 
 
 def check(tensor: Declared) -> None:
-    if tensor.dtype not in paddle_program.NUMBERS or len(tensor.shape) > 9:
+    if tensor.dtype not in paddle_program.NUMBERS or len(tensor.shape) > PADDLE_RANK:
         raise UnsupportedError(
             f"Paddle has no {tensor.dtype} of rank {len(tensor.shape)}; save it as safetensors"
         )

@@ -10,6 +10,7 @@ from typing import Any
 from tensorhaul._dtypes import CARRIERS, CASTABLE, DType
 from tensorhaul._formats import pickled
 from tensorhaul._formats.base import Context, Declared, Layout, Reader, Table, bad_file
+from tensorhaul._formats.paddle_program import PADDLE_RANK
 from tensorhaul._formats.pickled import Array, Data
 from tensorhaul._formats.unpickle import Unpickler
 from tensorhaul._text import quote
@@ -84,7 +85,7 @@ def _join_pieces(state: dict[Any, Any], records: Any, file_size: int) -> dict[An
 def check(tensor: Declared) -> None:
     if tensor.name in (_NAMES, _PIECES):
         raise ValueError(f"{quote(tensor.name)} is reserved by Paddle; rename that tensor")
-    if tensor.dtype not in _WRITTEN or len(tensor.shape) > 9:
+    if tensor.dtype not in _WRITTEN or len(tensor.shape) > PADDLE_RANK:
         raise UnsupportedError(
             f"paddle.load would not give back {tensor.dtype} of rank {len(tensor.shape)}; "
             "save it as safetensors"

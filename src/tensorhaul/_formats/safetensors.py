@@ -1,5 +1,6 @@
 """The safetensors format: a u64 length, a JSON header, and data that the header fully covers."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ import msgspec
 import numpy as np
 
 from tensorhaul._dtypes import BITS, DType
+from tensorhaul._formats import json_outline
 from tensorhaul._formats.base import Context, Declared, Layout, Reader, Table, bad_file, wrong_size
 from tensorhaul._formats.diagnosis import diagnose
 from tensorhaul._memory import paused_collector
@@ -17,6 +19,7 @@ from tensorhaul._text import printable, quote
 from tensorhaul.errors import FormatError
 
 MAX_HEADER = 100_000_000
+MAX_KEYS = 2_000_000  # more tensors than the longest header can describe
 METADATA = "__metadata__"
 # A large file's header is padded to this, so that its data can be written before the header
 # is known and still land where a save of the same tensors in one go would put it.
@@ -46,12 +49,11 @@ class _Key:
 _decode_entries = msgspec.json.Decoder(dict[str, _Entry]).decode
 _decode_entry = msgspec.json.Decoder(_Entry).decode
 _decode_metadata = msgspec.json.Decoder(dict[str, str] | None).decode
-_decode_fields = msgspec.json.Decoder(dict[_Key, msgspec.Raw], dec_hook=_Key).decode
+_decode_few_fields = msgspec.json.Decoder(dict[_Key, msgspec.Raw], dec_hook=_Key).decode
 _LEADING_METADATA = re.compile(
     rb'\{"__metadata__":(null|\{(?:[^"{}]++|"(?:[^"\\]++|\\.)*+")*+\}),(?=")'
 )
 _NEGATIVE_ZERO = re.compile(rb"-0\s*[,\]]")
-_LONG_LIST = re.compile(rb"\[(?:[^\[\],]*+,){%d}" % MAX_RANK)
 
 
 def parse(reader: Reader, context: Context) -> Table:
@@ -94,7 +96,7 @@ _Decoded = tuple[dict[str, _Entry], dict[str, str] | None]
 def _decode_usual(header: bytes) -> _Decoded | None:
     """Decode, in one call, what most writers write; None for anything else."""
     # The decoder builds a whole list before it checks its length.
-    if len(header) > _LARGE and _LONG_LIST.search(header):
+    if json_outline.has_long_list(header):
         return None
     if b"-" in header and _NEGATIVE_ZERO.search(header):  # which the decoder takes for 0
         return None
@@ -138,6 +140,19 @@ def _decode_any(header: bytes, file: str, start: bytes) -> _Decoded:
         cause = f"{what} is not valid: {printable(str(error)[:300])}. {_DAMAGED}"
         raise bad_file(file, diagnose(start) or cause, "json") from None
     return entries, metadata
+
+
+def _decode_fields(text: bytes) -> dict[_Key, msgspec.Raw]:
+    if len(text) <= json_outline.LARGE:
+        return _decode_few_fields(text)
+    counter = itertools.count()
+
+    def key(kind: type, name: Any) -> _Key:
+        if next(counter) == MAX_KEYS:
+            raise ValueError(f"it is over the limit of {MAX_KEYS} keys")
+        return _Key(kind, name)
+
+    return msgspec.json.decode(text, type=dict[_Key, msgspec.Raw], dec_hook=key)
 
 
 def _decode_odd_entry(text: bytes) -> _Entry:

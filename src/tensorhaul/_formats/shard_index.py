@@ -8,13 +8,14 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._formats import annotations
+from tensorhaul._formats import annotations, json_outline
 from tensorhaul._formats.base import Reader, bad_file
 from tensorhaul._formats.diagnosis import diagnose
 from tensorhaul._text import quote
 from tensorhaul.errors import FormatError
 
 MAX_INDEX = 100_000_000
+MAX_VALUES = 5_000_000  # a name and its shard are two
 SUFFIX = ".index.json"
 _INDEX = re.compile(r"(?i)(.*)\.index(\.[\w-]+)?\.json")
 _SHARD = re.compile(r"(.*)-(\d{5,6})-of-(\d{5,6})(\.\w+)")
@@ -64,6 +65,11 @@ def parse(reader: Reader) -> Index:
 
     try:
         # The standard decoder, since it takes the byte order marks and UTF-16 of Windows.
+        if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
+            data = data.decode(encoding).encode()
+        if len(data) > MAX_VALUES and len(json_outline.outline(data)) > MAX_VALUES:
+            cure = "If it is a shard index, pass a list of its shards."
+            raise bad_file(file, f"it is over the limit of {MAX_VALUES} JSON values. {cure}")
         index = json.loads(data, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         cause = None if error.doc.lstrip().startswith("{") else diagnose(data)

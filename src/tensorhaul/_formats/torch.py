@@ -22,19 +22,21 @@ from tensorhaul.errors import Error, UnsupportedError
 _MAGIC = 0x1950A86A20F9469CFC6C
 _WRAPPERS = ("state_dict", "model")
 _MAX_PICKLE = 200_000_000  # when it has to be inflated
-_STORAGES: dict[str, tuple[DType | str, int]] = {
-    "Double": (DType.F64, 8),
-    "Float": (DType.F32, 4),
-    "Half": (DType.F16, 2),
-    "BFloat16": (DType.BF16, 2),
-    "Long": (DType.I64, 8),
-    "Int": (DType.I32, 4),
-    "Short": (DType.I16, 2),
-    "Char": (DType.I8, 1),
-    "Byte": (DType.U8, 1),
-    "Bool": (DType.BOOL, 1),
-    "ComplexFloat": (DType.C64, 8),
-    "ComplexDouble": ("complex128", 16),
+_MAX_DIRECTORY = 50_000_000  # lists more storages than the longest pickle can use
+_COMPLEX128 = "complex128"  # which safetensors lacks
+_STORAGES: dict[str, DType | str] = {
+    "Double": DType.F64,
+    "Float": DType.F32,
+    "Half": DType.F16,
+    "BFloat16": DType.BF16,
+    "Long": DType.I64,
+    "Int": DType.I32,
+    "Short": DType.I16,
+    "Char": DType.I8,
+    "Byte": DType.U8,
+    "Bool": DType.BOOL,
+    "ComplexFloat": DType.C64,
+    "ComplexDouble": _COMPLEX128,
 }
 
 
@@ -93,10 +95,10 @@ _ALLOWED = (
             "torch.device": lambda *parts: parts,
         }
     )
-    | _named({f"torch.{name}Storage": kind for name, kind in _STORAGES.items()})
+    | _named({f"torch.{name}Storage": (kind,) for name, kind in _STORAGES.items()})
     | _named({f"torch.{label}": dtype for dtype, label in LABELS.items() if dtype.bits >= 8})
-    | _named({"torch.float4_e2m1fn_x2": DType.F4, "torch.complex128": "complex128"})
-    | _named({"torch.storage.UntypedStorage": (DType.U8, 1), "torch.Tensor": None})
+    | _named({"torch.float4_e2m1fn_x2": DType.F4, "torch.complex128": _COMPLEX128})
+    | _named({"torch.storage.UntypedStorage": (DType.U8,), "torch.Tensor": None})
 )
 
 
@@ -109,7 +111,8 @@ class _Storages(dict[str, tuple[Data, int]]):
             raise ValueError("it refers to something that is not a plain storage")
         if type(storage_type.value) is not tuple:
             raise ValueError("a storage's type is not one")
-        dtype, width = storage_type.value
+        (dtype,) = storage_type.value
+        width = 16 if dtype is _COMPLEX128 else dtype.bits // 8
         data, _ = self.setdefault(key, (Data(sizes([count])[0] * width), width))
         return _Storage(dtype, data)
 
@@ -178,11 +181,10 @@ class _Window(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         left = max(0, (self._reader.size or 0) - self._position)
-        data = (
-            self._reader.read(self._position, left if size < 0 else min(size, left))
-            if left
-            else b""
-        )
+        size = left if size < 0 else min(size, left)
+        if size > _MAX_DIRECTORY:  # which is all that is read through here
+            raise ValueError(f"its directory is over the limit of {_MAX_DIRECTORY} bytes")
+        data = self._reader.read(self._position, size) if size else b""
         self._position += len(data)
         return data
 

@@ -12,6 +12,7 @@ import msgspec
 
 from tensorhaul._formats.base import Reader, bad_file
 from tensorhaul._formats.diagnosis import diagnose
+from tensorhaul._memory import paused_collector
 from tensorhaul._text import quote
 from tensorhaul.errors import Error, FormatError
 
@@ -65,7 +66,8 @@ class Unpickler:
         """The next pickle's object."""
         start = self.position
         try:
-            return self._run()
+            with paused_collector(self._end - start > 1 << 20):
+                return self._run()
         except Error:
             raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -85,15 +87,17 @@ class Unpickler:
         return start
 
     def _take(self, length: int) -> bytes:
-        at = self._skip(length) - self._window_start
-        if at < 0 or at + length > len(self._window):
-            # The window grows while the pickle is dense, and starts small after a payload.
-            size = min(2 * len(self._window), 1 << 20) if 0 <= at <= len(self._window) else 0
-            self._window_start, at = self.position - length, 0
-            self._window = self._reader.read(self._window_start, max(length, size, _WINDOW))
-            if len(self._window) < length:
-                raise self._bad("the file was shortened while it was read. Load it again.")
-        return self._window[at : at + length]
+        at = self.position - self._window_start
+        if at + length <= len(self._window):
+            self.position += length
+            return self._window[at : at + length]
+        # The window grows while the pickle is dense, and starts small after a payload.
+        size = min(2 * len(self._window), 1 << 20) if at <= len(self._window) else 0
+        start = self._window_start = self._skip(length)
+        self._window = self._reader.read(start, min(max(length, size, _WINDOW), self._end - start))
+        if len(self._window) < length:
+            raise self._bad("the file was shortened while it was read. Load it again.")
+        return self._window[:length]
 
     def _number(self, width: int, signed: bool = False) -> int:
         return int.from_bytes(self._take(width), "little", signed=signed)
@@ -131,7 +135,11 @@ class Unpickler:
         memo: dict[int, Any] = {}
         while self.opcodes < MAX_OPCODES:
             self.opcodes += 1
-            code = self._take(1)
+            at = self.position - self._window_start
+            if code := self._window[at : at + 1]:  # as `_take` does, without the call
+                self.position += 1
+            else:
+                code = self._take(1)
             if code in _WIDTHS:
                 kind, width = _WIDTHS[code]
                 number = self._number(width, signed=code == b"J")
@@ -143,10 +151,12 @@ class Unpickler:
                     stack.append(self._sized(kind, number))
             elif code == b"\x94":
                 memo[len(memo)] = stack[-1]
+            elif code in _CONSTANTS:
+                stack.append(_CONSTANTS[code]())
             elif code == b"(":
                 marked.append(stack)
                 stack = []
-            elif code in b"teu\x90\x911":
+            elif code in {b"t", b"e", b"u", b"\x90", b"\x91", b"1"}:
                 items, stack = stack, marked.pop()
                 _collect(code, items, stack)
             elif code == b".":
@@ -167,11 +177,10 @@ class Unpickler:
         return self._text(number, kind)
 
     def _step(self, code: bytes, stack: list[Any]) -> None:
-        if code in _CONSTANTS:
-            stack.append(_CONSTANTS[code]())
-        elif code in b"\x85\x86\x87":
-            stack.append(tuple(reversed([stack.pop() for _ in range(code[0] - 0x84)])))
-        elif code in b"R\x81":
+        if code in {b"\x85", b"\x86", b"\x87"}:
+            start = 0x84 - code[0]
+            stack[start:] = [(stack[start], *stack[len(stack) + start + 1 :])]
+        elif code in {b"R", b"\x81"}:
             arguments, function = stack.pop(), stack.pop()
             if type(function) is not Global or not function.call or type(arguments) is not tuple:
                 raise TypeError("it calls something that cannot be called")
@@ -237,7 +246,7 @@ _CONSTANTS: dict[bytes, Callable[[], Any]] = {
 
 
 def _collect(code: bytes, items: list[Any], stack: list[Any]) -> None:
-    if code in b"t\x91":
+    if code in {b"t", b"\x91"}:
         stack.append(tuple(items))
     elif code == b"u":
         fill(stack[-1], zip(items[::2], items[1::2], strict=True))

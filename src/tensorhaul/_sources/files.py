@@ -45,8 +45,10 @@ def read_table(store: Store, hints: Hints, folder: Folder | None = None, name: s
                 pipe, store = store, store.spool()
                 pipe.close()
         table: Table = _formats.module(format).parse(store, context)
-    except BaseException:
+    except BaseException as error:
         store.close()
+        if isinstance(error, MemoryError):
+            error.add_note(f"{printable(store.name)}: listing it needs more memory than is allowed")
         raise
     store.size = table.size
     return store, table
