@@ -36,14 +36,15 @@ fuzz: $(addprefix fuzz-,header index stream program pdparams torch kernels)
 fuzz-%: .venv-fuzz/ready
 	$(FUZZ)
 
-# On a copy of the package, whose kernels are built with the sanitizers.
+# On a copy of the package, whose kernels are built with the sanitizers. It needs clang.
 fuzz-kernels: .venv-fuzz/ready
 	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r src/tensorhaul build/sanitized
-	gcc -O3 -g -shared -fPIC -fsanitize=address,undefined -fno-sanitize-recover=all \
-		-I"$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+	clang -O3 -g -shared -fPIC -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all \
+		-fno-sanitize-link-runtime -I"$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 		src/tensorhaul/_engine/_kernels.c -o build/sanitized/tensorhaul/_engine/_kernels.abi3.so
-	PYTHONPATH=build/sanitized LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(FUZZ) -detect_leaks=0
+	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(.venv-fuzz/bin/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so" \
+		$(FUZZ) -detect_leaks=0
 
 bench: .venv-test/ready
 	$(BIN)/python benchmarks/run.py $(ARGS)

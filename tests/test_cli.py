@@ -240,3 +240,16 @@ def test_diff_is_exact_for_booleans_and_large_integers():
         assert not tensorhaul.diff(
             tensorhaul.dumps({"x": a}), tensorhaul.dumps({"x": b}), ignore_dtype=True
         )
+
+
+def test_a_named_format_reaches_an_edit(saved):
+    renamed = saved.rename(saved.with_suffix(".bin"))
+    assert run("meta", renamed, "--format", "safetensors", "--set", "k=w", "--json") == {"k": "w"}
+
+
+def test_a_path_may_hold_the_mark_of_decoded_parts(tmp_path):
+    (folder := tmp_path / "run#1").mkdir()
+    torch.save({"a": torch.ones(2), "b": floats(2)}, source := folder / "m.pt")
+    assert run("inspect", source, "--json")["files"] == [str(source)]
+    run("convert", source, folder / "m.safetensors")
+    assert run("meta", folder / "m.safetensors", "--json") == {"format": "pt"}

@@ -176,3 +176,20 @@ def test_scalars_are_refused_and_empty_parts_stay_tied():
         tensorhaul.load_into({"s": np.float32(0)}, tensorhaul.dumps({"s": floats()}))
     target, data = dict.fromkeys("ab", floats(0, 4)), tensorhaul.dumps({"a": floats(3, 4)})
     assert not tensorhaul.load_into(target, data, split=0, group=tensorhaul.Rank(3, 4)).missing
+
+
+def test_a_tie_compares_values_and_not_bits():
+    target = dict.fromkeys("ab", np.zeros(2, "f4"))
+    ones = np.ones(2, "f2")
+    tensorhaul.load_into(target, tensorhaul.dumps({"a": ones, "b": ones.astype("f4")}))
+    assert target["b"].tolist() == [1, 1]
+    with pytest.raises(ValueError, match="differ, but are tied"):
+        tensorhaul.load_into(target, tensorhaul.dumps({"a": ones, "b": ones.view("bfloat16")}))
+
+
+def test_one_warning_names_every_overflow():
+    target = {"a": np.zeros((2, 2), "f2"), "b": np.zeros((2, 2), "f2").T}
+    target["c"] = torch.zeros(2, 2, dtype=torch.float16)
+    with pytest.warns(tensorhaul.CastOverflowWarning, match="'a', 'b', 'c'") as caught:
+        tensorhaul.load_into(target, tensorhaul.dumps(dict.fromkeys("abc", np.full((2, 2), 1e9))))
+    assert len(caught) == 1

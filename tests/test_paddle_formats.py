@@ -1,6 +1,7 @@
 """Paddle's own files, made by the real Paddle (3.3 and 3.0) and read back by it."""
 
 import io
+import itertools
 import os
 import pickle
 import shutil
@@ -218,3 +219,35 @@ def test_paddle_loads_ours(tmp_path):
             tensorhaul.save({"a": sample(code, (1,))}, path)
     with pytest.warns(RuntimeWarning, match="'step' is left out"):
         tensorhaul.save(arrays, path, metadata={"step": "1", "format": "pd"})
+
+
+@pytest.mark.parametrize("step", range(3))
+@pytest.mark.parametrize("fault", [OSError, KeyboardInterrupt])
+def test_a_failed_rename_of_a_variable_is_undone(tmp_path, monkeypatch, step, fault):
+    tensorhaul.save(old := {"a": floats(1), "c": floats(2)}, tmp_path, format="pdiparams")
+    real, steps = os.replace, itertools.count()
+
+    def replace(source, target):
+        if os.path.dirname(target) == str(tmp_path) and next(steps) == step:
+            raise fault
+        real(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(fault):
+        tensorhaul.save(dict.fromkeys("abc", floats(3)), tmp_path, format="pdiparams")
+    assert sorted(os.listdir(tmp_path)) == ["a", "c"]
+    assert_same(tensorhaul.load(tmp_path, format="pdiparams"), old)
+
+
+def test_a_killed_save_of_variables_is_cleaned_up_and_modes_are_kept(tmp_path):
+    tensorhaul.save(old := {"a": floats(1)}, tmp_path, format="pdiparams")
+    (tmp_path / "a").chmod(0o640)
+    code = """
+        with tensorhaul.Writer(sys.argv[1], format="pdiparams") as writer:
+            writer.add("a", np.ones(5))
+            os._exit(9)
+    """
+    run_python(code, tmp_path, returncode=9)
+    assert_same(tensorhaul.load(tmp_path, format="pdiparams"), old)
+    tensorhaul.save(old, tmp_path, format="pdiparams")
+    assert os.listdir(tmp_path) == ["a"] and (tmp_path / "a").stat().st_mode & 0o777 == 0o640

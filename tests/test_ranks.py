@@ -232,3 +232,12 @@ def test_examples(example, size, folder):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert f"{size} " in done.stdout and "equal to the checkpoint: True" in done.stdout
+
+
+def test_the_fastsafetensors_drop_in_splits_for_a_rank(path):
+    from tensorhaul.fastsafetensors import SafeTensorsFileLoader
+
+    tensorhaul.save({"w": np.arange(4.0)}, path)
+    loader = SafeTensorsFileLoader(tensorhaul.Rank(1, 2))
+    loader.add_filenames({0: [path]})
+    assert loader.copy_files_to_device().get_sharded("w", 0).tolist() == [2, 3]

@@ -204,3 +204,38 @@ def test_without_threads(path, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", refuse)
     tensorhaul.save(NEW, path, dtype="f64")
     assert_same(dict(tensorhaul.stream(path, dtype="f32")), NEW)
+
+
+@pytest.mark.parametrize("lazily", [False, True])
+def test_a_file_object_may_overwrite_what_is_being_saved(path, framework, lazily):
+    tensorhaul.save(NEW, path)
+    checkpoint = tensorhaul.open(path, framework)
+    loaded = dict(checkpoint)
+    with open(path, "r+b") as file:
+        tensorhaul.save(checkpoint if lazily else loaded, file, metadata={"k": "moves data" * 50})
+    assert_same(loaded, NEW)
+    assert_same(tensorhaul.load(path), NEW)
+
+
+def test_tensors_that_opening_the_target_destroyed_are_refused(path):
+    tensorhaul.save(NEW, path)
+    mapped = tensorhaul.load(path)
+    with open(path, "wb") as file:
+        with pytest.raises(ValueError, match="'b' was mapped from this file"):
+            tensorhaul.save(mapped, file)
+        tensorhaul.save(OLD, file)
+    assert_same(tensorhaul.load(path), OLD)
+
+
+def test_big_endian_bytes_are_not_taken_for_little_endian_ones():
+    array = np.array([1, 2], ">f4")
+    for dtype, data in ((array.dtype, array.tobytes()), ("F32", array)):
+        with pytest.raises(ValueError, match="big-endian"):
+            tensorhaul.RawTensor(dtype, [2], data)
+
+
+def test_a_save_that_a_load_would_pass_over_says_so(tmp_path):
+    tensorhaul.save(OLD, tmp_path)
+    with pytest.warns(RuntimeWarning, match="takes 'model.safetensors', unless format='pdparams'"):
+        tensorhaul.save(NEW, tmp_path, format="pdparams")
+    assert_same(tensorhaul.load(tmp_path, format="pdparams"), NEW)

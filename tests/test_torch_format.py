@@ -227,3 +227,16 @@ def test_verify_uses_the_archives_checksums(tmp_path):
 def test_many_views_share_one_limit(saved):
     with pytest.raises(FormatError, match="expands"):
         tensorhaul.open(saved({str(i): torch.ones(1).expand(32 << 20) for i in range(9)}))
+
+
+def test_verify_decodes_what_is_compressed(tmp_path):
+    torch.save({"a": torch.arange(1000.0), "b": torch.ones(3)}, plain := io.BytesIO())
+    path = tmp_path / "m.pt"
+    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as out:
+        for name in source.namelist():
+            out.writestr(name, source.read(name))
+    assert tensorhaul.verify(path)
+    data = bytearray(path.read_bytes())
+    data[data.index(b"data/0") + 500] ^= 1
+    path.write_bytes(data)
+    assert tensorhaul.verify(path).damaged == ["a"]

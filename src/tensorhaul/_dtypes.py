@@ -32,6 +32,7 @@ class DType(enum.StrEnum):
         member._label = label
         return member
 
+    # The safetensors drop-in lays its files out in this order.
     U64 = "U64", 64, "uint64"
     I64 = "I64", 64, "int64"
     F64 = "F64", 64, "float64"

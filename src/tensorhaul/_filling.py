@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from tensorhaul import _frameworks
-from tensorhaul._dtypes import CASTABLE
+from tensorhaul._dtypes import CASTABLE, DType
 from tensorhaul._engine import outgoing, staging
+from tensorhaul._engine.cast import cast_result, warn_overflow
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.progress import Meter, ProgressOption, check_progress, metering
 from tensorhaul._engine.ranks import Membership
@@ -75,9 +76,11 @@ def load_into(
         for fill in fills:
             fill.agree(members)
         total = sum(want.stored for fill in fills for want, _ in fill.wants)
+        overflowed: set[str] = set()
         with metering(progress, total, "Loading") as meter:
             for fill in fills:
-                fill.run(meter, members)
+                fill.run(meter, members, overflowed)
+    warn_overflow(overflowed, catalog.name)
     return report
 
 
@@ -136,7 +139,7 @@ class _Fill:
             if stored:
                 first, *_ = map(self._want, stored)
                 self.wants.append((first, names))
-                self._check_tie(stored)
+                self._check_tie(stored, first.dtype)
             else:
                 self.missing += names
 
@@ -179,11 +182,14 @@ class _Fill:
         straight = view.flags.c_contiguous and view.dtype.isnative and not unpacked
         return flat_bytes(view) if straight else None
 
-    def _check_tie(self, names: list[str]) -> None:
+    def _check_tie(self, names: list[str], dtype: DType) -> None:
         catalog = self._catalog
         infos = [catalog.info[name] for name in {catalog.ties.get(name, name) for name in names}]
         if len(infos) > 1:
-            sums = {outgoing.checksum(outgoing.from_catalog("", catalog, info)) for info in infos}
+            wanted = dtype if dtype in CASTABLE else None
+            items = [outgoing.from_catalog("", catalog, info) for info in infos]
+            held = (outgoing.converted(i, cast_result(i.dtype, wanted), set()) for i in items)
+            sums = set(map(outgoing.checksum, held))
             if len(sums) > 1:
                 raise ValueError(
                     f"{printable(catalog.name)}: {listing(names)} differ, but are tied in the "
@@ -198,8 +204,9 @@ class _Fill:
         everyone = [mine] if members.team is None else members.team.share(mine)
         self._direct = [all(votes) for votes in zip(*everyone, strict=True)]
 
-    def run(self, meter: Meter, members: Membership) -> None:
+    def run(self, meter: Meter, members: Membership, overflowed: set[str]) -> None:
         holder, reader, framework = self._holder, self._reader, self._holder.framework
+        reader.overflowed = overflowed
         with members.together():
             holder.begin(reader.device.default)
             for gpu in {w.into.index for w, _ in self.wants if isinstance(w.into, GpuMemory)}:

@@ -8,6 +8,7 @@ import gc
 import mmap
 import os
 import sys
+import weakref
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from tensorhaul._tensors import Bytes, Shape
 
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 << 20
+BLOCK = 4096  # direct reads need offset, length and address to be multiples of this
 LINUX = sys.platform == "linux"
 
 # A process may hold about 65,000 mappings, and malloc needs its share.
@@ -44,7 +46,7 @@ def _load_libc() -> ctypes.CDLL | None:
 
 
 libc: Any = _load_libc()
-_mappings: set[int] = set()
+_mappings: dict[int, "weakref.ref[_Mapping]"] = {}
 
 
 class _Foreign:
@@ -63,15 +65,16 @@ class _Foreign:
 
 
 class _Mapping(_Foreign):
-    __slots__ = ("address", "nbytes", "unmap")
+    __slots__ = ("__weakref__", "address", "nbytes", "origin", "unmap")
 
     def __init__(self, address: int, nbytes: int) -> None:
         self.address, self.nbytes, self.unmap = address, nbytes, libc.munmap
-        _mappings.add(address)
+        self.origin: tuple[os.stat_result, int] | None = None  # the file, and the offset in it
         super().__init__(address, nbytes, _mappings)
+        _mappings[address] = weakref.ref(self)
 
     def __del__(self) -> None:
-        self.owner.discard(self.address)  # type: ignore[attr-defined]
+        self.owner.pop(self.address, None)  # type: ignore[attr-defined]
         self.unmap(self.address, self.nbytes)
 
 
@@ -116,11 +119,25 @@ def extent(shape: Shape, strides: Shape) -> int:
     return 1 + sum((n - 1) * abs(stride) for n, stride in zip(shape, strides, strict=True))
 
 
-def map_file(descriptor: int, offset: int, nbytes: int) -> Bytes | None:
+def map_file(descriptor: int, status: os.stat_result, offset: int, nbytes: int) -> Bytes | None:
     """A private, writable mapping, or None where the system gives none."""
     if libc is None:
         return None
-    return _map(nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE, descriptor, offset, nbytes)
+    mapping = _map(nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE, descriptor, offset, nbytes)
+    if mapping is None:
+        return None
+    mapping.origin = status, offset
+    return np.asarray(mapping)
+
+
+def mappings_of(file: os.stat_result) -> list[tuple[int, Bytes]]:
+    """A file's live mappings, each with its offset."""
+    live = (reference() for reference in list(_mappings.values()))
+    return [
+        (mapping.origin[1], np.asarray(mapping))
+        for mapping in live
+        if mapping and mapping.origin and os.path.samestat(mapping.origin[0], file)
+    ]
 
 
 def allocate(nbytes: int, alignment: int = 64) -> Bytes:
@@ -131,7 +148,7 @@ def allocate(nbytes: int, alignment: int = 64) -> Bytes:
         huge = (nbytes + HUGE_PAGE // 16) // HUGE_PAGE * HUGE_PAGE
         pages = _map(size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0, huge)
         if pages is not None:
-            return pages[:nbytes]
+            return np.asarray(pages)[:nbytes]
     if alignment <= 8:
         return np.empty(nbytes, np.uint8)
     spare = np.empty(nbytes + alignment, np.uint8)
@@ -168,13 +185,13 @@ def _advise(memory: Bytes, advice: int) -> None:
         libc.madvise(address - address % PAGE, len(memory) + address % PAGE, advice)
 
 
-def _map(nbytes: int, flags: int, descriptor: int, offset: int, huge: int) -> Bytes | None:
+def _map(nbytes: int, flags: int, descriptor: int, offset: int, huge: int) -> _Mapping | None:
     if len(_mappings) >= _MAX_MAPPINGS:
         return None
     address = libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset)
     if address == -1:
         return None
-    pages = np.asarray(_Mapping(address, nbytes))
+    pages = _Mapping(address, nbytes)
     if LINUX and huge >= HUGE_PAGE:
         libc.madvise(address, huge, _MADV_HUGEPAGE)
     return pages

@@ -14,6 +14,7 @@ from tensorhaul._engine.progress import Meter, ProgressOption
 from tensorhaul._formats import annotations, safetensors
 from tensorhaul._output.intake import Tensors, checked_metadata, pairs_of
 from tensorhaul._output.job import SaveJob
+from tensorhaul._output.target import Target
 from tensorhaul._sources import open_catalog
 from tensorhaul._storage import opening
 from tensorhaul._storage.commit import Draft
@@ -44,18 +45,8 @@ def save(
     if metadata is None and isinstance(tensors, Checkpoint):
         metadata = tensors.metadata
     pairs = pairs_of(tensors)
-    job = SaveJob(
-        target,
-        metadata=metadata,
-        dtype=dtype,
-        max_shard_size=max_shard_size,
-        dedupe=dedupe,
-        checksums=checksums,
-        overwrite=overwrite,
-        durable=durable,
-        format=format,
-        progress=progress,
-    )
+    where = Target(target, format, max_shard_size, overwrite, durable)
+    job = SaveJob(where, metadata, dtype, dedupe, checksums, progress)
     with contextlib.closing(job):
         # Another kind of mapping may make its tensors on demand.
         if isinstance(tensors, dict | Checkpoint | list | tuple):
@@ -100,18 +91,8 @@ class Writer:
         format: str | None = None,
         progress: ProgressOption = False,
     ) -> None:
-        self._job = SaveJob(
-            target,
-            metadata=metadata,
-            dtype=dtype,
-            max_shard_size=max_shard_size,
-            dedupe=dedupe,
-            checksums=checksums,
-            overwrite=overwrite,
-            durable=durable,
-            format=format,
-            progress=progress,
-        )
+        where = Target(target, format, max_shard_size, overwrite, durable)
+        self._job = SaveJob(where, metadata, dtype, dedupe, checksums, progress)
         self._lock = threading.Lock()
         self._state = "new"
 
@@ -148,7 +129,9 @@ class Writer:
             raise ValueError("a Writer takes tensors only inside its `with` block")
 
 
-def update_metadata(path: str | os.PathLike[str], changes: Mapping[str, str | None]) -> None:
+def update_metadata(
+    path: str | os.PathLike[str], changes: Mapping[str, str | None], *, format: str | None = None
+) -> None:
     """Set metadata keys, or remove those whose value is None.
 
     The file is written anew and then renamed, so it is never at risk. Ties and checksums are
@@ -161,9 +144,9 @@ def update_metadata(path: str | os.PathLike[str], changes: Mapping[str, str | No
         if key.startswith(annotations.PREFIX):
             raise ValueError(f"{quote(key)} is tensorhaul's own key, and cannot be changed")
     updates = checked_metadata({key: value for key, value in changes.items() if value is not None})
-    with contextlib.closing(open_catalog(path, None, one_pass=True)) as catalog:
+    with contextlib.closing(open_catalog(path, format, one_pass=True)) as catalog:
         for file in catalog.stores:
-            if _formats.choose(file, None) != _formats.SAFETENSORS or not os.path.isfile(file):
+            if _formats.choose(file, format) != _formats.SAFETENSORS or not os.path.isfile(file):
                 raise UnsupportedError(
                     f"{printable(file)}: only local safetensors files have metadata to update"
                 )

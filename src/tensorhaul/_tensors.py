@@ -20,7 +20,11 @@ MAX_RANK = 64
 
 
 class TensorInfo(msgspec.Struct, frozen=True, gc=False):
-    """Where a tensor is stored. `offset` counts bytes from the start of `file`."""
+    """Where a tensor is stored. `offset` counts bytes from the start of `file`.
+
+    In a pickle, a strided view only begins there, and data that is compressed or encoded has a
+    `file` such as "model.pt#3", which stands for its decoded bytes.
+    """
 
     name: str
     dtype: DType
@@ -44,6 +48,9 @@ class RawTensor:
         self._shape = tuple(operator.index(size) for size in shape)
         if len(self._shape) > MAX_RANK or min(self._shape, default=0) < 0:
             raise ValueError(f"a shape is up to {MAX_RANK} sizes, none negative: {self._shape}")
+        for kind in (dtype, getattr(data, "dtype", None)):
+            if isinstance(kind, np.dtype) and not kind.isnative:
+                raise ValueError("the data is big-endian; save the array itself, or swap its bytes")
         self._data = byte_view(data)
         bits = math.prod(self._shape) * self._dtype.bits
         if bits != self._data.nbytes * 8:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tensorhaul._dtypes import MAY_BE_NAN, NUMPY, DType
+from tensorhaul._dtypes import MAY_BE_NAN, NUMPY
 from tensorhaul._engine import outgoing
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.progress import Meter, ProgressOption, metering
@@ -78,14 +78,17 @@ class _Verification:
         for file, tie in catalog.lost_ties:
             if len(catalog.tables) > 1 or not shard_index.shard_of(os.path.basename(file)):
                 self._blame(file, tie.alias, f"is tied to {quote(tie.target)}, which is not there")
+        # Compressed or encoded data shows its damage only when it is decoded.
+        decoded = {file for table in catalog.tables.values() for file in table.decoded}
         infos = [
             info
-            for info in catalog.info.values()
-            if info.name in self._sums or (self._scans(info) and info.name not in catalog.ties)
+            for name, info in catalog.info.items()
+            if name in self._sums
+            or ((self._scans(info) or info.file in decoded) and name not in catalog.ties)
         ]
         with metering(progress, sum(info.nbytes for info in infos), "Verifying") as meter:
             # What has to be decoded is kept one tensor at a time.
-            threads = 1 if any(t.decoded for t in catalog.tables.values()) else min(cores(), 4)
+            threads = 1 if decoded else min(cores(), 4)
             for file, table in catalog.tables.items():
                 for span, names in table.crcs.items():
                     self._check_crc(file, span, names)
@@ -138,10 +141,7 @@ class _Verification:
 
     def _check_crc(self, file: str, span: tuple[int, int, int], names: list[str]) -> None:
         (offset, nbytes, expected), crc = span, 0
-        member = TensorInfo("", DType.U8, (nbytes,), nbytes, file, offset)
-        for piece in outgoing.from_catalog(
-            "", Catalog(file, {}, self._catalog.stores), member
-        ).pieces():
+        for piece in outgoing.stored_pieces(self._catalog.stores[file], offset, nbytes):
             crc = zlib.crc32(piece.data, crc)
         self._crcs += len(names)
         for name in names if crc != expected else ():

@@ -14,7 +14,7 @@ import typer
 
 import tensorhaul
 from tensorhaul._cli import output
-from tensorhaul._cli.options import Format, Json, Source
+from tensorhaul._cli.options import Format, Json, Source, files_of
 from tensorhaul._cli.output import Cell, amount
 
 
@@ -59,7 +59,7 @@ def bench(
                 size += info.nbytes
     if not size:
         raise ValueError(f"no tensor's data fits in --max-size {max_size}; raise that")
-    files = {info.file for info in infos}
+    files = set(files_of(infos))
     local = all(map(os.path.isfile, files))
     states = ["warm", "cold"] if local and hasattr(os, "posix_fadvise") else ["warm"]
     modes = ["auto", "map", "read", "direct"] if local else ["auto"]

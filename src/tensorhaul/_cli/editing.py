@@ -8,7 +8,7 @@ import typer
 
 import tensorhaul
 from tensorhaul._cli import output
-from tensorhaul._cli.options import Format, Json, Select, Source, chosen, source_of
+from tensorhaul._cli.options import Format, Json, Select, Source, chosen, files_of, source_of
 from tensorhaul._cli.output import plural, safe
 
 
@@ -62,7 +62,7 @@ def convert(
         )
     with tensorhaul.open(source_of(source), "raw", format=format) as checkpoint:
         names, metadata = chosen(checkpoint, select), checkpoint.metadata
-        files = {checkpoint.info[name].file.partition("#")[0] for name in names}
+        files = files_of(checkpoint.info[name] for name in names)
         if format == "torch" or any(f.endswith((".bin", ".pt", ".pth", ".ckpt")) for f in files):
             metadata.setdefault("format", "pt")  # transformers asks for it
         tensorhaul.save(
@@ -97,7 +97,7 @@ def meta(
     changes: dict[str, str | None] = dict.fromkeys(delete or ())
     changes.update(_pairs("--set", "KEY=VALUE", set_))
     if changes:
-        tensorhaul.update_metadata(source, changes)
+        tensorhaul.update_metadata(source, changes, format=format)
     with tensorhaul.open(source_of(source), format=format) as checkpoint:
         metadata = checkpoint.metadata
     if key is not None and key not in metadata:

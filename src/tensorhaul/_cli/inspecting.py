@@ -11,7 +11,7 @@ from rich.text import Text
 import tensorhaul
 from tensorhaul import Checkpoint, TensorInfo
 from tensorhaul._cli import output, tree
-from tensorhaul._cli.options import Format, Json, Select, Source, chosen, source_of
+from tensorhaul._cli.options import Format, Json, Select, Source, chosen, files_of, source_of
 from tensorhaul._cli.output import Cell, amount, count, plural, safe
 
 
@@ -32,7 +32,7 @@ def inspect(
     for info in infos:
         dtypes.setdefault(info.dtype.value, []).append(info)
     report = {
-        "files": list(dict.fromkeys(info.file for info in infos)),
+        "files": files_of(infos),
         "metadata": checkpoint.metadata,
         "total": _sum(infos),
         "dtypes": {dtype: _sum(group) for dtype, group in dtypes.items()},
@@ -73,7 +73,7 @@ def _measure(checkpoint: Checkpoint, infos: list[TensorInfo]) -> dict[str, dict[
 
 def _summary(report: dict[str, Any]) -> Iterator[Cell]:
     total = report["total"]
-    files = len({file.partition("#")[0] for file in report["files"]})
+    files = len(report["files"])
     yield Text(
         f"{plural(total['tensors'], 'tensor')}, {count(total['parameters'])} parameters, "
         f"{amount(total['bytes'])} in {plural(files, 'file')}",

@@ -1,11 +1,15 @@
 """Arguments that several commands take."""
 
 import fnmatch
+import os
+import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any
 
 import typer
+
+from tensorhaul import TensorInfo
 
 Source = Annotated[
     str, typer.Argument(help="A file, folder, shard index or URL; - is standard input.")
@@ -34,3 +38,9 @@ def chosen(names: Collection[str], patterns: list[str] | None) -> list[str]:
             raise ValueError(f"--select {pattern!r} matches no tensor; `inspect` lists the names")
         found.update(matches)
     return [name for name in names if not patterns or name in found]
+
+
+def files_of(infos: Iterable[TensorInfo]) -> list[str]:
+    """Without the numbers that stand for a file's decoded parts."""
+    found = dict.fromkeys(info.file for info in infos)
+    return list(dict.fromkeys(f if os.path.exists(f) else re.sub(r"#\d+$", "", f) for f in found))

@@ -46,7 +46,7 @@ class Exchange:
     ) -> None:
         self.overflowed: set[str] = set()
         self._team, self._group, self._catalog, self._wants = team, team.group, catalog, wants
-        self._io = "direct" if io == "gds" else io
+        self._io = io
         self._rounds = plan_rounds(shared, self._group.size)
         self._rooms: dict[int, Bytes] = {}
 

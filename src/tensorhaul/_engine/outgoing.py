@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 
 import msgspec
 import numpy as np
@@ -14,10 +14,11 @@ from tensorhaul._dtypes import DType, byte_size
 from tensorhaul._engine import indexing, staging
 from tensorhaul._engine.cast import cast
 from tensorhaul._engine.catalog import Catalog
-from tensorhaul._engine.indexing import Selection
 from tensorhaul._engine.progress import Meter
 from tensorhaul._engine.read import Reading, Want
+from tensorhaul._engine.transfer import read_range
 from tensorhaul._frameworks.base import Framework
+from tensorhaul._storage.base import Store
 from tensorhaul._tensors import Bytes, Shape, Tensor, TensorInfo, blocks, flat_bytes
 from tensorhaul.errors import UnsupportedError
 
@@ -44,31 +45,31 @@ def from_tensor(name: str, tensor: Tensor, framework: Framework) -> Outgoing:
     return Outgoing(name, dtype, shape, nbytes, pieces)
 
 
-def from_catalog(name: str, catalog: Catalog, info: TensorInfo, io: str = "read") -> Outgoing:
+def from_catalog(name: str, catalog: Catalog, info: TensorInfo, direct: bool = False) -> Outgoing:
     """A stored tensor, read a piece at a time."""
     strides = catalog.strides.get(info.name)
 
-    def selections() -> Iterator[Selection]:
-        if strides is not None:
-            # Larger, since each block of a transposed tensor is a pass over all of its data.
-            for index in blocks(info.shape, 4 * _STORED_PIECE * 8 // info.dtype.bits):
-                yield indexing.select(info, strides, index)
-            return
-        for start in range(0, info.nbytes, _STORED_PIECE):
-            size = min(_STORED_PIECE, info.nbytes - start)
-            yield Selection((size * 8 // info.dtype.bits,), size, [info.offset + start], size)
-
     def pieces() -> Generator[Bytes, None, None]:
-        for selection in selections():
-            want = Want(info, info.dtype, None, selection)
-            if selection.finish is None:
-                want.into = np.empty(selection.nbytes, np.uint8)
-            reading = Reading(catalog, [want], _frameworks.get("raw"), io)
+        if strides is None:
+            yield from stored_pieces(catalog.stores[info.file], info.offset, info.nbytes, direct)
+            return
+        # Larger, since each block of a transposed tensor is a pass over all of its data.
+        for index in blocks(info.shape, 4 * _STORED_PIECE * 8 // info.dtype.bits):
+            want = Want(info, info.dtype, None, indexing.select(info, strides, index))
+            reading = Reading(
+                catalog, [want], _frameworks.get("raw"), "direct" if direct else "read"
+            )
             reading.run(Meter(0))
-            (raw,) = reading.tensors()
-            yield np.frombuffer(want.into if raw is None else raw.data, np.uint8)  # type: ignore[arg-type]
+            yield np.frombuffer(reading.tensors()[0].data, np.uint8)
 
     return Outgoing(name, info.dtype, info.shape, info.nbytes, pieces, computed=True)
+
+
+def stored_pieces(
+    store: Store, offset: int, nbytes: int, direct: bool = False
+) -> Generator[Bytes, None, None]:
+    for start in range(0, nbytes, _STORED_PIECE):
+        yield read_range(store, offset + start, min(_STORED_PIECE, nbytes - start), direct)
 
 
 def _pieces(

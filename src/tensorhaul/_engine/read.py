@@ -17,6 +17,7 @@ from tensorhaul._engine.progress import Meter
 from tensorhaul._engine.transfer import Transfer
 from tensorhaul._engine.upload import Upload
 from tensorhaul._frameworks.base import Device, Framework, GpuMemory
+from tensorhaul._memory import BLOCK
 from tensorhaul._tensors import Bytes, Shape, Tensor, TensorInfo
 from tensorhaul._text import printable, quote
 from tensorhaul.errors import UnsupportedError
@@ -88,7 +89,7 @@ class Reading:
         session: gds.Session | None = None,
     ) -> None:
         self._catalog, self._wants, self._framework = catalog, wants, framework
-        self._io = "direct" if io == "gds" else io
+        self._io = io
         # By GPU, or None for the host, and then by file.
         self._requests: dict[int | None, dict[str, list[Request]]] = {}
         self._targets: list[Any] = []
@@ -248,11 +249,11 @@ class Reading:
             if not (mirrors and info.offset == follows and cursor % needed == 0):
                 cursor += -cursor % 64
                 if mirrors and self._io == "direct" and size >= _LARGE and not info.offset % needed:
-                    cursor += (info.offset - cursor) % 4096  # lets the disk write in place
+                    cursor += (info.offset - cursor) % BLOCK  # lets the disk write in place
             want.position = cursor
             cursor += size
             follows = info.offset + size if mirrors else -1
-        block = _memory.allocate(cursor, 4096 if self._io == "direct" else 64)
+        block = _memory.allocate(cursor, BLOCK if self._io == "direct" else 64)
         leases = len(wants) > 1 and cursor >= _memory.HUGE_PAGE
         self._targets.append(block)
         for want in wants:

@@ -24,6 +24,7 @@ class Reader:
     """The options are checked on creation, before there is a `catalog` to read."""
 
     catalog: Catalog
+    overflowed: set[str] | None = None  # collects, for a caller that reads often and warns once
 
     def __init__(
         self, framework: object, device: object, dtype: object, io: str, misaligned: bool = False
@@ -31,7 +32,7 @@ class Reader:
         if io not in IO_MODES:
             raise ValueError(f"unknown io {quote(io)}; use one of {', '.join(IO_MODES)}")
         self.framework = _frameworks.get(framework)
-        self.io, self.misaligned = io, misaligned
+        self.io, self.misaligned = "direct" if io == "gds" else io, misaligned
         self._session = gds.Session() if io == "gds" else None
         self.dtype = Rule("dtype", dtype, cast_target)
         self.device = Rule("device", device, self.framework.device)
@@ -89,7 +90,10 @@ class Reader:
         return self.device.default is not None or any(self.device.exact.values())
 
     def report(self, overflowed: set[str]) -> None:
-        warn_overflow(overflowed, self.catalog.name)
+        if self.overflowed is None:
+            warn_overflow(overflowed, self.catalog.name)
+        else:
+            self.overflowed |= overflowed
         if self._session is not None:
             self._session.report(self.catalog.name)
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from tensorhaul import _memory
 from tensorhaul._engine import cuda
 from tensorhaul._frameworks.base import GpuMemory
+from tensorhaul._memory import BLOCK
 from tensorhaul._tensors import Bytes
 
 SLOT = 8 << 20
 SLOTS = 32
-_SLACK = 4096  # lets a slot's bytes line up with the file's, for direct reads
 
 
 class Slot:
@@ -75,7 +75,8 @@ class Ring:
             self._count += grow
         try:
             if slot is None:
-                return Slot(self.driver, _memory.allocate(SLOT + _SLACK, 4096))
+                # One block more lets its bytes line up with the file's, for direct reads.
+                return Slot(self.driver, _memory.allocate(SLOT + BLOCK, BLOCK))
             slot.wait()
         except BaseException:
             self.give(slot)

@@ -9,11 +9,10 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tensorhaul import _frameworks
-from tensorhaul._dtypes import DType
 from tensorhaul._engine.catalog import Catalog
+from tensorhaul._engine.plan import Request
 from tensorhaul._engine.progress import Meter
-from tensorhaul._engine.read import Reading, Want
+from tensorhaul._engine.transfer import Transfer
 from tensorhaul._frameworks.groups import Group
 from tensorhaul._tensors import TensorInfo
 from tensorhaul._text import printable
@@ -104,18 +103,11 @@ def digest(value: object) -> str:
 def content_digest(catalog: Catalog, infos: Sequence[TensorInfo]) -> str:
     """Of the tensors' descriptions, and a sample of their bytes: two runs share one header."""
     sampled = [info for info in infos if info.nbytes and info.name not in catalog.strides]
-    wants = []
-    for info in sampled[:: len(sampled) // _SAMPLES + 1]:
+    requests: dict[str, list[Request]] = {}
+    samples = np.zeros(64 * _SAMPLES, np.uint8)
+    for number, info in enumerate(sampled[:: len(sampled) // _SAMPLES + 1]):
         size, offset = min(64, info.nbytes - info.nbytes // 2), info.offset + info.nbytes // 2
-        probe = TensorInfo(info.name, DType.U8, (size,), size, info.file, offset)
-        wants.append(Want(probe, DType.U8))
-    reading = Reading(catalog, wants, _frameworks.get("raw"), "read")
-    reading.run(Meter(0))
+        requests.setdefault(info.file, []).append(Request("", offset, size, 0, 64 * number))
+    Transfer(catalog.stores, requests, [samples], "read").run(Meter(0), None)
     described = [(info.name, info.dtype, info.shape) for info in infos]
-    return digest(
-        [
-            described,
-            catalog.metadata and sorted(catalog.metadata.items()),
-            [t.data for t in reading.tensors()],
-        ]
-    )
+    return digest([described, catalog.metadata and sorted(catalog.metadata.items()), samples.data])

@@ -11,6 +11,7 @@ from tensorhaul._engine.cast import cast
 from tensorhaul._engine.plan import Job, Request, plan
 from tensorhaul._engine.progress import Meter
 from tensorhaul._engine.threads import for_each
+from tensorhaul._memory import BLOCK
 from tensorhaul._storage.base import Pace, Store
 from tensorhaul._tensors import Bytes
 
@@ -57,7 +58,7 @@ class Transfer:
         piece = min(pace.piece, max(1, share // _WORTH_A_THREAD) * _WORTH_A_THREAD)
         return msgspec.structs.replace(pace, piece=piece, batch=min(pace.batch, piece))
 
-    def run(self, meter: Meter, between: Callable[[], None]) -> None:
+    def run(self, meter: Meter, between: Callable[[], None] | None) -> None:
         def worker() -> Callable[[Job], None]:
             scratch = Scratch()
 
@@ -112,6 +113,15 @@ class Transfer:
             self.overflowed.add(part.name)
 
 
+def read_range(store: Store, offset: int, nbytes: int, direct: bool = False) -> Bytes:
+    """Bytes that are no tensor, or only a piece of one."""
+    out, request = np.empty(nbytes, np.uint8), Request("", offset, nbytes, 0, 0)
+    Transfer({"": store}, {"": [request]}, [out], "direct" if direct else "read").run(
+        Meter(0), None
+    )
+    return out
+
+
 class Scratch:
     """One thread's buffer, reused from job to job."""
 
@@ -120,9 +130,9 @@ class Scratch:
 
     def take(self, offset: int, length: int) -> Bytes:
         """Room whose address lines up with `offset`, so that a direct read lands in place."""
-        lead = offset % 4096
+        lead = offset % BLOCK
         if self._room is None or len(self._room) < lead + length:
-            self._room = _memory.allocate(4096 + (1 << (length - 1).bit_length()), 4096)
+            self._room = _memory.allocate(BLOCK + (1 << (length - 1).bit_length()), BLOCK)
         return self._room[lead : lead + length]
 
 

@@ -10,6 +10,7 @@ from tensorhaul._engine import gds, staging
 from tensorhaul._engine.plan import Job, Request
 from tensorhaul._engine.progress import Meter
 from tensorhaul._engine.transfer import Scratch, Transfer
+from tensorhaul._memory import BLOCK
 from tensorhaul._storage.base import Pace, Store
 
 _WORTH_CUFILE = 256 << 10
@@ -37,7 +38,7 @@ class Upload(Transfer):
         batch = piece if all(request.is_plain for request in requests) else min(pace.batch, piece)
         return msgspec.structs.replace(pace, piece=piece, batch=batch)
 
-    def run(self, meter: Meter, between: Callable[[], None]) -> None:
+    def run(self, meter: Meter, between: Callable[[], None] | None) -> None:
         try:
             with self._session or contextlib.nullcontext():
                 super().run(meter, between)
@@ -64,7 +65,7 @@ class Upload(Transfer):
                 self._ring.give(slot)
 
     def _stage_plain(self, job: Job, slot: staging.Slot) -> None:
-        lead = job.start % 4096
+        lead = job.start % BLOCK
         self._stores[job.file].read_into(job.start, slot.memory[lead : lead + job.end - job.start])
         for part in job.parts:
             start = lead + part.offset - job.start

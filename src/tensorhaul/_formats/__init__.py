@@ -42,12 +42,12 @@ def module(format: str) -> ModuleType:
     return _modules[format]
 
 
-def for_reading(file: str, format: str | None) -> str:
+def for_file(file: str, format: str | None) -> str:
     """As `choose`, but what is named .safetensors is never unpickled."""
     chosen = choose(file, format)
     if format is not None and chosen != SAFETENSORS == by_suffix(file):
         raise FormatError(
             f"{printable(file)}: a file named .safetensors is never read as {chosen}; "
-            "if it is one, rename it"
+            "give it another name"
         )
     return chosen

@@ -204,7 +204,9 @@ def parse_device(spec: object) -> tuple[str, int | None]:
         spec = f"cuda:{spec}"
     elif spec is None or (type(spec).__module__ == "builtins" and not isinstance(spec, str)):
         raise TypeError(f"a device is a name, a number or a framework's device, not {quote(spec)}")
-    match = re.fullmatch(r"([a-z_]+)(?::(\d+))?", str(spec).lower())
+    # Paddle's devices print as "Place(gpu:1)".
+    text = re.sub(r"^place\((.*)\)$", r"\1", str(spec).lower())
+    match = re.fullmatch(r"([a-z_]+)(?::(\d+))?", text)
     if match is None:
         raise ValueError(f'unknown device {quote(spec)}; use "cpu", "cuda", "cuda:1" or the like')
     return "cuda" if match[1] == "gpu" else match[1], None if match[2] is None else int(match[2])

@@ -1,7 +1,6 @@
 """PaddlePaddle. Features are probed, since develop builds call themselves 0.0.0."""
 
 import functools
-import re
 import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -78,8 +77,7 @@ class Adapter(Framework):
     def device(self, spec: object) -> Device | None:
         if spec is None:
             return None
-        place = re.fullmatch(r"Place\((.*)\)", str(spec))
-        kind, index = parse_device(place[1] if place else spec)
+        kind, index = parse_device(spec)
         if kind == "cpu":
             return None
         if kind == "cuda":
@@ -91,7 +89,7 @@ class Adapter(Framework):
                 raise no_such_device(spec, f"Paddle sees {count} GPUs")
             kind = "hip" if paddle.is_compiled_with_rocm() else kind
             return Device(kind, index, paddle.CUDAPlace(index))
-        if place and not isinstance(spec, str):
+        if type(spec).__module__.startswith("paddle"):
             return Device(kind, index, spec)
         if kind == "xpu" and paddle.is_compiled_with_xpu():
             return Device(kind, index, paddle.XPUPlace(index or 0))

@@ -5,11 +5,10 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 import msgspec
-import numpy as np
 import xxhash
 
 from tensorhaul._engine import write
-from tensorhaul._engine.outgoing import PIECE, Outgoing
+from tensorhaul._engine.outgoing import Outgoing, stored_pieces
 from tensorhaul._engine.progress import Meter
 from tensorhaul._formats import annotations
 from tensorhaul._formats.safetensors import HEADER_BLOCK, alignment_kept
@@ -28,13 +27,7 @@ class _Spool:
         draft.seek(self.end)
 
     def reader(self, start: int, nbytes: int) -> Callable[[], Generator[Bytes, None, None]]:
-        def pieces() -> Generator[Bytes, None, None]:
-            store = self.draft.store()
-            for offset in range(start, start + nbytes, PIECE):
-                store.read_into(offset, out := np.empty(min(PIECE, start + nbytes - offset), "u1"))
-                yield out
-
-        return pieces
+        return lambda: stored_pieces(self.draft.store(), start, nbytes)
 
 
 class Assembly:

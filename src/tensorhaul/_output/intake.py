@@ -12,6 +12,7 @@ from tensorhaul._engine import outgoing
 from tensorhaul._engine.cast import cast_result, cast_target
 from tensorhaul._engine.outgoing import Outgoing
 from tensorhaul._formats import annotations
+from tensorhaul._memory import address_of
 from tensorhaul._rules import Rule
 from tensorhaul._text import check_text, printable, quote
 from tensorhaul.errors import UnsupportedError
@@ -62,8 +63,15 @@ def checked_metadata(metadata: object) -> dict[str, str]:
 
 class Intake:
     def __init__(
-        self, target: str, check: Callable[[Outgoing], None], dtype: object, dedupe: bool
+        self,
+        target: str,
+        check: Callable[[Outgoing], None],
+        dtype: object,
+        dedupe: bool,
+        lost: list[range],
     ) -> None:
+        """`lost` has the addresses that no longer hold values."""
+        self._lost = lost
         self.overflowed: set[str] = set()
         self._target, self._check, self._dedupe = target, check, dedupe
         self._dtype = Rule("dtype", dtype, cast_target)
@@ -104,20 +112,24 @@ class Intake:
         if isinstance(tensor, Slice):
             checkpoint, info = tensor._checkpoint, tensor._info
             reader = checkpoint._open_reader()
-            io = "direct" if reader.io in ("direct", "gds") else "read"
-            stored = outgoing.from_catalog(name, reader.catalog, info, io)
+            stored = outgoing.from_catalog(name, reader.catalog, info, reader.io == "direct")
             key = id(checkpoint), reader.catalog.ties.get(info.name, info.name)
-            return outgoing.converted(stored, tensor.dtype, self.overflowed), lambda: (
-                key,
-                checkpoint,
-            )
+            item = outgoing.converted(stored, tensor.dtype, self.overflowed)
+            return item, lambda: (key, checkpoint)
         framework = _frameworks.of(tensor)
         if framework is None:
             raise TypeError(
                 f"{printable(self._target)}: {quote(name)} is a {type(tensor).__name__}, not a "
                 "tensor; convert it, put it in metadata, or see `register_framework`"
             )
-        return outgoing.from_tensor(name, tensor, framework), lambda: framework.identity(tensor)
+        item = outgoing.from_tensor(name, tensor, framework)
+        view = framework.view(tensor) if self._lost else None
+        if view is not None and any(address_of(view) in span for span in self._lost):
+            raise ValueError(
+                f"{printable(self._target)}: {quote(name)} was mapped from this file, and opening "
+                'the file emptied it. Save to its path instead, or load with io="read".'
+            )
+        return item, lambda: framework.identity(tensor)
 
 
 def _reference(anchor: object, held: bool) -> Callable[[], object]:

@@ -8,12 +8,11 @@ import errno
 import os
 import secrets
 import shutil
-import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 from tensorhaul._formats import shard_index
-from tensorhaul._storage import commit, opening
+from tensorhaul._storage import commit, disk, opening
 from tensorhaul._storage.commit import Draft
 from tensorhaul._storage.local import O_BINARY, Descriptor, named
 from tensorhaul.errors import Error
@@ -30,12 +29,12 @@ class Staging:
         self._seals: list[bytes] = []
         self._placed: list[str] = []
         os.makedirs(self._folder, exist_ok=True)
-        with self._locked():
+        with disk.locked_folder(self._folder):
             old = self._old_files()
             self._durable = bool(old) if durable is None else durable
             self._sweep()
             os.mkdir(self._path(self._name), 0o700)
-            self._alive = self._hold(self._name)
+            self._alive = disk.hold_folder(self._path(self._name))
 
     def new_draft(self) -> Draft:
         """The next shard."""
@@ -53,7 +52,7 @@ class Staging:
                 for number in range(count):  # the long wait, while nothing staged would load
                     os.fsync((descriptor := self._open_staged(number)).number)
                     del descriptor
-            with self._locked():
+            with disk.locked_folder(self._folder):
                 old = self._old_files()
                 if count == 1:
                     self._switch_to_single(old)
@@ -65,7 +64,7 @@ class Staging:
             raise named(error, self._path(self._single)) from None
 
     def close(self) -> None:
-        with contextlib.suppress(OSError), self._locked():
+        with contextlib.suppress(OSError), disk.locked_folder(self._folder):
             live = self._indexed() or ()
             self._remove([name for name in self._placed if name not in live])
             self._alive = None
@@ -74,7 +73,7 @@ class Staging:
 
     def _switch_to_single(self, old: list[str]) -> None:
         self._seal(0, self._single, old)
-        target = commit.destination(self._path(self._single))
+        target = disk.destination(self._path(self._single))
         try:
             os.replace(self._staged(0), target)
         except OSError as error:
@@ -94,7 +93,7 @@ class Staging:
             suffix = os.path.splitext(self._single)[1]
             interim = [f"{self._name}-{number:06d}{suffix}" for number in range(len(finals))]
             for number, name in enumerate(interim):
-                _duplicate(self._staged(number), self._path(name), self._durable)
+                disk.duplicate(self._staged(number), self._path(name), self._durable)
             self._sync()
             self._write(self._index, [index(interim)])
         for number, final in enumerate(finals):
@@ -109,7 +108,7 @@ class Staging:
         os.write(descriptor.number, self._seals[number])
         for name in (final, *old):
             with contextlib.suppress(FileNotFoundError):
-                commit.copy_access(descriptor.number, os.stat(self._path(name)))
+                disk.copy_access(descriptor.number, os.stat(self._path(name)))
                 break
         if self._durable:
             os.fsync(descriptor.number)
@@ -133,7 +132,7 @@ class Staging:
             shards.update(n for n in self._indexed() or () if n in names and n.endswith(suffix))
         old += sorted(shards.difference(old))
         if old and not self._overwrite:
-            raise commit.exists_error(self._path(old[0]))
+            raise disk.exists_error(self._path(old[0]))
         return old
 
     def _indexed(self) -> set[str] | None:
@@ -157,38 +156,18 @@ class Staging:
             if not os.path.isdir(self._path(name)):
                 if live is not None and name not in live:
                     self._remove([name])
-            elif self._hold(name) is not None:
-                shutil.rmtree(self._path(name), ignore_errors=True)
+            else:
+                disk.remove_abandoned_folder(self._path(name))
 
     def _remove(self, names: list[str]) -> None:
         for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._path(name))
+            disk.remove(self._path(name))
             if name in (self._single, self._index):
                 self._sync()
 
-    def _hold(self, name: str, wait: bool = False) -> Descriptor | None:
-        """A lock on a folder, for as long as the result lives; None if it was not to be had."""
-        if sys.platform == "win32":
-            return None
-        with contextlib.suppress(OSError):
-            descriptor = Descriptor(os.open(self._path(name), os.O_RDONLY))
-            if commit.lock(descriptor.number, wait):
-                return descriptor
-        return None
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        held = self._hold(".", wait=True)
-        try:
-            yield
-        finally:
-            if held is not None:
-                commit.unlock(held.number)  # a forked child may hold a copy of the descriptor
-
     def _sync(self) -> None:
         if self._durable:
-            commit.sync_folder(self._folder)
+            disk.sync_folder(self._folder)
 
     def _open_staged(self, number: int) -> Descriptor:
         return Descriptor(os.open(self._staged(number), os.O_WRONLY | O_BINARY))
@@ -198,13 +177,3 @@ class Staging:
 
     def _path(self, name: str) -> str:
         return os.path.join(self._folder, name)
-
-
-def _duplicate(source: str, target: str, durable: bool) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # a file system without hard links
-        shutil.copy(source, target)
-        if durable:
-            with open(target, "r+b") as file:
-                os.fsync(file.fileno())

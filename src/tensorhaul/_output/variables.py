@@ -5,13 +5,18 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 from tensorhaul._engine import write
 from tensorhaul._engine.outgoing import Outgoing
 from tensorhaul._engine.progress import Meter
-from tensorhaul._storage.commit import Draft, exists_error, sync_folder
+from tensorhaul._output.intake import Alias
+from tensorhaul._output.target import Target
+from tensorhaul._storage import commit, disk
 from tensorhaul._text import quote
+
+_PREFIX = ".tensorhaul-variables-"
 
 
 def check_name(name: str, format: Any) -> None:
@@ -20,39 +25,65 @@ def check_name(name: str, format: Any) -> None:
 
 
 class Variables:
-    """All files are written before the first is renamed into place."""
+    """All files are written before the first is renamed into place, and an error undoes that.
 
-    def __init__(self, folder: str, format: Any, overwrite: bool, durable: bool | None) -> None:
-        self._folder, self._format, self._overwrite = folder, format, overwrite
+    The layout has no one name to switch, so a kill between two renames leaves a mix.
+    """
+
+    def __init__(self, target: Target, meter: Meter) -> None:
+        self._target, self._folder, self._meter = target, target.name, meter
         self._names: list[str] = []
-        self._staging: str | None = None
-        self._durable = durable
+        self._staging = ""
+        self._alive: object = None  # tells other saves that the staging folder is in use
+        self._durable = target.durable
 
-    def add(self, item: Outgoing, meter: Meter) -> None:
-        target = os.path.join(self._folder, item.name)
-        if os.path.lexists(target):
-            if not self._overwrite:
-                raise exists_error(target)
+    def add(self, item: Outgoing | Alias) -> None:
+        assert isinstance(item, Outgoing)
+        final = os.path.join(self._folder, item.name)
+        if os.path.lexists(final):
+            if not self._target.overwrite:
+                raise disk.exists_error(final)
             self._durable = self._durable is not False
-        if self._staging is None:
-            os.makedirs(self._folder, exist_ok=True)
-            self._staging = tempfile.mkdtemp(prefix=".tensorhaul-", dir=self._folder)
-        staged = os.path.join(self._staging, item.name)
-        with contextlib.closing(Draft(staged, durable=bool(self._durable), shown=target)) as draft:
-            write.fill(self._format.layout([item], None), [item], draft, meter)
+        staged = os.path.join(self._staging or self._stage(), item.name)
+        draft = commit.Draft(staged, durable=bool(self._durable), shown=final)
+        with contextlib.closing(draft):
+            with contextlib.suppress(FileNotFoundError):
+                draft.take_access(os.stat(final))
+            write.fill(self._target.module.layout([item], None), [item], draft, self._meter)
             draft.commit()
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(target, staged)
         self._names.append(item.name)
 
-    def commit(self) -> None:
-        if self._staging is None:
+    def commit(self, written: Callable[[], None]) -> None:
+        if not self._names:
             raise ValueError("there is nothing to save")
-        for name in self._names:
-            os.replace(os.path.join(self._staging, name), os.path.join(self._folder, name))
-        if self._durable:
-            sync_folder(self._folder)
+        written()
+        with disk.locked_folder(self._folder), contextlib.ExitStack() as undo:
+            for name in self._names:
+                final, old = (
+                    os.path.join(self._folder, name),
+                    os.path.join(self._staging, f".{name}"),
+                )
+                if os.path.lexists(final):
+                    disk.duplicate(final, old, durable=False)
+                    undo.callback(os.replace, old, final)
+                else:
+                    undo.callback(disk.remove, final)
+                os.replace(os.path.join(self._staging, name), final)
+            if self._durable:
+                disk.sync_folder(self._folder)
+            undo.pop_all()
 
     def close(self) -> None:
-        if self._staging is not None:
+        if self._staging:
             shutil.rmtree(self._staging, ignore_errors=True)
+            self._alive = None
+
+    def _stage(self) -> str:
+        os.makedirs(self._folder, exist_ok=True)
+        with disk.locked_folder(self._folder):
+            for name in os.listdir(self._folder):
+                if name.startswith(_PREFIX):
+                    disk.remove_abandoned_folder(os.path.join(self._folder, name))
+            self._staging = tempfile.mkdtemp(prefix=_PREFIX, dir=self._folder)
+            self._alive = disk.hold_folder(self._staging)
+        return self._staging

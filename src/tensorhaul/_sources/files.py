@@ -34,7 +34,7 @@ AS_SAFETENSORS = Hints(_formats.SAFETENSORS)
 def read_table(store: Store, hints: Hints, folder: Folder | None = None, name: str = "") -> File:
     """`name` is the file's within `folder`. Closes the store if it fails."""
     try:
-        format = _formats.for_reading(name or store.name, hints.format)
+        format = _formats.for_file(name or store.name, hints.format)
         if hints.names is not None and format != _formats.PDIPARAMS:
             raise ValueError(f"names= is for pdiparams files; {format} files have their own")
         if format == _formats.SAFETENSORS:

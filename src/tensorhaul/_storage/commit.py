@@ -5,84 +5,27 @@ import ctypes
 import errno
 import itertools
 import os
-import stat
 import sys
 import zlib
 from collections.abc import Iterator
 
 from tensorhaul import _memory
+from tensorhaul._storage.disk import (
+    copy_access,
+    destination,
+    exists_error,
+    lock,
+    names_same_file,
+    remove,
+    sync_folder,
+)
 from tensorhaul._storage.local import O_BINARY, Descriptor, LocalStore, named
 from tensorhaul._storage.sinks import Sink
-
-if sys.platform != "win32":
-    import fcntl
 
 _O_TMPFILE = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0
 _SEAL = 8  # a file's first bytes are written last, so that an unfinished one never loads
 _WRITE_BACK = 16 << 20
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def destination(path: str) -> str:
-    """The file to replace: a link's target, unless other snapshots of a Hub cache share that."""
-    real = os.path.realpath(path)
-    if os.path.islink(path) and os.path.basename(os.path.dirname(real)) == "blobs":
-        folder = os.path.realpath(os.path.dirname(path))
-        snapshots = os.path.join(os.path.dirname(os.path.dirname(real)), "snapshots", "")
-        if folder.startswith(snapshots):
-            return os.path.join(folder, os.path.basename(path))
-    return real
-
-
-def exists_error(path: str) -> FileExistsError:
-    return FileExistsError(errno.EEXIST, "File exists; pass overwrite=True to replace it", path)
-
-
-def lock(descriptor: int, wait: bool = False) -> bool | None:
-    """Take a lock that ends with the process. None where the file system has no locks."""
-    if sys.platform == "win32":
-        return None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        return False
-    except OSError:
-        return None
-    return True
-
-
-def unlock(descriptor: int) -> None:
-    if sys.platform != "win32":
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-
-
-def sync_folder(folder: str) -> None:
-    if sys.platform == "win32":
-        return
-    try:
-        descriptor = Descriptor(os.open(folder, os.O_RDONLY))
-        os.fsync(descriptor.number)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
-            raise named(error, folder) from None
-
-
-def copy_access(descriptor: int, old: os.stat_result) -> None:
-    """Give a new file the mode of the one that it replaces, and its owner where allowed."""
-    if sys.platform == "win32":
-        return
-    for owner in ((-1, old.st_gid), (old.st_uid, -1)):
-        with contextlib.suppress(OSError):
-            os.fchown(descriptor, *owner)
-    with contextlib.suppress(PermissionError):  # some mounts have one fixed mode
-        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-
-
-def names_same_file(path: str, descriptor: int) -> bool:
-    try:
-        return os.path.samestat(os.lstat(path), os.fstat(descriptor))
-    except FileNotFoundError:
-        return False
 
 
 class Draft(Sink):
@@ -125,7 +68,10 @@ class Draft(Sink):
             remove_leftovers(self._path)
             self._descriptor = self._create(0o666 if old is None and not private else 0o600)
             if old is not None:
-                copy_access(self._number, old)
+                self.take_access(old)
+
+    def take_access(self, old: os.stat_result) -> None:
+        copy_access(self._number, old)
 
     @property
     def _number(self) -> int:
@@ -185,8 +131,7 @@ class Draft(Sink):
         if sys.platform == "win32":
             self._descriptor = None
         if self._temporary is not None:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._temporary)
+            remove(self._temporary)
         self._temporary = self._descriptor = None
 
     def _publish(self) -> None:

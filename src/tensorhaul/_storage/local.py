@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorhaul import _memory
+from tensorhaul._memory import BLOCK
 from tensorhaul._storage.base import Pace, Store, cores
 from tensorhaul._tensors import Bytes
 from tensorhaul._text import printable
 from tensorhaul.errors import FormatError
 
-BLOCK = 4096  # direct reads need offset, length and address to be multiples of this
 _POSITIONAL = hasattr(os, "preadv")
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 O_BINARY = getattr(os, "O_BINARY", 0)
@@ -168,7 +168,7 @@ class LocalStore(Store):
         # Whole huge pages, so that the kernel can map each with one fault.
         unit = _memory.HUGE_PAGE if end - start >= _memory.HUGE_PAGE // 4 else _memory.PAGE
         first, last = start - start % unit, min(end + -end % unit, size)
-        pages = _memory.map_file(descriptor.number, first, last - first)
+        pages = _memory.map_file(descriptor.number, self._status, first, last - first)
         return None if pages is None else pages[start - first : end - first]
 
     def direct(self) -> Store:

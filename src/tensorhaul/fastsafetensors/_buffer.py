@@ -52,7 +52,7 @@ class FilesBufferOnDevice:
         self.key_to_rank_lidx = _places
         self._setup, self._catalog = _setup, _catalog
         self._loaded: dict[str, Tensor] = {}
-        if _setup.members.team is None:
+        if _setup.members.rank is None:
             self._loaded = self._read(dict.fromkeys(_places, -1), None, None)
 
     def _known(self, name: str) -> str:
@@ -65,7 +65,7 @@ class FilesBufferOnDevice:
         names = [self._known(name) for name in dims]
         if self._loaded and device is None and getattr(dtype, "name", dtype) in (None, "AUTO"):
             return {name: self._loaded[name] for name in names}
-        split = members.team and {name: None if dim == -1 else dim for name, dim in dims.items()}
+        split = members.rank and {name: None if dim == -1 else dim for name, dim in dims.items()}
         with members.together():
             reader = self._setup.reader(self._catalog, device, dtype, split)
             wants = reader.wants(infos[name] for name in names)

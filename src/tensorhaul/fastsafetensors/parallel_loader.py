@@ -5,8 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tensorhaul._engine.progress import metering
-from tensorhaul._tensors import Tensor
+from tensorhaul._engine import progress as _progress
 from tensorhaul.fastsafetensors._loader import SafeTensorsFileLoader
 
 __all__ = ["ParallelLoader"]
@@ -50,7 +49,7 @@ class ParallelLoader:
         self._budget = min(limit for limit in limits if isinstance(limit, int))
         self._progress = bool(use_tqdm_on_load)
 
-    def iterate_weights(self) -> Iterator[tuple[str, Tensor]]:
+    def iterate_weights(self) -> Iterator[tuple[str, Any]]:
         loader, setup = self.loader, self.loader._setup
         with contextlib.closing(loader):
             with setup.members.together():
@@ -59,7 +58,9 @@ class ParallelLoader:
                 wants = reader.wants(loader._infos(self._paths))
             reader.agree(wants, self._budget)
             with (
-                metering(self._progress, sum(want.stored for want in wants), "Loading") as meter,
+                _progress.metering(
+                    self._progress, sum(want.stored for want in wants), "Loading"
+                ) as meter,
                 contextlib.closing(reader.stream(wants, self._budget, meter)) as tensors,
             ):
                 for want in wants:

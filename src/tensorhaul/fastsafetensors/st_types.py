@@ -5,7 +5,7 @@ import enum
 from typing import Any
 
 from tensorhaul import _dtypes
-from tensorhaul._frameworks.base import parse_device
+from tensorhaul._frameworks import base as _base
 
 __all__ = ["DType", "Device", "DeviceType"]
 
@@ -28,7 +28,7 @@ class Device:
 
     @classmethod
     def from_str(cls, s: str) -> "Device":
-        return cls(DeviceType(s.partition(":")[0].lower()), parse_device(s)[1])
+        return cls(DeviceType(s.partition(":")[0].lower()), _base.parse_device(s)[1])
 
     def as_str(self) -> str:
         return self.type.value + ("" if self.index is None else f":{self.index}")

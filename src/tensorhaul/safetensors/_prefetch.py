@@ -1,17 +1,17 @@
 """`safe_open.prefetch`, from safetensors 0.9."""
 
+import contextlib
 import threading
 from collections.abc import Iterator
 from typing import Self
 
-from tensorhaul._engine import batches
 from tensorhaul._engine.progress import Meter
 from tensorhaul._engine.read import Want
 from tensorhaul._engine.reader import Reader
 from tensorhaul._tensors import Tensor
 from tensorhaul.safetensors._errors import failure
 
-_BATCH = 512 << 20
+_AHEAD = 512 << 20
 
 
 class _Load:
@@ -24,20 +24,15 @@ class _Load:
 
     def run(self, reader: Reader, wants: list[Want]) -> None:
         try:
-            for batch, _ in batches.split(wants, _BATCH):
-                reading = reader.prepare(batch)
-                reading.run(Meter(0), self.check)
-                with self.changed:
-                    self.check()
-                    names = (want.info.name for want in batch)
-                    self.ready.update(zip(names, reading.tensors(), strict=True))
-                    self.changed.notify_all()
+            with contextlib.closing(reader.stream(wants, _AHEAD, Meter(0))) as tensors:
+                for want, tensor in zip(wants, tensors, strict=True):
+                    with self.changed:
+                        if self.error is not None:
+                            return
+                        self.ready[want.info.name] = tensor
+                        self.changed.notify_all()
         except BaseException as error:
             self.stop(error.with_traceback(None))
-
-    def check(self) -> None:
-        if self.error is not None:
-            raise failure("stopped")
 
     def stop(self, error: BaseException) -> None:
         with self.changed:

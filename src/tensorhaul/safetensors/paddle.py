@@ -4,14 +4,14 @@ from typing import Any
 
 import paddle
 
-from tensorhaul.safetensors import TensorSpec, deserialize, safe_open, serialize, serialize_file
-from tensorhaul.safetensors._open import load_bytes, load_path
-from tensorhaul.safetensors._serialize import (
-    Metadata,
-    check_contiguous,
-    check_tensors,
-    save_bytes,
-    save_path,
+from tensorhaul.safetensors import (
+    TensorSpec,
+    _open,
+    _serialize,
+    deserialize,
+    safe_open,
+    serialize,
+    serialize_file,
 )
 
 __all__ = [
@@ -28,24 +28,26 @@ __all__ = [
 
 
 def _checked(tensors: dict[str, Any]) -> dict[str, Any]:
-    check_tensors(tensors, paddle.Tensor, "paddle.Tensor")
+    _serialize.check_tensors(tensors, paddle.Tensor, "paddle.Tensor")
     for name, tensor in tensors.items():
         if tensor.is_dense() and tensor.size:
-            check_contiguous(name, tensor)
+            _serialize.check_contiguous(name, tensor)
     return tensors
 
 
-def save(tensors: dict[str, Any], metadata: Metadata = None) -> bytes:
-    return save_bytes(_checked(tensors), metadata)
+def save(tensors: dict[str, Any], metadata: dict[str, str] | None = None) -> bytes:
+    return _serialize.save_bytes(_checked(tensors), metadata)
 
 
-def save_file(tensors: dict[str, Any], filename: Any, metadata: Metadata = None) -> None:
-    save_path(_checked(tensors), filename, metadata)
+def save_file(
+    tensors: dict[str, Any], filename: Any, metadata: dict[str, str] | None = None
+) -> None:
+    _serialize.save_path(_checked(tensors), filename, metadata)
 
 
 def load(data: bytes, device: Any = "cpu") -> dict[str, Any]:
-    return load_bytes(data, "paddle", device)
+    return _open.load_bytes(data, "paddle", device)
 
 
 def load_file(filename: Any, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:
-    return load_path(filename, "paddle", device, backend)
+    return _open.load_path(filename, "paddle", device, backend)

@@ -4,22 +4,22 @@ from typing import Any
 
 import torch
 
-from tensorhaul._frameworks.torch import NATIVE
-from tensorhaul.safetensors import TensorSpec, deserialize, safe_open, serialize, serialize_file
-from tensorhaul.safetensors._open import load_bytes, load_path
-from tensorhaul.safetensors._serialize import (
-    Metadata,
-    check_contiguous,
-    check_tensors,
-    save_bytes,
-    save_path,
+from tensorhaul._frameworks import torch as _adapter
+from tensorhaul.safetensors import (
+    TensorSpec,
+    _open,
+    _serialize,
+    _sharing,
+    deserialize,
+    safe_open,
+    serialize,
+    serialize_file,
 )
 from tensorhaul.safetensors._sharing import (
     _end_ptr,
     _find_shared_tensors,
     _is_complete,
     _remove_duplicate_names,
-    refuse_shared,
     storage_ptr,
     storage_size,
 )
@@ -48,8 +48,8 @@ __all__ = [
     "storage_size",
 ]
 
-_TYPES = {dtype.value: native for dtype, native in NATIVE.items()}
-_SIZE = {native: native.itemsize for native in NATIVE.values()}
+_TYPES = {dtype.value: native for dtype, native in _adapter.NATIVE.items()}
+_SIZE = {native: native.itemsize for native in _adapter.NATIVE.values()}
 
 
 def _getdtype(dtype_str: str) -> Any:
@@ -57,7 +57,7 @@ def _getdtype(dtype_str: str) -> Any:
 
 
 def _checked(tensors: dict[str, Any], any_strides: bool = False) -> dict[str, Any]:
-    check_tensors(tensors, torch.Tensor, "torch.Tensor")
+    _serialize.check_tensors(tensors, torch.Tensor, "torch.Tensor")
     sparse = [name for name, tensor in tensors.items() if tensor.layout != torch.strided]
     if sparse:
         raise ValueError(
@@ -66,10 +66,10 @@ def _checked(tensors: dict[str, Any], any_strides: bool = False) -> dict[str, An
             "aware this might make a much larger file than needed."
         )
     if not any_strides:
-        refuse_shared(tensors)
+        _sharing.refuse_shared(tensors)
     for name, tensor in tensors.items():
         if not any_strides:
-            check_contiguous(name, tensor)
+            _serialize.check_contiguous(name, tensor)
         if tensor.is_meta:
             error = NotImplementedError("Cannot copy out of meta tensor; no data!")
             error.add_note(f"The tensor is {name!r}.")
@@ -77,24 +77,26 @@ def _checked(tensors: dict[str, Any], any_strides: bool = False) -> dict[str, An
     return tensors
 
 
-def save(tensors: dict[str, Any], metadata: Metadata = None) -> bytes:
-    return save_bytes(_checked(tensors), metadata)
+def save(tensors: dict[str, Any], metadata: dict[str, str] | None = None) -> bytes:
+    return _serialize.save_bytes(_checked(tensors), metadata)
 
 
-def save_file(tensors: dict[str, Any], filename: Any, metadata: Metadata = None) -> None:
-    save_path(_checked(tensors), filename, metadata)
+def save_file(
+    tensors: dict[str, Any], filename: Any, metadata: dict[str, str] | None = None
+) -> None:
+    _serialize.save_path(_checked(tensors), filename, metadata)
 
 
 def load(data: bytes) -> dict[str, Any]:
-    return load_bytes(data, "pt")
+    return _open.load_bytes(data, "pt")
 
 
 def load_file(filename: Any, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:
-    return load_path(filename, "pt", device, backend)
+    return _open.load_path(filename, "pt", device, backend)
 
 
 def save_model(
-    model: Any, filename: Any, metadata: Metadata = None, force_contiguous: bool = True
+    model: Any, filename: Any, metadata: dict[str, str] | None = None, force_contiguous: bool = True
 ) -> None:
     """Save a module, with one name for each group of tied tensors."""
     state = model.state_dict()
@@ -107,7 +109,7 @@ def save_model(
     except ValueError as error:
         hint = "Or use save_model(..., force_contiguous=True), read the docs for potential caveats."
         raise ValueError(f"{error} {hint}") from None
-    save_path(state, filename, metadata)
+    _serialize.save_path(state, filename, metadata)
 
 
 def load_model(
