@@ -2,12 +2,14 @@
 PYTHON ?= python3
 BUILD_INPUTS = pyproject.toml setup.py src/tensorhaul/_engine/_kernels.c
 BIN = .venv-test/bin
-PADDLE_TESTS = tests/test_frameworks.py tests/test_paddle.py tests/test_paddle_formats.py tests/test_dropin.py
+CORE_TESTS = $(patsubst %,tests/test_%.py,frameworks header load save writer stores stream plan \
+	fuzz dropin paddle paddle_formats)
+EXTRA_TESTS = $(patsubst %,tests/test_%.py,cast cli remote other_frameworks)
 
 FUZZ_SECONDS ?= 600
 FUZZ = .venv-fuzz/bin/python tests/fuzzing.py $(@:fuzz-%=%) build/fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=20
 
-.PHONY: demo test test-hub fuzz fuzz-kernels lint bench bench-ranks
+.PHONY: demo test test-oldest-extras test-packaging test-hub fuzz fuzz-kernels lint bench bench-ranks
 .PRECIOUS: .venv-%/ready
 
 .venv-%/ready: requirements/%.txt $(BUILD_INPUTS)
@@ -24,9 +26,15 @@ lint: .venv-test/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint .venv-paddle30/ready
-	TENSORHAUL_TEST_FRAMEWORKS=paddle .venv-paddle30/bin/pytest -q $(PADDLE_TESTS)
+test: lint .venv-oldest/ready
+	TENSORHAUL_TEST_FRAMEWORKS=numpy,raw,paddle .venv-oldest/bin/pytest -q -n 2 $(CORE_TESTS)
 	$(BIN)/pytest -q -n 2
+
+test-oldest-extras: .venv-oldest-extras/ready
+	.venv-oldest-extras/bin/pytest -q -n 2 $(CORE_TESTS) $(EXTRA_TESTS)
+
+test-packaging: .venv-packaging/ready
+	.venv-packaging/bin/pytest -v --noconftest tests/packaging_matrix.py
 
 test-hub: .venv-test/ready
 	$(BIN)/pytest -q -m hub

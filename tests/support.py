@@ -21,6 +21,18 @@ FRAMEWORKS = os.environ.get("TENSORHAUL_TEST_FRAMEWORKS", ALL).split(",")
 WHOLE = [dtype for dtype in DType if dtype.bits >= 8]
 
 
+def is_old_torch():
+    import torch
+
+    return torch.__version__ < "2.8"
+
+
+def wide_jax():
+    import jax.experimental
+
+    return (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True)
+
+
 def sample(dtype, shape, seed=0):
     """Random bits of that dtype, except that 64-bit values would also fit in 32."""
     rng = np.random.default_rng(seed)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import os
 
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis.extra import numpy as hnp
 
 import tensorhaul
 from tensorhaul import DType, UnsupportedError
+from tensorhaul._dtypes import NUMPY
 
 import support
 from support import assert_same, floats, handmade, sample, summary
@@ -25,16 +27,22 @@ def lacks(framework):
     if framework == "paddle":
         import paddle
 
-        return rare | (set() if hasattr(paddle, "uint32") else {"U32", "U64"})
+        return rare | {"F4"} | (set() if hasattr(paddle, "uint32") else {"U32", "U64"})
     if framework == "mlx":
-        return rare | {"F8_E4M3", "F8_E5M2"}
-    return {"F8_E8M0"} if framework == "tensorflow" else set()
+        return rare | {"F8_E4M3", "F8_E5M2", "F4"}
+    if framework in ("numpy", "raw"):
+        return set()
+    # The oldest releases lack the newest dtypes.
+    homes = {"jax": "jax.numpy", "tensorflow": "tensorflow.dtypes.experimental"}
+    names = dir(importlib.import_module(homes.get(framework, framework)))
+    known = {name.removesuffix("_x2") for name in names}
+    return {code for code in (*rare, "F4") if NUMPY[DType(code)].name not in known}
 
 
 @pytest.fixture(autouse=True)
 def wide_jax(framework):
     """Narrowing has tests of its own."""
-    with __import__("jax").enable_x64(True) if framework == "jax" else contextlib.nullcontext():
+    with support.wide_jax() if framework == "jax" else contextlib.nullcontext():
         yield
 
 
@@ -159,8 +167,7 @@ def test_devices(framework):
 @pytest.mark.parametrize("dtype", [dtype for dtype in DType if dtype.bits < 8])
 def test_packed_floats_load_or_are_refused(framework, dtype):
     data = tensorhaul.dumps({"a": sample(dtype, (3, 8))})
-    holds = {"numpy", "raw"} | ({"torch", "jax", "tensorflow"} if dtype == "F4" else set())
-    if framework in holds:
+    if framework in ("numpy", "raw") or (dtype == "F4" and dtype not in lacks(framework)):
         assert tensorhaul.dumps(tensorhaul.load(data, framework)) == data
     else:
         with pytest.raises(UnsupportedError, match=dtype):

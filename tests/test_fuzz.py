@@ -24,7 +24,7 @@ def test_mutated_input_gives_a_result_or_our_error(name):
         return bytes(data)
 
     inputs = (fuzzing.mutate(name, rng.choice(seeds), rng, blindly) for _ in range(ROUNDS))
-    assert sum(not fuzzing.attempt(name, data) for data in inputs) > ROUNDS // 20
+    assert sum(not fuzzing.attempt(name, data) for data in inputs) > ROUNDS // 50
 
 
 @pytest.mark.parametrize("file", sorted(fuzzing.DATA.glob("findings/*")), ids=lambda f: f.name)

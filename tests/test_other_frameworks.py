@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorhaul
 from tensorhaul import UnsupportedError
 
-from support import assert_same, floats, handmade, run_python, sample
+from support import assert_same, floats, handmade, run_python, sample, wide_jax
 
 WIDE = [np.array([2**40 + 5]), np.array([2**32], "u8"), np.array([0.1]), np.array([1e300])]
 
@@ -21,7 +21,7 @@ def test_64_bit_values_are_kept_or_refused(array):
         tensorhaul.load(data, "jax")
     with pytest.raises(UnsupportedError, match=r"'wide'.*jax_enable_x64"):
         tensorhaul.open(data, "jax", "cpu")["wide"]
-    with jax.enable_x64(True):
+    with wide_jax():
         for framework in ("flax", "tf", "mlx"):
             assert_same(tensorhaul.load(data, framework), {"wide": array})
 
@@ -42,7 +42,7 @@ def test_jax_devices_and_sharded_arrays():
         for device in ("cpu:1", jax.devices()[1]):
             assert tensorhaul.load(data, "jax", device)["a"].devices() == {jax.devices()[1]}
         mesh = jax.sharding.Mesh(jax.devices(), "x")
-        for spec in (jax.P(None, "x"), jax.P()):
+        for spec in (jax.sharding.PartitionSpec(None, "x"), jax.sharding.PartitionSpec()):
             sharded = jax.device_put(a, jax.NamedSharding(mesh, spec))
             print(tensorhaul.dumps({"a": sharded}) == data)
     """

@@ -46,6 +46,12 @@ def _untouched(shape: Shape, width: int) -> Tensor:
     return mx.load(file, format="npy")
 
 
+def _copied(array: NDArray[Any], dtype: DType) -> Tensor:
+    if dtype is DType.BF16:  # older releases take no NumPy array of it
+        return mx.array(array.view(np.uint16)).view(mx.bfloat16)
+    return mx.array(array, NATIVE[dtype])  # without a dtype, float64 would be narrowed
+
+
 class Adapter(Framework):
     name = "mlx"
     dtypes = frozenset(NATIVE)
@@ -68,13 +74,13 @@ class Adapter(Framework):
             raise UnsupportedError("MLX holds sizes under 2**31 in each dimension; slice it")
         array = as_numpy(memory, offset, dtype, shape)
         if array.nbytes < _LARGE or not _memory.LINUX:
-            return mx.array(array, NATIVE[dtype])  # without a dtype, float64 would be narrowed
+            return _copied(array, dtype)
         # Faulting in small pages is most of what `mx.array` costs.
         try:
             tensor = _untouched(shape, array.itemsize).view(NATIVE[dtype])
             out = flat_bytes(self.view(tensor))
         except (RuntimeError, ValueError):  # an MLX that reads its files another way
-            return mx.array(array, NATIVE[dtype])
+            return _copied(array, dtype)
         _memory.prefault(out)
         np.copyto(out, flat_bytes(array))
         return tensor
