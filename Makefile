@@ -9,7 +9,7 @@ EXTRA_TESTS = $(patsubst %,tests/test_%.py,cast cli remote other_frameworks)
 FUZZ_SECONDS ?= 600
 FUZZ = .venv-fuzz/bin/python tests/fuzzing.py $(@:fuzz-%=%) build/fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=20
 
-.PHONY: demo test test-oldest-extras test-packaging test-hub fuzz fuzz-kernels lint bench bench-ranks
+.PHONY: demo test test-oldest-extras test-packaging test-hub fuzz fuzz-kernels lint bench bench-ranks bench-scaling
 .PRECIOUS: .venv-%/ready
 
 .venv-%/ready: requirements/%.txt $(BUILD_INPUTS)
@@ -59,3 +59,6 @@ bench: .venv-test/ready
 
 bench-ranks: .venv-test/ready
 	$(BIN)/python benchmarks/ranks.py
+
+bench-scaling: .venv-test/ready
+	$(BIN)/python benchmarks/scaling.py

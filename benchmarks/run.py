@@ -19,14 +19,17 @@ def run_suite(suite, options):
     name, _, variant = suite.partition(":")
     model = options.model or models.download(models.BART)
     print(f"\n{suite}\n\n{harness.HEADER}", flush=True)
+    rows = []
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         arguments = [Path(folder), model, *([variant] if variant else [])]
         for case in importlib.import_module(name).cases(*arguments):
             if options.only.lower() in case.title.lower():
-                row = harness.measure(case, options.repeats)
+                rows.append(row := harness.measure(case, options.repeats))
                 print(harness.table_row(row), flush=True)
                 with open(options.folder / "results.jsonl", "a") as results:
                     print(json.dumps({"suite": suite, **row}), file=results)
+    if options.chart and suite == "core":
+        importlib.import_module("chart").draw(rows, options.chart)
 
 
 def main():
@@ -36,6 +39,7 @@ def main():
     parser.add_argument("--only", default="", help="rows whose title has this text")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--folder", type=Path, default=Path("build"), help="for scratch files")
+    parser.add_argument("--chart", type=Path, help="where to draw the core suite's rows")
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
     if len(options.suites) == 1:
