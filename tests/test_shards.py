@@ -314,3 +314,12 @@ def test_shards_numbered_from_zero(tmp_path, count):
             {str(number): floats(1)}, tmp_path / f"model-0000{number}-of-00002.safetensors"
         )
     assert len(tensorhaul.load(tmp_path)) == count
+
+
+def test_a_hand_edited_index(folder):
+    text = (folder / INDEX).read_text()
+    (folder / INDEX).write_text(text.replace('"total_size"', '"loss": NaN, "total_size"'))
+    assert_same(tensorhaul.load(folder), ARRAYS)
+    (folder / INDEX).write_text(f"// edited\n{text}")
+    with pytest.raises(FormatError, match=r"not valid JSON.*line 1, column 1"):
+        tensorhaul.load(folder)

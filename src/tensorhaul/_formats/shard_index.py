@@ -59,7 +59,7 @@ def parse(reader: Reader) -> Index:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if (first := found.setdefault(key, value)) is not value and first != value:
                 raise bad_file(file, f"it lists {quote(key)} twice, differently. Remove one.")
         return found
 
@@ -72,7 +72,8 @@ def parse(reader: Reader) -> Index:
             raise bad_file(file, f"it is over the limit of {MAX_VALUES} JSON values. {cure}")
         index = json.loads(data, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
-        cause = None if error.doc.lstrip().startswith("{") else diagnose(data)
+        meant = error.doc.lstrip().startswith("{") or '"weight_map"' in error.doc
+        cause = None if meant else diagnose(data)
         place = f"{error.msg} at line {error.lineno}, column {error.colno}"
         raise bad_file(
             file, cause or f"the index is not valid JSON: {place}. Correct it."
