@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 
+import tensorhaul
 from tensorhaul import FormatError, _memory
 from tensorhaul._storage import opening
 
@@ -78,3 +79,14 @@ def test_short_reads_are_continued(path, monkeypatch):
     for store in (cached, cached.direct()):
         store.read_into(0, out := np.empty(len(DATA), np.uint8))
         assert out.tobytes() == store.read(0, len(DATA)) == DATA
+
+
+@pytest.mark.parametrize("mode", ["map", "read"])
+def test_a_header_sets_off_no_read_ahead_and_data_does(path, mode, monkeypatch):
+    tensorhaul.save({"a": np.ones(1 << 20)}, path)
+    advice = []
+    monkeypatch.setattr(os, "posix_fadvise", lambda *arguments: advice.append(arguments[-1]))
+    with tensorhaul.open(path, io=mode) as checkpoint:
+        assert advice == [os.POSIX_FADV_RANDOM]
+        assert checkpoint["a"].all()
+    assert advice[-1] == os.POSIX_FADV_SEQUENTIAL

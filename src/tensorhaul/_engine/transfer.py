@@ -34,7 +34,7 @@ class Transfer:
         self._stores: dict[str, Store] = {}
         self._mapped: set[str] = set()
         self._jobs: list[Job] = []
-        self._threads = 1
+        self._threads, self._turn = 1, 0
         for file, wanted in requests.items():
             store = self._stores[file] = stores[file].direct() if io == "direct" else stores[file]
             # Picking strided values out of a mapping leaves the bytes between them unread.
@@ -44,6 +44,7 @@ class Transfer:
                 self._mapped.add(file)
             pace = self._pace(file, wanted, len(requests))
             self._threads = max(self._threads, pace.threads)
+            self._turn = max(self._turn, pace.turn)
             self._jobs += plan(file, wanted, pace)
 
     def _pace(self, file: str, requests: list[Request], files: int) -> Pace:
@@ -59,19 +60,21 @@ class Transfer:
         return msgspec.structs.replace(pace, piece=piece, batch=min(pace.batch, piece))
 
     def run(self, meter: Meter, between: Callable[[], None] | None) -> None:
-        def worker() -> Callable[[Job], None]:
+        def worker() -> Callable[[list[Job]], None]:
             scratch = Scratch()
 
-            def work(job: Job) -> None:
-                self._run_job(job, scratch)
-                meter.add(sum(part.wanted for part in job.parts))
+            def work(jobs: list[Job]) -> None:
+                for job in jobs:
+                    self._run_job(job, scratch)
+                    meter.add(sum(part.wanted for part in job.parts))
 
             return work
 
-        threads = self._threads
+        threads, total = self._threads, sum(job.end - job.start for job in self._jobs)
         if len(self._jobs) < 8:
-            threads = min(threads, sum(job.end - job.start for job in self._jobs) >> 20)
-        for_each(self._jobs, worker, threads, between)
+            threads = min(threads, total >> 20)
+        turns = _turns(self._jobs, min(self._turn, total // (4 * max(1, threads))))
+        for_each(turns, worker, threads, between)
 
     def _run_job(self, job: Job, scratch: "Scratch") -> None:
         first = job.parts[0]
@@ -111,6 +114,19 @@ class Transfer:
                 np.copyto(out, gathered)
         if part.cast is not None and cast(gathered, part.cast[0], out, part.cast[1]):
             self.overflowed.add(part.name)
+
+
+def _turns(jobs: list[Job], limit: int) -> list[list[Job]]:
+    """Runs of jobs for one thread each. Threads that meet in a fresh huge page all clear it."""
+    turns: list[list[Job]] = []
+    size = limit
+    for job in jobs:
+        if size >= limit:
+            turns.append([])
+            size = 0
+        turns[-1].append(job)
+        size += job.end - job.start
+    return turns
 
 
 def read_range(store: Store, offset: int, nbytes: int, direct: bool = False) -> Bytes:

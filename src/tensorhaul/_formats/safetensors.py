@@ -214,7 +214,12 @@ class _Infos(Mapping[str, TensorInfo]):
         )
 
     def values(self) -> list[TensorInfo]:  # type: ignore[override]
-        return list(map(self.__getitem__, self._entries))
+        file, base = self._file, self._base  # as above, without a call for each
+        return [
+            TensorInfo(name, entry.dtype, entry.shape, end - begin, file, base + begin)
+            for name, entry in self._entries.items()
+            for begin, end in [entry.data_offsets]
+        ]
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries

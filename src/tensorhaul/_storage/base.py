@@ -14,8 +14,9 @@ class Pace(msgspec.Struct, frozen=True):
 
     threads: int
     piece: int = 8 << 20  # the most bytes in one read
-    batch: int = 1 << 20  # the most in a read that is copied again; this much stays in cache
+    batch: int = 4 << 20  # the most in a read that is copied again; this much stays in cache
     gap: int = 16 << 10  # unwanted bytes that cost less to read than a second read
+    turn: int = 16 << 20  # about how much a thread takes on at once, in neighbouring reads
 
 
 def cores() -> int:

@@ -1,5 +1,6 @@
 """A file on a mounted file system, held by one descriptor so that all reads see one version."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -17,6 +18,7 @@ from tensorhaul._text import printable
 from tensorhaul.errors import FormatError
 
 _POSITIONAL = hasattr(os, "preadv")
+_ADVISES = hasattr(os, "posix_fadvise")
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 O_BINARY = getattr(os, "O_BINARY", 0)
 
@@ -97,6 +99,23 @@ class LocalStore(Store):
         self._status = status
         self._local: bool | None = None
         self._parked: str | None = None
+        self._holds_back = False
+
+    def hold_back_read_ahead(self) -> None:
+        """Until data is read or mapped.
+
+        Read-ahead that a header sets off runs on through the whole file in small steps, and
+        keeps a mapping from ever getting huge pages.
+        """
+        self._advise(holds_back=True)
+
+    def _advise(self, holds_back: bool) -> None:
+        self._holds_back = holds_back
+        if _ADVISES:
+            advice = os.POSIX_FADV_RANDOM if holds_back else os.POSIX_FADV_SEQUENTIAL
+            descriptor = self.descriptor()
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(descriptor.number, 0, 0, advice)
 
     def descriptor(self) -> Descriptor:
         descriptor, parked = self._descriptor, self._parked
@@ -133,7 +152,7 @@ class LocalStore(Store):
     def pace(self) -> Pace:
         if self.is_local():
             return Pace(min(max(cores(), 2), 16))
-        return Pace(16, batch=8 << 20, gap=256 << 10)
+        return Pace(16, batch=8 << 20, gap=256 << 10, turn=0)
 
     def read(self, offset: int, length: int) -> bytes:
         descriptor, length = self.descriptor(), max(0, min(length, self.size - offset))
@@ -149,6 +168,8 @@ class LocalStore(Store):
 
     def read_into(self, offset: int, out: Bytes) -> None:
         descriptor = self.descriptor()
+        if self._holds_back:
+            self._advise(holds_back=False)
         try:
             while len(out):
                 count = descriptor.read_into(offset, (out,))
@@ -162,6 +183,8 @@ class LocalStore(Store):
 
     def map(self, start: int, end: int) -> Bytes | None:
         descriptor = self.descriptor()
+        if self._holds_back:
+            self._advise(holds_back=False)
         size = os.fstat(descriptor.number).st_size
         if size < end:  # touching a page past the end would kill the process
             raise self._cut_short(size)
@@ -202,7 +225,7 @@ class _DirectStore(Store):
 
     def pace(self) -> Pace:
         # These threads wait on the disk, not the processor.
-        return Pace(8, piece=4 << 20, batch=4 << 20, gap=64 << 10)
+        return Pace(8, piece=4 << 20, gap=64 << 10, turn=0)
 
     def read(self, offset: int, length: int) -> bytes:
         return self._cached.read(offset, length)

@@ -33,7 +33,9 @@ def open_path(path: str) -> Store:
     descriptor = local.open_descriptor(path)
     status = os.fstat(descriptor.number)
     if stat.S_ISREG(status.st_mode):
-        return local.LocalStore(descriptor, path, status)
+        store = local.LocalStore(descriptor, path, status)
+        store.hold_back_read_ahead()
+        return store
     if stat.S_ISDIR(status.st_mode):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     return PipeStore(io.FileIO(os.dup(descriptor.number)), path, owned=True)

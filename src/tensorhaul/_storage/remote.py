@@ -116,7 +116,7 @@ class RemoteStore(Store):
         self._cached = 0, first[: self._fetch(0, first)].tobytes()
 
     def pace(self) -> Pace:
-        return Pace(16, piece=16 << 20, batch=4 << 20, gap=256 << 10)
+        return Pace(16, piece=16 << 20, gap=256 << 10, turn=0)
 
     def read(self, offset: int, length: int) -> bytes:
         length = max(0, min(length, self.size - offset))
