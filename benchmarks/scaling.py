@@ -4,6 +4,7 @@ import argparse
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ GROWTH = {
     "shards": lambda times: (500 * times, 64, 100 * times),
     "bytes": lambda times: (100, 1_000_000 * times, 1),
 }
+HOLDING = ("load_into", "save", "replace", "save, one by one")  # these begin with the tensors
 
 
 def cases(folder, count, values, shards):
@@ -26,14 +28,20 @@ def cases(folder, count, values, shards):
     options = {"max_shard_size": 4 * values * count // shards, "durable": False}
     shutil.rmtree(source, ignore_errors=True)
     row = np.random.default_rng(0).random(values, np.float32)
-    names = [f"layers.{i // 10}.part{i % 10}.weight" for i in range(count)]
-    tensorhaul.save(dict.fromkeys(names, row), source, checksums=True, **options)
-    harness.warm(*source.iterdir())
 
-    def owned():
+    def make():
+        names = (f"layers.{i // 10}.part{i % 10}.weight" for i in range(count))
+        tensorhaul.save(dict.fromkeys(names, row), source, checksums=True, **options)
+        harness.warm(*source.iterdir())
+
+    harness.in_child(make)  # or the samples would reuse the memory that it freed
+
+    def setup(title):
         shutil.rmtree(out, ignore_errors=True)
+        if title == "replace":
+            shutil.copytree(source, out, copy_function=os.link)
         os.sync()
-        return tensorhaul.load(source, io="read")
+        return tensorhaul.load(source, io="read") if title in HOLDING else None
 
     def convert(_):
         with tensorhaul.open(source) as checkpoint:
@@ -45,6 +53,7 @@ def cases(folder, count, values, shards):
         "stream": lambda _: sum(1 for _ in tensorhaul.stream(source, max_memory="128MiB")),
         "load_into": lambda tensors: tensorhaul.load_into(tensors, source),
         "save": lambda tensors: tensorhaul.save(tensors, out, **options),
+        "replace": lambda tensors: tensorhaul.save(tensors, out, **options),
         "save, one by one": lambda tensors: tensorhaul.save(iter(tensors.items()), out, **options),
         "convert": convert,
         "verify": lambda _: tensorhaul.verify(source),
@@ -53,28 +62,36 @@ def cases(folder, count, values, shards):
     for title, work in works.items():
 
         def check(result, title=title):
-            if title.startswith(("save", "convert")):
-                assert tensorhaul.diff(out, source, ignore_dtype=True, atol=1e-3)
+            if title.startswith(("save", "replace", "convert")):
+                assert len(saved := tensorhaul.load(out)) == count
+                assert np.allclose(saved.popitem()[1], row, atol=1e-3)
             elif title == "load":
-                assert len(result) == count and np.array_equal(result[names[-1]], row)
+                assert len(result) == count and np.array_equal(result.popitem()[1], row)
             else:
                 assert result
 
-        yield Case(title, work, {}, setup=owned, check=check, memory=4 * values * count)
+        memory = (256 << 20) + 4 * values * count
+        yield Case(title, work, {}, setup=partial(setup, title), check=check, memory=memory)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=GROWTH, help=", ".join(GROWTH))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--start", type=int, default=1, help="a multiple of the usual size")
+    parser.add_argument("--only", nargs="*", help="the kinds of work")
     options = parser.parse_args()
     Path("build").mkdir(exist_ok=True)
     print("| Ten times the | Work | Time | Factor | Peak MiB |\n|---|---|---|---|---|")
     for kind in options.kinds:
         with tempfile.TemporaryDirectory(dir="build") as folder:
             usual, tenfold = (
-                [harness.measure(c, options.repeats) for c in cases(Path(folder), *sizes)]
-                for sizes in map(GROWTH[kind], (1, 10))
+                [
+                    harness.measure(c, options.repeats)
+                    for c in cases(Path(folder), *sizes)
+                    if c.title in (options.only or [c.title])
+                ]
+                for sizes in map(GROWTH[kind], (options.start, 10 * options.start))
             )
         for a, b in zip(usual, tenfold, strict=True):
             times = f"{harness.duration(a['ours'])}, {harness.duration(b['ours'])}"

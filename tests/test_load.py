@@ -141,6 +141,7 @@ def test_a_selection_of_nothing_is_an_error(saved, select):
 
 
 def test_only_what_is_wanted_is_read(saved):
+    np.unique([0])  # its first call imports a module, whose bytes would count
     before = support.bytes_read()
     tensorhaul.load(saved, select="a.*", io="read")
     with tensorhaul.open(saved, io="read") as checkpoint:

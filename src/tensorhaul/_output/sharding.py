@@ -5,6 +5,7 @@ Readers take the single file if there is one, else the index. Each step keeps th
 
 import contextlib
 import errno
+import itertools
 import os
 import secrets
 import shutil
@@ -58,7 +59,7 @@ class Staging:
                     self._switch_to_single(old)
                 else:
                     self._switch_to_shards(old, finals, index)
-                kept = [self._single] if count == 1 else [self._index, *finals]
+                kept = {self._single} if count == 1 else {self._index, *finals}
                 self._remove([name for name in old if name not in kept])
         except OSError as error:
             raise named(error, self._path(self._single)) from None
@@ -96,8 +97,9 @@ class Staging:
                 disk.duplicate(self._staged(number), self._path(name), self._durable)
             self._sync()
             self._write(self._index, [index(interim)])
+        taken = set(old)
         for number, final in enumerate(finals):
-            if final not in old:
+            if final not in taken:
                 self._placed.append(final)
             os.replace(self._staged(number), self._path(final))
         self._sync()
@@ -106,7 +108,7 @@ class Staging:
     def _seal(self, number: int, final: str, old: list[str]) -> None:
         descriptor = self._open_staged(number)
         os.write(descriptor.number, self._seals[number])
-        for name in (final, *old):
+        for name in itertools.chain([final], old):
             with contextlib.suppress(FileNotFoundError):
                 disk.copy_access(descriptor.number, os.stat(self._path(name)))
                 break
@@ -123,7 +125,7 @@ class Staging:
 
     def _old_files(self) -> list[str]:
         """The checkpoint being replaced, in the order that is safe to remove it in."""
-        names = sorted(os.listdir(self._folder))
+        names = set(os.listdir(self._folder))
         old = [name for name in (self._index, self._single) if name in names]
         shards = {n for n in names if (shard_index.shard_of(n) or ("",))[0] == self._single}
         if sum(shard_index.indexed_name(name) is not None for name in names) == 1:
