@@ -30,7 +30,7 @@ def is_old_torch():
 def wide_jax():
     import jax.experimental
 
-    return (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True)
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
 
 
 def sample(dtype, shape, seed=0):
