@@ -246,3 +246,6 @@ if __name__ == "__main__":
     print("finished")
     if name == "torch":
         distributed.destroy_process_group()
+        # A gloo thread that outlives its group can abort the interpreter's shutdown.
+        sys.stdout.flush()
+        os._exit(0)
