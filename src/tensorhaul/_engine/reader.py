@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Sequence
 
+import msgspec
 import numpy as np
 
 from tensorhaul import _frameworks, _memory
@@ -38,6 +39,8 @@ class Reader:
         self.device = Rule("device", device, self.framework.device)
 
     def want(self, info: TensorInfo, index: object = ...) -> Want:
+        if alias := self.framework.aliases.get(info.dtype):
+            info = msgspec.structs.replace(info, dtype=alias)
         want = Want(info, cast_result(info.dtype, self.dtype(info.name)), self.device(info.name))
         strides = self.catalog.strides.get(info.name)
         if index is not ... or strides is not None:
