@@ -1,10 +1,10 @@
 """Reads in bounded batches, each one while the caller uses the one before."""
 
-import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from operator import attrgetter
 from typing import Protocol
 
+from tensorhaul import _cancel
 from tensorhaul._engine.progress import Meter
 from tensorhaul._engine.read import Reading, Want
 from tensorhaul._engine.threads import Background
@@ -16,10 +16,6 @@ _MOST_TENSORS = 4096
 
 class Prepares(Protocol):
     def prepare(self, wants: Sequence[Want]) -> Reading: ...
-
-
-class _AbandonedError(Exception):
-    pass
 
 
 def split(
@@ -43,13 +39,7 @@ def read_ahead(
 ) -> Generator[Tensor, None, None]:
     """The wants' tensors in order. What is read and not yet yielded stays within `budget`."""
     batches = list(split(wants, min(budget // 2, _MOST_BYTES)))
-    abandoned = threading.Event()
-
-    def check() -> None:
-        if abandoned.is_set():
-            raise _AbandonedError
-
-    behind: Background[Reading] = Background(lambda reading: reading.run(meter, check), depth=1)
+    behind = Background[Reading](lambda reading: reading.run(meter, _cancel.check), depth=1)
 
     def begin(batch: list[Want]) -> Reading:
         behind.submit(reading := reader.prepare(batch))
@@ -70,5 +60,4 @@ def read_ahead(
             while tensors:
                 yield tensors.pop()
     finally:
-        abandoned.set()
         behind.abandon()

@@ -1,10 +1,15 @@
 """Threads that last for one call, so that none is left over for a fork or an exit."""
 
+import collections
+import os
 import queue
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
+
+from tensorhaul import _cancel
+from tensorhaul.errors import UnsupportedError
 
 T = TypeVar("T")
 
@@ -18,23 +23,24 @@ def for_each(
     """Hand `items`, in order, to `threads` workers, the calling thread among them.
 
     That thread calls `between` after each of its items. The first error or Ctrl-C stops all
-    after the items in hand, and no worker outlives the call.
+    after the items in hand, whose waits it cancels, and no worker outlives the call.
     """
-    pending = iter(items)
-    lock = threading.Lock()
+    pending = collections.deque(items)
     errors: list[BaseException] = []
+    outer = _cancel.conditions()
 
     def drain(after: Callable[[], None] | None = None) -> None:
         try:
-            work = worker()
-            while not errors:
-                with lock:
-                    item = next(pending, lock)
-                if item is lock:
-                    return
-                work(item)  # type: ignore[arg-type]
-                if after is not None:
-                    after()
+            with _cancel.when(lambda: errors, *outer):
+                work = worker()
+                while not errors:
+                    try:
+                        item = pending.popleft()
+                    except IndexError:
+                        return
+                    work(item)
+                    if after is not None:
+                        after()
         except BaseException as error:
             errors.insert(0 if isinstance(error, KeyboardInterrupt) else len(errors), error)
 
@@ -54,18 +60,21 @@ def for_each(
 
 
 class Background(Generic[T]):
-    """Runs calls in order on one thread, started on first use, at most `depth` of them ahead."""
+    """Runs calls in order on one thread, started on first use, at most `depth` of them ahead.
+
+    A forked child has no such thread, and can only `abandon` what the parent began.
+    """
 
     def __init__(self, work: Callable[[T], None], depth: int) -> None:
-        self._work = work
-        self._queue: queue.Queue[tuple[T] | None] = queue.Queue(depth)
+        self._work, self._depth = work, depth
+        self._queue: queue.SimpleQueue[tuple[T, threading.Event] | None] = queue.SimpleQueue()
+        self._unfinished: collections.deque[threading.Event] = collections.deque()
         self._thread: _Thread | None = None
         self._errors: list[BaseException] = []
         self._stopped = False
 
     def submit(self, item: T) -> None:
-        if self._errors:
-            self.finish()
+        self._wait_for_all_but(self._depth)
         if self._thread is None:
             try:
                 self._thread = _Thread(self._run, daemon=True)
@@ -74,49 +83,66 @@ class Background(Generic[T]):
                 self._thread = None
                 self._work(item)
                 return
-        self._queue.put((item,))
+        self._queue.put((item, done := threading.Event()))
+        self._unfinished.append(done)
 
     def wait(self) -> None:
         """Until all that was submitted has run; raises what that raised."""
-        if self._thread is not None:
-            self._queue.join()
-        if self._errors:
-            self.finish()
+        self._wait_for_all_but(0)
 
     def finish(self) -> None:
         """As `wait`, and end the thread."""
+        self.wait()
         self._end()
         _raise_first(self._errors)
 
     def abandon(self) -> None:
-        """End the thread after the call in hand, and forget its errors."""
+        """End the thread after the call in hand, whose waits are cancelled; forget its errors."""
         self._stopped = True
         self._end()
+        self._unfinished.clear()
         self._errors.clear()
+
+    def _is_given_up(self) -> bool:
+        return self._stopped or bool(self._errors)
+
+    def _wait_for_all_but(self, count: int) -> None:
+        if self._thread is not None and self._thread.is_the_parents():
+            raise _forked_error()
+        while len(self._unfinished) > count:
+            _cancel.wait(self._unfinished[0])
+            self._unfinished.popleft()
+        if self._errors:
+            self._end()
+            _raise_first(self._errors)
 
     def _end(self) -> None:
         thread, self._thread = self._thread, None
         # At exit a daemon thread no longer runs, and could be waited for forever.
         if thread is not None and thread.is_alive() and not sys.is_finalizing():
             self._queue.put(None)
-            thread.finish(self._errors)
+            # The collector may close a stream on a thread that this one is waiting for.
+            if self._is_given_up not in _cancel.conditions():
+                thread.finish(self._errors)
 
     def _run(self) -> None:
-        while (item := self._queue.get()) is not None:
+        while (entry := self._queue.get()) is not None:
+            done = entry[1]
             try:
-                if not (self._errors or self._stopped):
-                    self._work(item[0])
+                with _cancel.when(self._is_given_up):
+                    _cancel.check()
+                    self._work(entry[0])
             except BaseException as error:
                 self._errors.append(error)
-            del item
-            self._queue.task_done()
-        self._queue.task_done()
+            del entry
+            done.set()
 
 
 class _Thread(threading.Thread):
-    def __init__(self, work: Callable[[], None], daemon: bool = False) -> None:
+    def __init__(self, work: Callable[[], None], daemon: bool | None = None) -> None:
+        """By default a daemon's helper is a daemon too, or it would hold up the exit."""
         super().__init__(target=work, name="tensorhaul", daemon=daemon)
-        self._done = threading.Event()
+        self._done, self._process = threading.Event(), os.getpid()
 
     def run(self) -> None:
         try:
@@ -124,18 +150,31 @@ class _Thread(threading.Thread):
         finally:
             self._done.set()
 
+    def is_the_parents(self) -> bool:
+        return self._process != os.getpid()
+
     def finish(self, errors: list[BaseException]) -> None:
         """Wait even through Ctrl-C: the thread may be writing to memory that is about to go.
 
         An interrupted `join` takes a running thread for stopped, hence the event.
         """
         while self.ident is not None and self is not threading.current_thread():
+            if self.is_the_parents():
+                return errors.append(_forked_error())
             try:
-                self._done.wait()
-                return self.join()
+                # Signals that another thread received are handled only between waits.
+                if self._done.wait(_cancel.POLL_SECONDS):
+                    return self.join()
             except BaseException as error:
                 errors.insert(0, error)
         return None
+
+
+def _forked_error() -> UnsupportedError:
+    return UnsupportedError(
+        "a stream, load or save that was under way at a fork cannot go on in the child; "
+        'begin it in the child, or use the "spawn" start method'
+    )
 
 
 def _raise_first(errors: list[BaseException]) -> None:
