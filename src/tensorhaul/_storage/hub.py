@@ -4,11 +4,14 @@ import dataclasses
 import errno
 import os
 import re
+import threading
 import urllib.parse
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from tensorhaul._storage import opening, remote
+from tensorhaul import _cancel
+from tensorhaul._storage import faults, opening, remote
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.folder import Folder
 from tensorhaul._text import quote
@@ -20,6 +23,17 @@ try:
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 except ImportError as missing:
     raise UnsupportedError("hf:// needs tensorhaul's `remote` extra; install it") from missing
+
+T = TypeVar("T")
+
+# huggingface_hub makes its session under a lock that a child must not inherit held.
+_making_session = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_making_session.acquire,
+        after_in_parent=_making_session.release,
+        after_in_child=_making_session.release,
+    )
 
 
 @dataclasses.dataclass
@@ -50,12 +64,13 @@ class HubFolder(Folder):
     def names(self) -> list[str]:
         if found := remote.first_present(self, remote.USUAL_NAMES[:2]):
             return found
-        repository = self._repository
         try:
-            paths = hub.list_repo_files(repository.id, revision=repository.revision)
-        except Exception:  # offline, or a mirror that lists nothing
+            paths = _request(self.name, self._list_repository)
+        except OSError as error:  # offline, or a mirror that lists nothing
             found = self._cached_names() or remote.first_present(self, remote.USUAL_NAMES[2:])
             if not found:
+                if faults.TRY_LATER in str(error):
+                    raise
                 self._find(remote.USUAL_NAMES[0])  # raises, with the cause
             return found
         inside = [path[len(self._prefix) :] for path in paths if path.startswith(self._prefix)]
@@ -90,6 +105,22 @@ class HubFolder(Folder):
             self._resolved[name] = found
         return self._resolved[name]
 
+    def _list_repository(self) -> list[str]:
+        """Not `list_repo_files`, which has retries of its own and no timeout."""
+        revision = urllib.parse.quote(self._repository.revision, safe="")
+        url = f"{constants.ENDPOINT}/api/models/{self._repository.id}/tree/{revision}"
+        page: str | None = f"{url}?recursive=true&expand=false"
+        paths = []
+        while page:
+            _cancel.check()
+            reply = hub.get_session().get(
+                page, headers=build_hf_headers(), timeout=remote.STALL_SECONDS
+            )
+            hub.hf_raise_for_status(reply)
+            paths += [entry["path"] for entry in reply.json() if entry["type"] == "file"]
+            page = reply.links.get("next", {}).get("url")
+        return paths
+
     def _cached_names(self) -> list[str]:
         """Offline, the files of the cached revision."""
         if not constants.HF_HUB_OFFLINE:
@@ -112,15 +143,7 @@ class HubFolder(Folder):
     def _ask(self, name: str) -> Any:
         repository, shown = self._repository, self.name + name
         url = hub.hf_hub_url(repository.id, self._prefix + name, revision=repository.revision)
-        try:
-            found = hub.get_hf_file_metadata(
-                url, timeout=remote.STALL_SECONDS, retry_on_errors=True
-            )
-        except errors.HfHubHTTPError as error:
-            raise _refusal(error.response.status_code, shown) from None
-        except Exception as error:
-            cause = f"The Hub cannot be reached: {type(error).__name__}"
-            raise ConnectionError(errno.EHOSTUNREACH, cause, shown) from None
+        found = _request(shown, lambda: hub.get_hf_file_metadata(url, timeout=remote.STALL_SECONDS))
         repository.revision = found.commit_hash or repository.revision
         return found
 
@@ -132,7 +155,41 @@ class HubFolder(Folder):
         return remote.location(found.location, authorization)
 
 
-def _refusal(status: int, name: str) -> OSError:
+def _request(name: str, call: Callable[[], T]) -> T:
+    def attempt() -> T:
+        try:
+            with _making_session:
+                hub.get_session()
+            return call()
+        except errors.HfHubHTTPError as error:
+            fault = _refusal(error.response.status_code, name)
+            if isinstance(fault, faults.PassingError):
+                fault.seconds = _seconds_asked(error.response.headers)
+            raise fault from None
+        except Exception as error:
+            raise _unreachable(error, name) from None
+
+    return remote.retried(lambda: _cancel.detached(attempt))
+
+
+def _seconds_asked(headers: Any) -> int:
+    if used_up := re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", "")):
+        return int(used_up[1])
+    seconds = headers.get("Retry-After", "")
+    return int(seconds) if seconds.isdecimal() else 0
+
+
+def _unreachable(error: Exception, name: str) -> Exception:
+    chain: list[BaseException] = [error]
+    while (link := chain[-1].__cause__ or chain[-1].__context__) and link not in chain:
+        chain.append(link)
+    known = faults.known_cause(" ".join(f"{type(link).__name__} {link}" for link in chain))
+    passes, cause = known or (False, f"{type(error).__name__}; check HF_ENDPOINT and any proxy")
+    final = ConnectionError(errno.EHOSTUNREACH, f"The Hub cannot be reached. {cause}", name)
+    return faults.PassingError(final) if passes else final
+
+
+def _refusal(status: int, name: str) -> Exception:
     if status == 404:
         return FileNotFoundError(errno.ENOENT, "The Hub has no such file or revision (404)", name)
     if status in (401, 403):
@@ -140,7 +197,8 @@ def _refusal(status: int, name: str) -> OSError:
             f"The repository is missing, private or gated ({status}); check its name and your token"
         )
         return PermissionError(errno.EACCES, cause, name)
-    return OSError(errno.EIO, f"The Hub answered {status}; try again later", name)
+    cure = "check the repository, revision and path, and that HF_ENDPOINT names a Hub"
+    return faults.of_status(status, name, "Hub", cure)
 
 
 def locate(url: str) -> tuple[str, Folder, str]:

@@ -1,34 +1,35 @@
 """Objects behind http(s), s3, gs and az URLs, read in ranges through obstore."""
 
 import base64
-import datetime
+import contextlib
 import errno
 import functools
 import os
+import random
 import re
 import tempfile
 import threading
 import urllib.parse
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from tensorhaul import _cancel
+from tensorhaul._storage import faults
 from tensorhaul._storage.base import Pace, Store
+from tensorhaul._storage.clients import Client
 from tensorhaul._storage.folder import Folder
 from tensorhaul._storage.local import Descriptor, LocalStore
 from tensorhaul._tensors import Bytes
 from tensorhaul._text import printable, quote, warn
-from tensorhaul.errors import FormatError, UnsupportedError
+from tensorhaul.errors import FormatError
 
-try:
-    import obstore
-    from obstore import exceptions
-except ImportError as missing:
-    raise UnsupportedError("URLs need tensorhaul's `remote` extra; install it") from missing
+T = TypeVar("T")
 
 RETRIES = 4
 STALL_SECONDS = 30
+_PATIENCE_SECONDS = 330  # for all of a request's pauses; the Hub's rate limits last five minutes
 _BLOCK = 64 << 10  # the least that is fetched for a header
 # Where a server lists nothing, these are asked for, in this order.
 USUAL_NAMES = tuple(
@@ -37,36 +38,46 @@ USUAL_NAMES = tuple(
     for index in ("", ".index.json")
 )
 
-Location = tuple[Any, str]  # an obstore store, and a path in it
+Location = tuple[Client, str]  # the second is a path on the client's server
 
 
-def redacted(text: str) -> str:
-    """Without the passwords and query strings of its URLs, which may be credentials."""
-    return re.sub(r"(\w://)(?:[^/\s]*@)?([^\s?#]*)\S*", r"\1\2", text)
+def redacted(url: str) -> str:
+    """Without its password and query string, which may be credentials."""
+    return re.sub(r"(?s)(?<=://)[^/]*@|[?#].*", "", url)
 
 
-def _seconds(count: float) -> datetime.timedelta:
-    return datetime.timedelta(seconds=count)
+def retried(attempt: Callable[[], T]) -> T:
+    """The one retry policy. The clients' own are off, as they would multiply it."""
+    tries, paused = 0, 0.0
+    while True:
+        try:
+            return attempt()
+        except faults.PassingError as fault:
+            # Jitter keeps many readers apart; a seeded generator is the user's, and left alone.
+            backoff = min(5, 0.2 * 3**tries) * random.SystemRandom().uniform(0.5, 1)
+            pause = fault.seconds + backoff
+            tries, paused = tries + 1, paused + pause
+            if tries > RETRIES or paused > _PATIENCE_SECONDS:
+                raise fault.final from None
+        _cancel.sleep(pause)
+
+
+def _request(name: str, call: Callable[[], T], ranged: bool = False) -> T:
+    with faults.translating(name, ranged):
+        return _cancel.detached(call)
 
 
 @functools.lru_cache(maxsize=64)
-def _client(base: str, authorization: str | None, _environment: object) -> Any:
+def _client(base: str, authorization: str | None, _environment: object) -> Client:
     """Kept, as making one loads the system's certificates and starts a pool of connections."""
-    options: Any = {"allow_http": True, "connect_timeout": _seconds(10), "timeout": _seconds(3600)}
-    options["read_timeout"] = _seconds(STALL_SECONDS)
-    if authorization:  # the client drops it on a redirect to another origin
-        options["default_headers"] = {"Authorization": authorization}
-    backoff = {"init_backoff": _seconds(0.1), "max_backoff": _seconds(5), "base": 3}
-    retry: Any = {"max_retries": RETRIES, "retry_timeout": _seconds(180), "backoff": backoff}
-    make: Any = obstore.store.HTTPStore if base.startswith("http") else obstore.store.from_url
-    return make(base, client_options=options, retry_config=retry)
+    return Client(base, authorization, STALL_SECONDS)
 
 
 def location(url: str, authorization: str | None = None) -> Location:
     settings = sorted(
         i for i in os.environ.items() if i[0].startswith(("AWS_", "AZURE_", "GOOGLE_"))
     )
-    environment = os.getpid(), RETRIES, STALL_SECONDS, *settings
+    environment = STALL_SECONDS, *settings
     scheme, _, rest = url.partition("://")
     host, _, path = rest.partition("/")
     if scheme.startswith("http"):
@@ -84,22 +95,36 @@ def location(url: str, authorization: str | None = None) -> Location:
     return _client(f"{scheme}://{host}", authorization, environment), path
 
 
-def translated(error: Exception, name: str) -> Exception:
-    text = redacted(str(error).partition("Debug source")[0])
-    if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
-        return FileNotFoundError(errno.ENOENT, "The server has no such file (404)", name)
-    if isinstance(error, exceptions.UnauthenticatedError):
-        return PermissionError(errno.EACCES, "The server wants valid credentials (401)", name)
-    if isinstance(error, exceptions.PermissionDeniedError):
-        return PermissionError(errno.EACCES, "Access is refused, or the link expired (403)", name)
-    # What follows a status is the server's own text, which may echo credentials.
-    cause = printable(
-        " ".join(re.sub(r"(?s)(status code: \d+[\w ]*).*", r"\1", text).split())[:400]
-    )
-    return OSError(errno.EIO, f"The request failed; try again later. {cause}", name)
+class _Landing:
+    """The caller's memory, lent to a request that may outlive the caller's wait."""
 
+    def __init__(self, out: Bytes) -> None:
+        self._out: Bytes | None = out
+        self._lock = threading.Lock()
 
-_FAILURES = (exceptions.BaseError, FileNotFoundError, ValueError)
+    def receive(self, reply: Any) -> int:
+        """The number of bytes that came, or -1 for too many."""
+        count = 0
+        for chunk in reply.stream(min_chunk_size=256 << 10):
+            data = np.frombuffer(chunk, np.uint8)
+            if not self._put(count, data):
+                return -1
+            count += len(data)
+        return count
+
+    def close(self) -> None:
+        """Once this returns, nothing more is written."""
+        self._out = None
+        with self._lock:  # a copy may be under way
+            pass
+
+    def _put(self, position: int, data: Bytes) -> bool:
+        with self._lock:
+            out = self._out
+            if out is None or position + len(data) > len(out):
+                return False
+            out[position : position + len(data)] = data
+            return True
 
 
 class RemoteStore(Store):
@@ -111,7 +136,7 @@ class RemoteStore(Store):
         self.name, self._resolve = name, resolve
         self._location: Location | None = resolve()
         self._version: object = None
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may find one held
         first = np.empty(_BLOCK, np.uint8)
         self._cached = 0, first[: self._fetch(0, first)].tobytes()
 
@@ -137,33 +162,50 @@ class RemoteStore(Store):
         self._location = None
 
     def _fetch(self, offset: int, out: Bytes) -> int:
-        for attempt in range(RETRIES + 1):
-            place = self._location
-            if place is None:
+        renewed = False
+
+        def attempt() -> int:
+            nonlocal renewed
+            if (place := self._location) is None:
                 raise self._closed()
             try:
-                reply = obstore.get(*place, options={"range": (offset, offset + len(out))})
-            except _FAILURES as error:
-                failure = translated(error, self.name)
-                if type(failure) is OSError and _is_about_range(error):
-                    raise NoRangesError if self._version is None else self._changed() from None
-                if attempt or self._version is None or not isinstance(failure, PermissionError):
-                    raise failure from None
-                self._renew(place)  # a signed link may have expired
-                continue
-            self._check(reply)
-            try:
-                if (count := _receive(reply, out)) == min(len(out), self.size - offset):
-                    return count
-                failure = OSError(errno.EIO, "The server's reply has the wrong length", self.name)
-            except _FAILURES as error:
-                failure = translated(error, self.name)
-        raise failure from None
+                return self._fetch_once(place, offset, out)
+            except faults.RangeError:
+                if self._version is None:
+                    raise
+                raise self._changed() from None
+            except PermissionError:
+                if renewed or self._version is None:
+                    raise
+            renewed = True
+            self._renew(place)  # a signed link may have expired
+            return attempt()
+
+        return retried(attempt)
+
+    def _fetch_once(self, place: Location, offset: int, out: Bytes) -> int:
+        (client, path), span, landing = place, (offset, offset + len(out)), _Landing(out)
+
+        def get() -> int:
+            self._check(reply := client.get(path, span))
+            return landing.receive(reply)
+
+        with contextlib.closing(landing):
+            count = _request(self.name, get, ranged=True)
+        if count != min(len(out), self.size - offset):
+            cause = f"The server's reply has the wrong length; {faults.TRY_LATER}"
+            raise faults.PassingError(OSError(errno.EIO, cause, self.name))
+        return count
 
     def _renew(self, stale: Location) -> None:
-        with self._lock:
+        lock = self._locks.setdefault(os.getpid(), threading.Lock())
+        while not lock.acquire(timeout=_cancel.POLL_SECONDS):
+            _cancel.check()
+        try:
             if self._location is stale:
                 self._location = self._resolve()
+        finally:
+            lock.release()
 
     def _check(self, reply: Any) -> None:
         check_encoding(reply, self.name)
@@ -181,27 +223,6 @@ class RemoteStore(Store):
         )
 
 
-class NoRangesError(Exception):
-    pass
-
-
-def _is_about_range(error: Exception) -> bool:
-    if status := re.search(r"status code: (\d+)", str(error)):
-        return status[1] == "416"
-    return bool(re.search(r"(?i)range|partial", re.sub(r"\S*/\S*", "", str(error))))
-
-
-def _receive(reply: Any, out: Bytes) -> int:
-    count = 0
-    for chunk in reply.stream(min_chunk_size=256 << 10):
-        data = np.frombuffer(chunk, np.uint8)
-        if count + len(data) > len(out):
-            return -1
-        out[count : count + len(data)] = data
-        count += len(data)
-    return count
-
-
 def check_encoding(reply: Any, name: str) -> None:
     encoding = reply.attributes.get("Content-Encoding", "identity")
     if encoding.lower() not in ("identity", ""):
@@ -214,20 +235,27 @@ def check_encoding(reply: Any, name: str) -> None:
 def open_remote(name: str, resolve: Callable[[], Location]) -> Store:
     try:
         return RemoteStore(name, resolve)
-    except NoRangesError:
+    except faults.RangeError:
         pass
-    try:
-        with tempfile.TemporaryFile() as spool:
-            reply = obstore.get(*resolve())
-            check_encoding(reply, name)
-            if reply.meta["size"] > _BLOCK:
-                warn(f"{printable(name)}: the server ignores ranges, so all of it is downloaded")
-            for chunk in reply.stream(min_chunk_size=1 << 20):
-                spool.write(chunk)
-            spool.flush()
-            descriptor = Descriptor(os.dup(spool.fileno()))
-    except _FAILURES as error:
-        raise translated(error, name) from None
+    client, path = resolve()
+
+    def download() -> Store:
+        reply = _request(name, lambda: client.get(path))
+        check_encoding(reply, name)
+        if reply.meta["size"] > _BLOCK:
+            warn(f"{printable(name)}: the server ignores ranges, so all of it is downloaded")
+        return _request(name, lambda: _spooled(reply, name))
+
+    return retried(download)
+
+
+def _spooled(reply: Any, name: str) -> Store:
+    with tempfile.TemporaryFile() as spool:
+        for chunk in reply.stream(min_chunk_size=1 << 20):
+            _cancel.check()
+            spool.write(chunk)
+        spool.flush()
+        descriptor = Descriptor(os.dup(spool.fileno()))
     return LocalStore(descriptor, name, os.fstat(descriptor.number), has_path=False)
 
 
@@ -247,12 +275,7 @@ class RemoteFolder(Folder):
             raise IsADirectoryError
         escaped = self._spellings.get(name) or urllib.parse.quote(name)
         url = self._url + (escaped if self._http else name) + self._query
-        try:
-            return open_remote(self.name + name, lambda: location(url))
-        except _FAILURES as error:
-            if isinstance(error, FormatError | OSError):
-                raise
-            raise translated(error, self.name + name) from None
+        return open_remote(self.name + name, lambda: location(url))
 
     def subfolder(self, name: str) -> Folder | None:
         path = urllib.parse.quote(name) if self._http else name
@@ -261,16 +284,21 @@ class RemoteFolder(Folder):
     def names(self) -> list[str]:
         if self._http:
             return first_present(self, USUAL_NAMES)
-        try:
-            store, prefix = location(self._url)
-            found = obstore.list_with_delimiter(store, prefix or None)["objects"]
-        except _FAILURES as error:
-            raise translated(error, self.name) from None
-        return [item["path"].rpartition("/")[2] for item in found]
+        client, prefix = location(self._url)
+        paths = retried(lambda: _request(self.name, lambda: client.paths(prefix)))
+        return [path.rpartition("/")[2] for path in paths]
 
 
 def first_present(folder: Folder, names: Sequence[str]) -> list[str]:
     return next(([name] for name in names if folder.has(name)), [])
+
+
+def _check_address(scheme: str, rest: str) -> None:
+    """A password with a bare /, ? or # passes for a port, and `redacted` would leave it in."""
+    host = re.split(r"[/?#]", rest)[0].rpartition("@")[2]
+    if not re.fullmatch(r"(\[.+\]|[^:\s]+)(:\d*)?", host):
+        shown = re.split(r"\?[\w-]+=", rest)[0].rpartition("@")[2]
+        raise faults.malformed(redacted(f"{scheme}://{shown}"), "no valid host and port")
 
 
 def locate(url: str) -> tuple[str, Folder, str]:
@@ -279,6 +307,7 @@ def locate(url: str) -> tuple[str, Folder, str]:
     if scheme not in ("http", "https", "s3", "gs", "az"):
         raise ValueError(f"{quote(scheme)} URLs are not read; use http(s), s3, gs, az or hf")
     if scheme.startswith("http"):
+        _check_address(scheme, rest)
         rest, mark, query = rest.partition("#")[0].partition("?")
         query = mark + query
     parent, _, name = (rest if "/" in rest else rest + "/").rpartition("/")
