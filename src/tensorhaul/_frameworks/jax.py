@@ -1,8 +1,11 @@
 """JAX, and so Flax."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.experimental
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,12 +20,16 @@ from tensorhaul._frameworks.base import (
     numpy_dtype,
     parse_device,
 )
-from tensorhaul._tensors import Bytes, Shape, Tensor
+from tensorhaul._tensors import Bytes, Shape, Tensor, blocks
 from tensorhaul._text import warn
 from tensorhaul.errors import UnsupportedError
 
 _NARROW = {DType.I64: DType.I32, DType.U64: DType.U32, DType.F64: DType.F32}
 _X64 = 'call jax.config.update("jax_enable_x64", True) or set JAX_ENABLE_X64=1'
+
+_Box = tuple[range, ...]  # the positions that a block or a shard covers along each axis
+# The corner is an argument, so one program serves all blocks of one size.
+_cut = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
 
 
 def _array(memory: Bytes, offset: int, dtype: DType, shape: Shape) -> NDArray[Any]:
@@ -46,7 +53,9 @@ def _array(memory: Bytes, offset: int, dtype: DType, shape: Shape) -> NDArray[An
 
 
 def _owners(device: Device, shape: Shape) -> list[tuple[object, list[Any]]]:
-    """Each distinct index that this process holds, with the devices that hold it."""
+    """Each distinct index that this process holds, with the memories that hold it."""
+    if _is_unreduced(device.native):
+        raise UnsupportedError("its sharding is for partial sums; give this name another one")
     try:
         device.native.shard_shape(shape)
         indices = device.native.addressable_devices_indices_map(shape)
@@ -56,8 +65,75 @@ def _owners(device: Device, shape: Shape) -> list[tuple[object, list[Any]]]:
         ) from None
     owners: dict[str, tuple[object, list[Any]]] = {}
     for place, index in indices.items():
-        owners.setdefault(repr(index), (index, []))[1].append(place)
+        memory = jax.sharding.SingleDeviceSharding(place, memory_kind=device.native.memory_kind)
+        owners.setdefault(repr(index), (index, []))[1].append(memory)
     return list(owners.values())
+
+
+def _is_unreduced(sharding: Any) -> bool:
+    return bool(getattr(getattr(sharding, "spec", None), "unreduced", False))
+
+
+def _is_viewable(tensor: Tensor) -> bool:
+    """Anywhere else, `asarray` makes a whole copy and leaves it attached to the array."""
+    first, *others = tensor.devices()
+    return not others and first.platform == "cpu" and numpy_dtype(tensor.dtype).bits >= 8
+
+
+def _box(index: tuple[int | slice, ...], shape: Shape) -> _Box:
+    slices = [i if isinstance(i, slice) else slice(i, i + 1) for i in index]
+    slices += [slice(None)] * (len(shape) - len(index))
+    return tuple(range(size)[part] for size, part in zip(shape, slices, strict=True))
+
+
+def _overlap(first: _Box, second: _Box) -> _Box:
+    pairs = zip(first, second, strict=True)
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+
+
+def _index_in(outer: _Box, inner: _Box) -> tuple[slice, ...]:
+    pairs = zip(outer, inner, strict=True)
+    return tuple(slice(i.start - o.start, i.stop - o.start) for o, i in pairs)
+
+
+@contextlib.contextmanager
+def _working_on(device: Any) -> Iterator[None]:
+    """The caller's mesh would refuse work on one device, and x64 turned off would narrow it."""
+    with contextlib.ExitStack() as settings:
+        home = jax if hasattr(jax, "enable_x64") else jax.experimental
+        settings.enter_context(home.enable_x64(True))
+        if hasattr(jax, "set_mesh"):
+            settings.enter_context(jax.set_mesh(jax.sharding.Mesh([device], ("only",))))
+        yield
+
+
+class _Shard:
+    """One device's part of an array, from which blocks are copied to the host."""
+
+    def __init__(self, data: Tensor, box: _Box, largest_block: _Box) -> None:
+        self.box, self._data = box, data
+        self._view = np.asarray(data) if _is_viewable(data) else None
+        self._cut_shape = tuple(map(min, data.shape, map(len, largest_block)))
+        (self._device,) = data.devices()
+        kind = self._device.default_memory().kind
+        if self._device.platform != "cpu" and data.sharding.memory_kind not in (None, kind):
+            # An accelerator computes, and so cuts, only in its own memory.
+            with _working_on(self._device):
+                own = jax.sharding.SingleDeviceSharding(self._device, memory_kind=kind)
+                self._data = jax.device_put(data, own)
+
+    def values(self, part: _Box) -> NDArray[Any]:
+        if self._view is not None:
+            return self._view[_index_in(self.box, part)]
+        # Cuts have one shape, so those at the far edge begin before the part does.
+        cut = tuple(
+            range(min(wanted.start, held.stop - size), held.stop)[:size]
+            for wanted, held, size in zip(part, self.box, self._cut_shape, strict=True)
+        )
+        corner = tuple(index.start for index in _index_in(self.box, cut))
+        with _working_on(self._device):
+            values = np.asarray(_cut(self._data, corner, self._cut_shape))
+        return values[_index_in(cut, part)]
 
 
 class Adapter(Framework):
@@ -110,16 +186,30 @@ class Adapter(Framework):
             raise no_code_for(tensor.dtype)
         if isinstance(tensor, jax.core.Tracer) or tensor.is_deleted():
             raise UnsupportedError("it is traced or was donated, and has no values")
-        if not (tensor.is_fully_addressable or tensor.is_fully_replicated):
+        if _is_unreduced(tensor.sharding):
+            raise UnsupportedError("it holds partial sums; reshard it first")
+        whole_here = tensor.is_fully_replicated and tensor.sharding.addressable_devices
+        if not (tensor.is_fully_addressable or whole_here):
             raise UnsupportedError("other processes hold parts of it; gather it first")
         return numpy_dtype(tensor.dtype), tensor.shape
 
     def view(self, tensor: Tensor) -> NDArray[Any] | None:
-        # Anywhere else, `asarray` makes a whole copy and leaves it attached to the array.
-        first, *others = tensor.devices()
-        return None if others or first.platform != "cpu" else np.asarray(tensor)
+        return np.asarray(tensor) if _is_viewable(tensor) else None
 
-    def fetch(self, tensor: Tensor, index: tuple[int | slice, ...]) -> NDArray[Any]:
-        if tensor.is_fully_replicated:
-            tensor = tensor.addressable_data(0)
-        return np.asarray(tensor[index] if index else tensor.copy())
+    def arrays(self, tensor: Tensor, limit: int) -> Iterator[NDArray[Any]]:
+        if _is_viewable(tensor):
+            yield from super().arrays(tensor, limit)
+            return
+        # Indexing the whole array is a computation on all its devices, which explicit meshes
+        # and host memory refuse. So each block is put together from the shards.
+        shape = tensor.shape
+        largest = _box(next(blocks(shape, limit)), shape)
+        distinct = {_box(shard.index, shape): shard.data for shard in tensor.addressable_shards}
+        shards = [_Shard(data, box, largest) for box, data in distinct.items()]
+        for index in blocks(shape, limit):
+            box = _box(index, shape)
+            block = np.empty(tuple(map(len, box)), tensor.dtype)
+            for shard in shards:
+                if all(part := _overlap(box, shard.box)):
+                    block[_index_in(box, part)] = shard.values(part)
+            yield block
