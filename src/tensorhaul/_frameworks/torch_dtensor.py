@@ -9,10 +9,13 @@ import torch
 from tensorhaul._tensors import Tensor
 from tensorhaul.errors import UnsupportedError
 
+# Where DTensor is defined since torch 2.5, and in 2.4. Importing either would take seconds.
+_HOMES = ("torch.distributed.tensor", "torch.distributed._tensor")
+
 
 def is_dtensor(tensor: Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    homes = (sys.modules.get(name) for name in _HOMES)
+    return any(isinstance(tensor, getattr(home, "DTensor", ())) for home in homes)
 
 
 def local_index(tensor: Tensor) -> tuple[Any, ...]:
@@ -35,6 +38,12 @@ def local_index(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def with_local(tensor: Tensor, local: Tensor) -> Tensor:
+    # torch 2.4 checks by default, with a broadcast that the other ranks may not be expecting.
     return type(tensor).from_local(
-        local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+        local,
+        tensor.device_mesh,
+        tensor.placements,
+        run_check=False,
+        shape=tensor.shape,
+        stride=tensor.stride(),
     )
