@@ -5,15 +5,15 @@ import dataclasses
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from tensorhaul import _frameworks
-from tensorhaul._dtypes import CASTABLE, DType
+from tensorhaul._dtypes import CASTABLE
 from tensorhaul._engine import outgoing, staging
-from tensorhaul._engine.cast import cast_result, warn_overflow
+from tensorhaul._engine.cast import warn_overflow
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.progress import Meter, ProgressOption, check_progress, metering
 from tensorhaul._engine.ranks import Membership
@@ -21,11 +21,13 @@ from tensorhaul._engine.read import Want
 from tensorhaul._engine.reader import Reader
 from tensorhaul._frameworks.base import Framework, GpuMemory, Holder
 from tensorhaul._sources import open_catalog
-from tensorhaul._tensors import Bytes, flat_bytes
-from tensorhaul._text import NoMatchError, listing, near, printable, quote
+from tensorhaul._tensors import Bytes, Shape, flat_bytes
+from tensorhaul._text import NoMatchError, listing, near, printable, quote, warn
 from tensorhaul.errors import UnsupportedError
 
 _IN_TRANSIT = 128 << 20
+_LOAD_THE_REST = "pass strict=False to load the names that match"
+_NONE_MATCH = "no name matches, so look for a prefix that only one side has"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,13 @@ class LoadReport:
 
     missing: list[str]
     unexpected: list[str]
+
+
+@runtime_checkable
+class _Adaptable(Protocol):
+    """A holder whose names or shapes depend on what the checkpoint has."""
+
+    def adapt(self, stored: Container[str], shape_of: Callable[[str], Shape]) -> None: ...
 
 
 def load_into(
@@ -53,8 +62,9 @@ def load_into(
 
     Floats are cast to the target's dtypes. One stored name fills all that are tied to it.
     A DTensor gets its local part; with `split`, the target holds this rank's parts.
-    Meta tensors are replaced by real ones on `device`, by default the CPU. Names, shapes and
-    dtypes are checked before anything changes; an I/O error midway leaves the target part filled.
+    Meta tensors are replaced by real ones on `device`, by default the CPU, and lazy modules take
+    the stored shapes. Names, shapes and dtypes are checked before anything changes; an I/O error
+    midway leaves the target part filled.
     """
     members = Membership(group)
     with contextlib.ExitStack() as cleanup:
@@ -69,8 +79,11 @@ def load_into(
                 [name for fill in fills for name in fill.missing],
                 [name for name in catalog.info if name not in known],
             )
-            if strict and (report.missing or report.unexpected):
-                raise _mismatch(report, catalog)
+            differs = bool(report.missing or report.unexpected)
+            some_match = any(fill.wants for fill in fills)
+            if strict and differs:
+                advice = _LOAD_THE_REST if some_match else _NONE_MATCH
+                raise NoMatchError(f"{_mismatch(report, catalog)} Nothing was changed; {advice}.")
         if members.team is not None:
             members.team.agree({"has another kind of target than {other}": str(len(fills))})
         for fill in fills:
@@ -81,6 +94,8 @@ def load_into(
             for fill in fills:
                 fill.run(meter, members, overflowed)
     warn_overflow(overflowed, catalog.name)
+    if differs and not some_match:
+        warn(f"{_mismatch(report, catalog)} Nothing was loaded; {_NONE_MATCH}.", UserWarning)
     return report
 
 
@@ -105,15 +120,12 @@ def _holders(target: Any) -> list[Holder]:
     return [holder for holder in holders if holder is not None]
 
 
-def _mismatch(report: LoadReport, catalog: Catalog) -> NoMatchError:
+def _mismatch(report: LoadReport, catalog: Catalog) -> str:
     parts = [f"it lacks {listing(report.missing)}"] if report.missing else []
     if report.unexpected:
         parts.append(f"the target lacks {listing(report.unexpected)}")
     hint = near(report.missing[0], report.unexpected) if report.missing else ""
-    return NoMatchError(
-        f"{printable(catalog.name)} does not fit the target: {'; '.join(parts)}.{hint} "
-        "Nothing was changed; pass strict=False to load the names that match."
-    )
+    return f"{printable(catalog.name)} does not fit the target: {'; '.join(parts)}.{hint}"
 
 
 class _Fill:
@@ -122,6 +134,8 @@ class _Fill:
     def __init__(self, holder: Holder, reader: Reader, catalog: Catalog) -> None:
         self._holder, self._reader, self._catalog = holder, reader, catalog
         reader.catalog = catalog
+        if isinstance(holder, _Adaptable):
+            holder.adapt(catalog.info, lambda name: reader.want(catalog.info[name]).shape)
         tied: dict[object, list[str]] = defaultdict(list)
         for name in holder.tensors:
             try:
@@ -135,11 +149,10 @@ class _Fill:
         self.missing: list[str] = []
         self.wants: list[tuple[Want, list[str]]] = []
         for names in tied.values():
-            stored = [name for name in names if name in catalog.info]
+            stored = [self._want(name) for name in names if name in catalog.info]
             if stored:
-                first, *_ = map(self._want, stored)
-                self.wants.append((first, names))
-                self._check_tie(stored, first.dtype)
+                self.wants.append((stored[0], names))
+                self._check_tie(stored)
             else:
                 self.missing += names
 
@@ -158,9 +171,10 @@ class _Fill:
                 f"{where} has shape {found}, but the target's has {shape}. "
                 "Nothing was changed; check that the model's configuration fits the checkpoint."
             )
-        if dtype in CASTABLE and info.dtype in CASTABLE:
+        # The want's dtype is what the stored one means to the framework: U16 is Paddle's BF16.
+        if dtype in CASTABLE and want.info.dtype in CASTABLE:
             want.dtype = dtype
-        elif dtype not in (info.dtype, holder.framework.aliases.get(info.dtype)):
+        elif dtype is not want.info.dtype:
             raise ValueError(
                 f"{where} is {info.dtype}, but the target's is {dtype}, and only wide floats are "
                 "cast. Nothing was changed; give the target that dtype."
@@ -182,13 +196,12 @@ class _Fill:
         straight = view.flags.c_contiguous and view.dtype.isnative and not unpacked
         return flat_bytes(view) if straight else None
 
-    def _check_tie(self, names: list[str], dtype: DType) -> None:
-        catalog = self._catalog
-        infos = [catalog.info[name] for name in {catalog.ties.get(name, name) for name in names}]
+    def _check_tie(self, wants: list[Want]) -> None:
+        catalog, names = self._catalog, [want.info.name for want in wants]
+        infos = {catalog.ties.get(w.info.name, w.info.name): w.info for w in wants}
         if len(infos) > 1:
-            wanted = dtype if dtype in CASTABLE else None
-            items = [outgoing.from_catalog("", catalog, info) for info in infos]
-            held = (outgoing.converted(i, cast_result(i.dtype, wanted), set()) for i in items)
+            items = [outgoing.from_catalog("", catalog, info) for info in infos.values()]
+            held = (outgoing.converted(item, wants[0].dtype, set()) for item in items)
             sums = set(map(outgoing.checksum, held))
             if len(sums) > 1:
                 raise ValueError(

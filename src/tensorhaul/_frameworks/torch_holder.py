@@ -1,17 +1,22 @@
-"""Fills torch modules and mappings, those on the meta device too."""
+"""Fills torch modules and mappings, lazy ones and those on the meta device too."""
 
-import itertools
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+import re
+from collections.abc import Callable, Container, Hashable, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrizations, parametrize
 
 from tensorhaul._dtypes import DType
 from tensorhaul._frameworks.base import Device, Framework, Holder
+from tensorhaul._frameworks.torch_buffers import compute_buffers
 from tensorhaul._frameworks.torch_dtensor import is_dtensor, local_index, with_local
 from tensorhaul._tensors import Shape, Tensor
 from tensorhaul._text import listing, warn
 from tensorhaul.errors import UnsupportedError
+
+_MAGNITUDE = re.compile(r"(?P<module>.*)parametrizations\.(?P<tensor>[^.]+)\.original0")
 
 
 class TorchHolder(Holder):
@@ -33,9 +38,24 @@ class TorchHolder(Holder):
                 for table in (module._parameters, module._buffers):
                     for key, tensor in table.items():
                         self._owners.setdefault(id(tensor), []).append((table, key))
-        self._whole = tensors  # DTensors as they are; `tensors` has their local parts
+        # The target's own objects. `tensors` has a DTensor's local part instead, and for a lazy
+        # tensor a meta tensor of the shape that it will get.
+        self._whole = tensors
         local = {n: t._local_tensor if is_dtensor(t) else t for n, t in tensors.items()}
         super().__init__(framework, target, local)
+
+    def adapt(self, stored: Container[str], shape_of: Callable[[str], Shape]) -> None:
+        """Take what `load_state_dict` takes: weight_norm's old names, and any shape if lazy."""
+        old_names = {}
+        if self._module is not None:
+            old_names = _old_weight_norm_names(self._module, self._whole, stored)
+        lazy = {
+            id(tensor): torch.empty(shape_of(name), dtype=tensor.dtype, device="meta")
+            for name, tensor in self._whole.items()
+            if is_lazy(tensor) and name in stored
+        }
+        self._whole = {old_names.get(n, n): t for n, t in self._whole.items()}
+        self.tensors = {old_names.get(n, n): lazy.get(id(t), t) for n, t in self.tensors.items()}
 
     def part(self, name: str) -> tuple[Shape, object] | None:
         tensor = self._whole[name]
@@ -43,9 +63,10 @@ class TorchHolder(Holder):
 
     def describe(self, name: str) -> tuple[DType, Shape]:
         tensor = self.tensors[name]
-        if not tensor.is_meta:
+        if not tensor.is_meta or is_lazy(tensor):
             return super().describe(name)
-        if self._module is None and not isinstance(self.target, MutableMapping):
+        is_frozen = self._module is None and not isinstance(self.target, MutableMapping)
+        if is_frozen and self._whole[name].is_meta:
             raise UnsupportedError("it is a meta tensor, in a mapping that cannot be changed")
         return self._outline(tensor)
 
@@ -65,6 +86,12 @@ class TorchHolder(Holder):
         return self._module is not None and id(self._whole[name]) not in self._owners
 
     def replace(self, names: list[str], tensor: Tensor) -> None:
+        first = self._whole[names[0]]
+        if is_lazy(first) and not first.is_meta:
+            # It stays the same object on the same device, since an optimizer may hold it.
+            first.materialize((0,))
+            first.data = tensor.to(first.device)
+            return
         made: dict[int, Tensor] = {}
         for name in names:
             old = self._whole[name]
@@ -81,7 +108,8 @@ class TorchHolder(Holder):
 
     def begin(self, device: Device | None) -> None:
         if self._module is not None:
-            _compute_buffers(self._module, "cpu" if device is None else device.native)
+            stored = {id(tensor) for tensor in self._whole.values()}
+            compute_buffers(self._module, stored, "cpu" if device is None else device.native)
 
     def end(self, changed: list[str]) -> None:
         for name in changed:
@@ -101,41 +129,21 @@ class TorchHolder(Holder):
             )
 
 
-def _compute_buffers(root: Any, device: Any) -> None:
-    """Give values to meta buffers that checkpoints leave out, such as rotary frequencies.
-
-    Only the model knows them: `_init_weights` is transformers' convention, and
-    `reset_parameters` is torch's. A buffer that neither of them fills stays on the meta device.
-    """
-    for module in root.modules():
-        names = module._non_persistent_buffers_set
-        meta = {
-            n: b for n, b in module._buffers.items() if n in names and b is not None and b.is_meta
-        }
-        # An initialiser must find nothing real to overwrite.
-        if not meta or not all(
-            t.is_meta for t in itertools.chain(module.parameters(), module.buffers())
-        ):
-            continue
-        for name, buffer in meta.items():
-            if buffer.dtype is not torch.bool:
-                module._buffers[name] = torch.full_like(buffer, _unset(buffer), device=device)
-        try:
-            with torch.no_grad():
-                if hasattr(module, "reset_parameters"):
-                    module.reset_parameters()
-                elif hasattr(root, "_init_weights"):
-                    root._init_weights(module)
-        finally:
-            for name, before in meta.items():
-                now = module._buffers[name]
-                if now.is_meta or (now.isnan() | (now == _unset(now))).any():
-                    module._buffers[name] = before
-
-
-def _unset(buffer: Tensor) -> float:
-    return (
-        float("nan")
-        if buffer.is_floating_point() or buffer.is_complex()
-        else torch.iinfo(buffer.dtype).max
-    )
+def _old_weight_norm_names(
+    root: Any, tensors: Mapping[str, Tensor], stored: Container[str]
+) -> dict[str, str]:
+    """Maps the names of parametrized weight norms to `*_g` and `*_v`, where those are stored."""
+    magnitudes = {
+        id(module.original0)
+        for module in root.modules()
+        if isinstance(module, parametrize.ParametrizationList)
+        and isinstance(module[0], parametrizations._WeightNorm)
+    }
+    old_names = {}
+    for name, tensor in tensors.items():
+        if id(tensor) in magnitudes and (match := _MAGNITUDE.fullmatch(name)):
+            weight = match["module"] + match["tensor"]
+            pair = {name: f"{weight}_g", f"{name[:-1]}1": f"{weight}_v"}
+            if all(old in stored and new not in stored for new, old in pair.items()):
+                old_names.update(pair)
+    return old_names
