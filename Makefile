@@ -4,12 +4,14 @@ BUILD_INPUTS = pyproject.toml setup.py src/tensorhaul/_engine/_kernels.c
 BIN = .venv-test/bin
 CORE_TESTS = $(patsubst %,tests/test_%.py,frameworks header load save writer stores stream plan \
 	fuzz dropin paddle paddle_formats)
-EXTRA_TESTS = $(patsubst %,tests/test_%.py,cast cli remote other_frameworks)
+EXTRA_TESTS = $(patsubst %,tests/test_%.py,cast cli remote other_frameworks jax)
 
+GPU_ARCH ?= x86_64
 FUZZ_SECONDS ?= 600
 FUZZ = .venv-fuzz/bin/python tests/fuzzing.py $(@:fuzz-%=%) build/fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=20
 
-.PHONY: demo test test-oldest-extras test-packaging test-hub fuzz fuzz-kernels lint bench bench-ranks bench-scaling
+.PHONY: demo test test-oldest-extras test-packaging test-hub fuzz fuzz-kernels lint bench bench-ranks bench-scaling \
+	gpu-wheels gpu-check
 .PRECIOUS: .venv-%/ready
 
 .venv-%/ready: requirements/%.txt $(BUILD_INPUTS)
@@ -53,6 +55,17 @@ fuzz-kernels: .venv-fuzz/ready
 	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(.venv-fuzz/bin/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so" \
 		$(FUZZ) -detect_leaks=0
+
+# With a network: what `gpu-check` needs beyond torch, JAX and NumPy, on Python 3.12.
+gpu-wheels:
+	rm -rf build/gpu-wheels
+	$(PYTHON) -m pip download --quiet --dest build/gpu-wheels --requirement requirements/gpu.txt \
+		--only-binary :all: --python-version 3.12 \
+		$(patsubst %,--platform manylinux%_$(GPU_ARCH),2014 _2_24 _2_27 _2_28)
+
+# Without a network, and in the machine's own environment.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py
 
 bench: .venv-test/ready
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -228,7 +228,13 @@ def test_it_needs_no_framework_and_only_the_public_api(saved):
     assert support.run_python(code, "inspect", saved, "--stats").endswith("set()")
     folder = os.path.dirname(sys.modules["tensorhaul._cli"].__file__)
     found = subprocess.run(
-        ["grep", "-rnP", "--include=*.py", r"tensorhaul(\.| import )_(?!cli|_version)", folder],
+        [
+            "grep",
+            "-rnP",
+            "--include=*.py",
+            r"tensorhaul(\.| import )_(?!cli|_version|text|rules)",
+            folder,
+        ],
         capture_output=True,
     )
     assert found.stdout == b""
@@ -253,3 +259,10 @@ def test_a_path_may_hold_the_mark_of_decoded_parts(tmp_path):
     assert run("inspect", source, "--json")["files"] == [str(source)]
     run("convert", source, folder / "m.safetensors")
     assert run("meta", folder / "m.safetensors", "--json") == {"format": "pt"}
+
+
+@pytest.mark.parametrize("name", ["max_shard_size", "overwrite=True", 'format="torch"'])
+def test_errors_keep_file_names_and_spell_advice_as_flags(tmp_path, name):
+    (path := tmp_path / name).write_bytes(b"PK\3\4" * 9)
+    done = subprocess.run([*COMMAND, "inspect", path], capture_output=True, text=True)
+    assert str(path) in done.stderr and "pass --format torch." in done.stderr

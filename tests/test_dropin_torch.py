@@ -1,12 +1,17 @@
 """`safetensors.torch`'s own surface, by difference."""
 
+import weakref
+
 import pytest
+import safetensors.torch as theirs
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from test_dropin import assert_agree, both
 
 import tensorhaul.safetensors.torch as ours
+
+from support import run_python
 
 X = torch.arange(12.0)
 
@@ -95,3 +100,49 @@ def test_lazy_flags_packed_floats_and_device_objects(path):
     assert ours.load_file(path, "meta")["f4"].is_meta
     assert torch.equal(ours.load(path.read_bytes())["f4"].view(torch.uint8), packed)
     assert torch.equal(ours.safe_open(path, "pt").get_slice("f4")[1:].view(torch.uint8), packed[1:])
+
+
+@pytest.mark.parametrize("backing", ["cpu", "meta"])
+def test_a_subclass_makes_its_values_in_to_one_at_a_time(backing):
+    made, alive = [], []
+
+    class Patched(torch.nn.Parameter):
+        device = property(lambda self: torch.device("cuda", 0))
+
+        def to(self, *arguments):
+            alive.append(sum(reference() is not None for reference in made))
+            made.append(weakref.ref((values := torch.full((3,), 7.0)).untyped_storage()))
+            return values
+
+    tensors = {name: Patched(torch.zeros(3, device=backing)) for name in "abc"}
+    data = ours.save(tensors)
+    assert alive == [0, 0, 0]
+    assert data == theirs.save({name: torch.full((3,), 7.0) for name in "abc"})
+
+
+@pytest.mark.parametrize("tensor", [torch.arange(6.0).bfloat16(), torch.tensor(3), torch.ones(0)])
+def test_to_ndarray(tensor):
+    (got, holder), (expected, _) = ours._to_ndarray(tensor), theirs._to_ndarray(tensor)
+    assert got.tobytes() == expected.tobytes() and holder is tensor
+    assert got.dtype == expected.dtype or not got.size
+
+
+def test_an_integer_device_is_the_accelerator_that_torch_has(path):
+    ours.save_file({"w": torch.ones(2)}, path)
+    code = """
+        import torch, tensorhaul.safetensors.torch as ours
+        real = torch.device
+        torch.device = lambda kind, *index: real("meta") if kind == 0 else real(kind, *index)
+        print(ours.load_file(sys.argv[1], device=0)["w"].device.type)
+    """
+    assert run_python(code, path) == "meta"
+
+
+def test_parallel_loader_gives_a_name_from_each_file_that_has_it(tmp_path):
+    from tensorhaul.fastsafetensors import ParallelLoader
+
+    files = [tmp_path / f"{number}.safetensors" for number in range(2)]
+    for number, file in enumerate(files):
+        ours.save_file({"w": torch.full((2,), number)}, file)
+    weights = ParallelLoader(None, files, use_tqdm_on_load=False).iterate_weights()
+    assert [(name, tensor.tolist()) for name, tensor in weights] == [("w", [0, 0]), ("w", [1, 1])]

@@ -188,10 +188,10 @@ def test_without_a_driver_the_framework_moves_the_tensors(simulated, saved, monk
     assert tensorhaul.dumps(loaded) == tensorhaul.dumps(ARRAYS)
 
 
-@pytest.mark.parametrize("fault", ["allocation", "pin", "copy"])
+@pytest.mark.parametrize("fault", ["allocation", "copy"])
 def test_out_of_memory_leaves_no_copy_in_flight(simulated, saved, fault):
     driver, adapter = simulated.driver, simulated.adapter
-    changes = {"allocation": (adapter, "room", 1 << 20), "pin": (driver, "room_to_pin", 2 << 20)}
+    changes = {"allocation": (adapter, "room", 1 << 20)}
     owner, attribute, value = changes.get(fault, (driver, "fail_at_copy", 7))
     before = getattr(owner, attribute)
     setattr(owner, attribute, value)
@@ -200,6 +200,27 @@ def test_out_of_memory_leaves_no_copy_in_flight(simulated, saved, fault):
     assert driver.in_flight() == 0
     setattr(owner, attribute, before)
     assert_same(on_host(simulated, tensorhaul.load(saved, simulated.name, "cuda")), ARRAYS)
+
+
+def test_little_room_to_pin_means_fewer_slots(simulated, saved):
+    simulated.driver.room_to_pin = 2 << 20
+    loaded = tensorhaul.load(saved, simulated.name, "cuda")
+    assert tensorhaul.dumps(loaded) == tensorhaul.dumps(ARRAYS) and simulated.driver.copies > 40
+
+
+@pytest.mark.parametrize("fault", ["pin", "error", "upload", "download"])
+def test_a_ring_that_fails_its_test_is_not_used(simulated, saved, monkeypatch, fault):
+    changes = {"pin": ("room_to_pin", 0), "error": ("fail_at_copy", 1)}
+    monkeypatch.setattr(simulated.driver, *changes.get(fault, (fault, lambda *_: None)))
+    with pytest.warns(RuntimeWarning, match="its own transfers are used") as caught:
+        loaded = tensorhaul.load(saved, simulated.name, "cuda")
+        tensorhaul.load_into(loaded, saved)
+        assert tensorhaul.dumps(loaded) == tensorhaul.dumps(ARRAYS)
+    assert len(caught) == 1 and simulated.driver.copies <= 2
+
+
+def test_the_ring_passes_its_test(gpu):
+    assert staging.checked_ring(_frameworks.get(gpu.name), 0) is not None
 
 
 def test_a_failed_save_gives_its_slots_back(simulated, saved):

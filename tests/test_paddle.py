@@ -116,3 +116,29 @@ def test_the_calls_that_serve_devices_work_on_the_cpu():
     moved = ours.move(array.ravel().view("u1"), 0, DType.F32, (2, 3), cpu)
     ours.assign(target := paddle.zeros([2, 3]), moved)
     assert_same({"a": target}, {"a": array})
+
+
+def test_u16_is_cast_as_bfloat16():
+    data = tensorhaul.dumps({"w": np.array([0x3F80, 0x4000], "u2")})
+    expected = {"w": np.array([1, 2], "f4")}
+    assert_same(tensorhaul.load(data, "paddle", dtype="float32"), expected)
+    assert_same(dict(tensorhaul.stream(data, "paddle", dtype={"w": "f32"})), expected)
+    with tensorhaul.open(data, "paddle", dtype="float32") as checkpoint:
+        assert_same({"w": checkpoint.slice("w")[:]}, expected)
+        assert tensorhaul.dumps(checkpoint) == tensorhaul.dumps(expected)
+    with tensorhaul.open(data, "paddle") as checkpoint:
+        assert tensorhaul.dumps(checkpoint) == data
+        assert tensorhaul.dumps(checkpoint, dtype="f32") == tensorhaul.dumps(expected)
+    assert tensorhaul.load(data, dtype="float32")["w"].dtype == "u2"
+
+
+def test_a_save_keeps_memory_that_its_tensor_lets_go(path):
+    tensors = {name: paddle.ones([3000, 3000]) for name in "ab"}
+
+    def clear(done, total):
+        for tensor in tensors.values():
+            tensor._clear_data()
+        paddle.zeros([3000, 3000])
+
+    tensorhaul.save(tensors, path, progress=clear)
+    assert all((array == 1).all() for array in tensorhaul.load(path).values())

@@ -239,3 +239,38 @@ def test_a_save_that_a_load_would_pass_over_says_so(tmp_path):
     with pytest.warns(RuntimeWarning, match="takes 'model.safetensors', unless format='pdparams'"):
         tensorhaul.save(NEW, tmp_path, format="pdparams")
     assert_same(tensorhaul.load(tmp_path, format="pdparams"), NEW)
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m.onnx", "m.NPZ", "m.h5", "m.pth.tar"])
+def test_another_formats_suffix_warns(tmp_path, name):
+    with pytest.warns(RuntimeWarning, match="written as safetensors"):
+        tensorhaul.save(OLD, tmp_path / name)
+    assert (tmp_path / name).read_bytes() == tensorhaul.dumps(OLD)
+    tensorhaul.save(OLD, tmp_path / name, format="safetensors")
+
+
+@pytest.mark.parametrize(
+    ("tensors", "name"),
+    [
+        ({"a": tensorhaul.RawTensor("U8", [0, 1 << 70], b"")}, "m.safetensors"),
+        ({"a": tensorhaul.RawTensor("U8", [0, 1 << 60], b"")}, "m.pdparams"),
+        ({"a": tensorhaul.RawTensor("U8", [0, 1 << 60], b"")}, "m.pdiparams"),
+        ({"n" * 20_000: floats(1)}, "m.pdparams"),
+    ],
+)
+def test_what_would_not_load_is_refused(tmp_path, tensors, name):
+    with pytest.raises(UnsupportedError, match="too large"):
+        tensorhaul.save(tensors, tmp_path / name)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_writer_keeps_its_place_when_the_folder_changes(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    for target in ("m.safetensors", "out/"):
+        monkeypatch.chdir(tmp_path)
+        with tensorhaul.Writer(target, max_shard_size=1) as writer:
+            monkeypatch.chdir("elsewhere")
+            for name, array in NEW.items():
+                writer.add(name, array)
+        assert_same(tensorhaul.load(tmp_path / target), NEW)
+    assert not os.listdir(tmp_path / "elsewhere")

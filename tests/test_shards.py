@@ -323,3 +323,12 @@ def test_a_hand_edited_index(folder):
     (folder / INDEX).write_text(f"// edited\n{text}")
     with pytest.raises(FormatError, match=r"not valid JSON.*line 1, column 1"):
         tensorhaul.load(folder)
+
+
+@pytest.mark.parametrize("lazily", [False, True])
+def test_an_index_that_readers_would_refuse_is_not_written(folder, lazily):
+    tensors = dict.fromkeys((f"{'n' * 1_000_000}{i}" for i in range(101)), floats(1))
+    with pytest.raises(ValueError, match="readers take up to"):
+        tensorhaul.save(iter(tensors.items()) if lazily else tensors, folder, max_shard_size=40)
+    assert sorted(os.listdir(folder)) == [*SHARDS, INDEX]
+    assert_same(tensorhaul.load(folder), ARRAYS)

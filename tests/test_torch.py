@@ -88,3 +88,25 @@ def test_tensors_as_indices():
     with tensorhaul.open(tensorhaul.dumps({"a": (a := floats(5, 2))})) as checkpoint:
         assert (checkpoint.slice("a")[torch.tensor([3])] == a[[3]]).all()
         assert (checkpoint.slice("a")[torch.tensor(3)] == a[3]).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"checksums": True}])
+def test_a_save_keeps_storage_that_its_tensor_lets_go(path, options):
+    tensors = {name: torch.nn.Parameter(torch.ones(3000, 3000)) for name in "ab"}
+
+    def swap(done, total):
+        for tensor in tensors.values():
+            tensor.data = torch.zeros(1)
+
+    tensorhaul.save(tensors, path, progress=swap, **options)
+    assert all((array == 1).all() for array in tensorhaul.load(path).values())
+
+
+@pytest.mark.parametrize("name", "ab")
+def test_a_storage_that_is_freed_during_the_save_is_an_error(path, name):
+    tensors = {name: torch.ones(3000, 3000) for name in "ab"}
+    with pytest.raises(UnsupportedError, match=f"'{name}'.*storage"):
+        tensorhaul.save(
+            tensors, path, progress=lambda *_: tensors[name].untyped_storage().resize_(0)
+        )
+    assert not path.exists()

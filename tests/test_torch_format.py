@@ -1,6 +1,7 @@
 """What `torch.save` writes, and pickles that must not be trusted."""
 
 import io
+import itertools
 import json
 import pickle
 import zipfile
@@ -240,3 +241,21 @@ def test_verify_decodes_what_is_compressed(tmp_path):
     data[data.index(b"data/0") + 500] ^= 1
     path.write_bytes(data)
     assert tensorhaul.verify(path).damaged == ["a"]
+
+
+@pytest.mark.parametrize("zipped", list(itertools.product([True, False], repeat=2)))
+def test_archives_end_to_end_are_refused(tmp_path, zipped):
+    with open(tmp_path / "m.pt", "wb") as file:
+        for number, is_zip in enumerate(zipped):
+            torch.save({str(number): torch.ones(4)}, file, _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(FormatError, match="several archives"):
+        tensorhaul.load(tmp_path / "m.pt")
+
+
+@pytest.mark.parametrize("name", ["m.pt", "m.pdparams", "m.pdiparams"])
+def test_files_that_their_writers_overwrite_in_place_are_read(tmp_path, name):
+    path, tensors = tmp_path / name, {"0": torch.ones(1 << 20)}
+    (torch.save if name == "m.pt" else tensorhaul.save)(tensors, path)
+    for loaded in (tensorhaul.load(path, "raw"), dict(tensorhaul.open(path, "raw"))):
+        assert not support.is_mapped(loaded["0"], path)
+    assert support.is_mapped(tensorhaul.load(path, "raw", io="map")["0"], path)

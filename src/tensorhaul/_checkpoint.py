@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
+from numpy.typing import NDArray
+
 from tensorhaul._dtypes import DType
+from tensorhaul._engine import outgoing
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.reader import Reader
 from tensorhaul._formats import annotations
@@ -90,10 +93,15 @@ class Slice:
 
     @property
     def dtype(self) -> DType:
-        return self._checkpoint._reader.want(self._info).dtype
+        reader = self._checkpoint._reader
+        is_cast = reader.casts.wanted(self._info.name) is not None
+        return reader.want(self._info).dtype if is_cast else self._info.dtype
 
     def __getitem__(self, index: object) -> Tensor:
         return self._checkpoint._open_reader().one(self._info, index)
+
+    def _values(self) -> Iterator[NDArray[Any]]:
+        return outgoing.values(self._checkpoint._open_reader(), self._info)
 
     def __repr__(self) -> str:
         return f"<Slice {self._info.name!r}: {self.dtype} {self.shape}>"

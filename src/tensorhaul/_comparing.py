@@ -2,19 +2,19 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorhaul._engine import outgoing
 from tensorhaul._engine.progress import Meter, ProgressOption, metering
 from tensorhaul._engine.reader import Reader
 from tensorhaul._formats import annotations
 from tensorhaul._rules import Select, selected, settled
 from tensorhaul._sources import open_catalog
-from tensorhaul._tensors import blocks, flat_bytes
-
-_BLOCK = 1 << 20
+from tensorhaul._tensors import flat_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,10 +96,7 @@ def _compare(
     infos = [reader.catalog.info[name] for reader in readers]
     count = total = 0
     largest = 0.0
-    for index in blocks(infos[0].shape, _BLOCK):
-        x, y = (
-            reader.one(info, index).ravel() for reader, info in zip(readers, infos, strict=True)
-        )
+    for x, y in _paired(*map(outgoing.values, readers, infos)):
         total += x.size
         if x.dtype != y.dtype or not np.array_equal(flat_bytes(x), flat_bytes(y)):
             gaps = _gaps(x, y, atol, rtol)
@@ -107,6 +104,19 @@ def _compare(
         meter.add(x.size * infos[0].dtype.bits // 8)
         meter.report()
     return f"{count} of {total} values differ, by up to {largest:.3g}" if count else None
+
+
+def _paired(
+    left: Iterator[NDArray[Any]], right: Iterator[NDArray[Any]]
+) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """Two runs of as many values, which may be cut differently, in parts of one length."""
+    y: NDArray[Any] = np.empty(0)
+    for x in left:
+        while len(x):
+            y = y if len(y) else next(right)
+            count = min(len(x), len(y))
+            yield x[:count], y[:count]
+            x, y = x[count:], y[count:]
 
 
 def _gaps(x: NDArray[Any], y: NDArray[Any], atol: float, rtol: float) -> NDArray[np.float64]:

@@ -190,7 +190,11 @@ class _Fill:
         view = framework.view(tensor)
         if view is None:
             on_gpu = framework.gpu_memory(tensor)
-            return None if on_gpu is None or staging.ring() is None else on_gpu
+            return (
+                None
+                if on_gpu is None or not staging.checked_ring(framework, on_gpu.index)
+                else on_gpu
+            )
         dtype = self._catalog.info[name].dtype
         unpacked = dtype.bits < 8 and view.dtype != np.uint8
         straight = view.flags.c_contiguous and view.dtype.isnative and not unpacked

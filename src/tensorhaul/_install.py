@@ -6,10 +6,11 @@ import importlib.util
 import inspect
 import re
 import sys
-import threading
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
+
+from tensorhaul._process import ProcessLock
 
 _PACKAGES = ("safetensors", "fastsafetensors")
 _PREFIX = "tensorhaul."
@@ -68,7 +69,7 @@ class _Versions:
 
 _ROUTER: Any = _Router()
 _VERSIONS: Any = _Versions()
-_lock = threading.RLock()
+_lock = ProcessLock()
 _displaced: dict[str, ModuleType] = {}
 _rebound: list[tuple[dict[str, Any], str, object, object]] = []
 _present: set[str] = set()
@@ -80,7 +81,7 @@ def install() -> None:
     Names that other modules already imported from the original are rebound too. Calling it
     again does no harm.
     """
-    with _lock:
+    with _lock():
         if _ROUTER in sys.meta_path:
             return
         originals = {name: module for name, module in _modules() if _is_routed(name)}
@@ -96,7 +97,7 @@ def install() -> None:
 
 def uninstall() -> None:
     """Undo `install`. Libraries imported since then get the original, if it is installed."""
-    with _lock:
+    with _lock():
         if _ROUTER not in sys.meta_path:
             return
         sys.meta_path.remove(_ROUTER)

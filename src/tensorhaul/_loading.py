@@ -1,7 +1,6 @@
 """`open`, `load` and `stream`."""
 
 import contextlib
-import itertools
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
@@ -172,5 +171,9 @@ def _untie(wants: Sequence[Want], ties: dict[str, str]) -> dict[str, str]:
 
 
 def _in_file_order(wants: Sequence[Want]) -> bool:
-    infos = [want.info for want in wants if want.info.nbytes]
-    return all(a.file != b.file or a.offset < b.offset for a, b in itertools.pairwise(infos))
+    reached: dict[str, int] = {}
+    for info in (want.info for want in wants if want.info.nbytes):
+        if info.offset <= reached.get(info.file, -1):
+            return False
+        reached[info.file] = info.offset
+    return True

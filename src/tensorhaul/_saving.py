@@ -3,21 +3,23 @@
 import contextlib
 import errno
 import os
-import threading
 from collections.abc import Mapping
 from typing import Any, Self
 
 from tensorhaul import _formats
 from tensorhaul._checkpoint import Checkpoint
-from tensorhaul._engine import outgoing, write
+from tensorhaul._engine import outgoing
 from tensorhaul._engine.progress import Meter, ProgressOption
 from tensorhaul._formats import annotations, safetensors
 from tensorhaul._output.intake import Tensors, checked_metadata, pairs_of
-from tensorhaul._output.job import SaveJob
+from tensorhaul._output.job import SaveJob, write_plan
+from tensorhaul._output.plan import SavePlanner
 from tensorhaul._output.target import Target
+from tensorhaul._process import ProcessLock
 from tensorhaul._sources import open_catalog
 from tensorhaul._storage import opening
-from tensorhaul._storage.commit import Draft
+from tensorhaul._storage.destination import FileDestination
+from tensorhaul._storage.local import anchored
 from tensorhaul._storage.sinks import BytesSink
 from tensorhaul._text import check_text, printable, quote
 from tensorhaul.errors import UnsupportedError
@@ -50,15 +52,12 @@ def save(
     with contextlib.closing(job):
         # Another kind of mapping may make its tensors on demand.
         if isinstance(tensors, dict | Checkpoint | list | tuple):
-            items = [job.intake.take(name, tensor, held=True) for name, tensor in pairs]
-            job.start(sum(item.nbytes for item in items))
-            for item in items:
-                job.add(item)
-        else:
-            job.start(None)
-            for name, tensor in pairs:
-                job.add(job.intake.take(name, tensor, held=False))
-                del tensor
+            job.save_all(pairs)
+            return
+        job.start()
+        for name, tensor in pairs:
+            job.add(job.intake.take(name, tensor))
+            del tensor
         job.commit()
 
 
@@ -93,38 +92,45 @@ class Writer:
     ) -> None:
         where = Target(target, format, max_shard_size, overwrite, durable)
         self._job = SaveJob(where, metadata, dtype, dedupe, checksums, progress)
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._state = "new"
 
     def __enter__(self) -> Self:
         if self._state != "new":
             raise ValueError("a Writer is used once; make a new one")
-        self._job.start(None)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._job.close)
+            self._job.start()
+            undo.pop_all()
         self._state = "open"
         return self
 
     def add(self, name: str, tensor: Any) -> None:
         """Write one tensor, which the caller may then change or drop. Thread-safe."""
-        with self._lock:
+        with self._lock():
             self._check_open()
-            item = self._job.intake.take(name, tensor, held=False)
-            self._state = "broken"
+            item = self._job.intake.take(name, tensor)
+            self._state = "adding"
             self._job.add(item)
             self._state = "open"
 
     def __exit__(self, kind: object, *_: object) -> None:
-        with self._lock:
+        with self._lock():
             try:
                 if kind is None:
                     self._check_open()
+                    self._state = "closed"
                     self._job.commit()
             finally:
                 self._state = "closed"
                 self._job.close()
 
     def _check_open(self) -> None:
-        if self._state == "broken":
-            raise ValueError("an earlier `add` failed midway, so nothing is saved; start again")
+        if self._state == "adding":
+            raise ValueError(
+                "an earlier `add` failed midway, or a signal handler interrupted it, so nothing is "
+                "saved; start again"
+            )
         if self._state != "open":
             raise ValueError("a Writer takes tensors only inside its `with` block")
 
@@ -156,9 +162,10 @@ def update_metadata(
             if metadata == old:
                 continue
             items = [outgoing.from_catalog(i.name, catalog, i) for i in table.info.values()]
-            layout = safetensors.layout(items, metadata)
-            with contextlib.closing(Draft(file)) as draft:
-                write.fill(layout, items, draft, Meter(0))
+            plan = SavePlanner(safetensors.layout, metadata, file, None).plan(items)
+            destination = FileDestination(anchored(file), file, overwrite=True, durable=None)
+            with contextlib.ExitStack() as cleanup:
+                write_plan(plan, items, destination, Meter(0), cleanup)
                 if not catalog.stores[file].is_current():
                     raise OSError(errno.EBUSY, "The file was replaced meanwhile; try again", file)
-                draft.commit()
+                destination.publish(plan.names, None)

@@ -99,6 +99,11 @@ def flat_bytes(array: NDArray[Any]) -> Bytes:
     return array.ravel().view(np.uint8)
 
 
+def shape_overflows(shape: Shape) -> bool:
+    """Whether NumPy could not describe it, even with no elements."""
+    return bool(math.prod(filter(None, shape)) >> 59)
+
+
 def row_major(shape: Shape, step: int = 1) -> Shape:
     """The strides of a contiguous tensor whose elements are `step` apart."""
     strides = []

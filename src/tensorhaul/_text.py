@@ -20,6 +20,39 @@ class NoMatchError(KeyError, ValueError):
         return str(self.args[0])
 
 
+class Advice(str):
+    """Text that names options of the Python API. `for_shell` has them as flags instead.
+
+    Join it to other text with `+`; an f-string keeps only the Python spelling.
+    """
+
+    for_shell: str
+
+    def __new__(cls, text: str, for_shell: str = "") -> "Advice":
+        advice = super().__new__(cls, text)
+        advice.for_shell = for_shell
+        return advice
+
+    def __add__(self, other: str) -> "Advice":
+        return Advice(f"{self}{other}", self.for_shell + for_shell(other))
+
+    def __radd__(self, other: str) -> "Advice":
+        return Advice(f"{other}{self}", other + self.for_shell)
+
+    def __str__(self) -> str:
+        return self  # so that `str(error)` is still advice
+
+
+def for_shell(text: str) -> str:
+    return text.for_shell if isinstance(text, Advice) else text
+
+
+def option(name: str, value: str | None = None, flag: str = "") -> Advice:
+    """An option, with a value or without. `flag` is needed where the command's name differs."""
+    flag = flag or "--" + name.replace("_", "-")
+    return Advice(name, flag) if value is None else Advice(f'{name}="{value}"', f"{flag} {value}")
+
+
 def quote(text: object, limit: int = 200) -> str:
     shown = repr(text[: limit + 1] if isinstance(text, str | bytes) else text)
     return shown if len(shown) <= limit else f"{shown[:limit]}..."
@@ -61,20 +94,22 @@ def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
-def parse_size(size: object, option: str) -> int:
+def parse_size(size: object, name: str) -> int:
     """Bytes in a number, or in text such as "5GB" (powers of 1000) or "1GiB" (of 1024)."""
     if isinstance(size, str):
         match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", size.lower())
         if match is None:
-            raise ValueError(f'{option} is a size such as "5GB" or "512MiB", not {quote(size)}')
+            raise ValueError(
+                option(name) + f' is a size such as "5GB" or "512MiB", not {quote(size)}'
+            )
         unit = (1024 if match[3] else 1000) ** ("_kmgt".index(match[2] or "_"))
         nbytes = int(fractions.Fraction(match[1]) * unit)
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
         nbytes = int(size)  # type: ignore[call-overload]
     else:
-        raise TypeError(f'{option} is a number of bytes or text such as "5GB", not {quote(size)}')
+        raise TypeError(f'{name} is a number of bytes or text such as "5GB", not {quote(size)}')
     if nbytes <= 0:
-        raise ValueError(f"{option} must be at least one byte, not {quote(size)}")
+        raise ValueError(option(name) + f" must be at least one byte, not {quote(size)}")
     return nbytes
 
 

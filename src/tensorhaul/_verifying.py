@@ -87,8 +87,8 @@ class _Verification:
             or ((self._scans(info) or info.file in decoded) and name not in catalog.ties)
         ]
         with metering(progress, sum(info.nbytes for info in infos), "Verifying") as meter:
-            # What has to be decoded is kept one tensor at a time.
-            threads = 1 if decoded else min(cores(), 4)
+            paces = [store.pace().threads for store in catalog.stores.values()]
+            threads = min(cores(), 4, *paces)
             for file, table in catalog.tables.items():
                 for span, names in table.crcs.items():
                     self._check_crc(file, span, names)

@@ -1,4 +1,4 @@
-"""The command line. It uses the public API alone."""
+"""The command line. It uses the public API, and the shared wording and patterns."""
 
 import functools
 import os

@@ -16,6 +16,7 @@ import tensorhaul
 from tensorhaul._cli import output
 from tensorhaul._cli.options import Format, Json, Source, files_of
 from tensorhaul._cli.output import Cell, amount
+from tensorhaul._text import printable
 
 
 def _evict(files: set[str]) -> None:
@@ -103,7 +104,7 @@ def bench(
     for mode, found in seconds.items():
         rows.append([mode, *(f"{s * 1e3:,.0f} ms, {amount(size / s)}/s" for s in found.values())])
     lines = [
-        f"{amount(size)} onto {output.safe(device)}, median of {repeats}",
+        f"{amount(size)} onto {printable(device)}, median of {repeats}",
         *output.table(rows, (1, 2)),
     ]
     situations = {"warm": "When the file was read recently", "cold": "For a first read from disk"}
@@ -112,4 +113,4 @@ def bench(
         for state, mode in best.items()
     ]
     active = "not built, so casts use NumPy" if kernel == "numpy" else f"active ({kernel})"
-    output.show([*lines, f"The vector kernels are {active}.", *map(output.safe, notes)])  # type: ignore[list-item]
+    output.show([*lines, f"The vector kernels are {active}.", *map(printable, notes)])  # type: ignore[list-item]

@@ -9,7 +9,8 @@ from rich.text import Text
 import tensorhaul
 from tensorhaul._cli import output
 from tensorhaul._cli.options import Format, Json, Select, Source, source_of
-from tensorhaul._cli.output import Cell, plural, safe
+from tensorhaul._cli.output import Cell, plural
+from tensorhaul._text import for_shell, printable
 
 
 def verify(
@@ -34,7 +35,7 @@ def verify(
         verdict = Text.assemble(
             ("DAMAGED", "bold red"), f": {plural(len(report.problems), 'problem')}"
         )
-        output.show([*map(safe, report.problems), verdict])
+        output.show([*(printable(for_shell(text)) for text in report.problems), verdict])
     return int(not report.ok)
 
 
@@ -64,12 +65,14 @@ def diff(
     if json:
         output.show_json({"equal": report.equal, **dataclasses.asdict(report)})
         return int(not report.equal)
-    lines: list[Cell] = [Text(f"- {safe(name)}: only in A", "red") for name in report.only_in_a]
-    lines += [Text(f"+ {safe(name)}: only in B", "green") for name in report.only_in_b]
-    lines += [Text(f"~ {safe(name)}: {how}", "yellow") for name, how in report.changed.items()]
+    lines: list[Cell] = [
+        Text(f"- {printable(name)}: only in A", "red") for name in report.only_in_a
+    ]
+    lines += [Text(f"+ {printable(name)}: only in B", "green") for name in report.only_in_b]
+    lines += [Text(f"~ {printable(name)}: {how}", "yellow") for name, how in report.changed.items()]
     for key, values in report.metadata.items():
         old, new = ("unset" if value is None else repr(value[:200]) for value in values)
-        lines.append(f"metadata {safe(key)}: {old} against {new}")
+        lines.append(f"metadata {printable(key)}: {old} against {new}")
     if report.equal:
         lines.append(
             Text.assemble(("EQUAL", "bold green"), f": {plural(report.compared, 'tensor')}")

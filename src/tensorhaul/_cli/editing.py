@@ -9,7 +9,8 @@ import typer
 import tensorhaul
 from tensorhaul._cli import output
 from tensorhaul._cli.options import Format, Json, Select, Source, chosen, files_of, source_of
-from tensorhaul._cli.output import plural, safe
+from tensorhaul._cli.output import plural
+from tensorhaul._text import printable
 
 
 def _pairs(option: str, form: str, items: list[str] | None) -> list[tuple[str, str]]:
@@ -80,7 +81,7 @@ def convert(
     if json:
         output.show_json({"target": target, "tensors": len(names)})
     elif target != "-":
-        output.show([f"Wrote {plural(len(names), 'tensor')} to {safe(target)}"])
+        output.show([f"Wrote {plural(len(names), 'tensor')} to {printable(target)}"])
 
 
 def meta(
@@ -105,6 +106,6 @@ def meta(
     if json:
         output.show_json(metadata if key is None else metadata[key])
     elif key is None:
-        output.show(f"{safe(name)}: {safe(value)}" for name, value in metadata.items())
+        output.show(f"{printable(name)}: {printable(value)}" for name, value in metadata.items())
     else:
-        output.show([safe(metadata[key])])
+        output.show([printable(metadata[key])])

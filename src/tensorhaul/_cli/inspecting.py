@@ -12,7 +12,8 @@ import tensorhaul
 from tensorhaul import Checkpoint, TensorInfo
 from tensorhaul._cli import output, tree
 from tensorhaul._cli.options import Format, Json, Select, Source, chosen, files_of, source_of
-from tensorhaul._cli.output import Cell, amount, count, plural, safe
+from tensorhaul._cli.output import Cell, amount, count, plural
+from tensorhaul._text import printable
 
 
 def inspect(
@@ -85,7 +86,7 @@ def _summary(report: dict[str, Any]) -> Iterator[Cell]:
     if report["metadata"]:
         yield Text("Metadata", "bold")
     for key, value in report["metadata"].items():
-        line = Text(f"  {safe(key[:200])}: {safe(value[:200])}{'…' * (len(value) > 200)}")
+        line = Text(f"  {printable(key[:200])}: {printable(value[:200])}{'…' * (len(value) > 200)}")
         line.truncate(output.width(), overflow="ellipsis")
         yield line
 
@@ -97,7 +98,7 @@ def _tree(infos: list[TensorInfo]) -> list[Text]:
         eighths = round(8 * length * row.nbytes / whole)
         bar = Text("█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip(), "cyan")
         kind = ["", ""] if row.info is None else [row.info.dtype.value, str(list(row.info.shape))]
-        rows.append([safe(row.label), *kind, count(row.parameters), amount(row.nbytes), bar])
+        rows.append([printable(row.label), *kind, count(row.parameters), amount(row.nbytes), bar])
     return output.table(rows, right=(3, 4))
 
 
@@ -112,5 +113,5 @@ def _stats(measured: dict[str, dict[str, Any]]) -> list[Text]:
         bars = "".join(
             " ▁▂▃▄▅▆▇█"[math.ceil(8 * height / tallest)] for height in found["histogram"]
         )
-        rows.append([safe(name), *numbers, *faults, Text(bars, "cyan")])
+        rows.append([printable(name), *numbers, *faults, Text(bars, "cyan")])
     return output.table(rows, right=range(1, 6))

@@ -1,6 +1,5 @@
 """Arguments that several commands take."""
 
-import fnmatch
 import os
 import re
 import sys
@@ -10,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from tensorhaul import TensorInfo
+from tensorhaul._rules import matches
 
 Source = Annotated[
     str, typer.Argument(help="A file, folder, shard index or URL; - is standard input.")
@@ -29,14 +29,9 @@ def source_of(argument: str) -> Any:
 
 
 def chosen(names: Collection[str], patterns: list[str] | None) -> list[str]:
-    found: set[str] = set()
-    for pattern in patterns or ():
-        matches = (
-            [pattern] if pattern in names else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
-        )
-        if not matches:
-            raise ValueError(f"--select {pattern!r} matches no tensor; `inspect` lists the names")
-        found.update(matches)
+    found, unmatched = matches(patterns or (), names)
+    if unmatched:
+        raise ValueError(f"--select {unmatched[0]!r} matches no tensor; `inspect` lists the names")
     return [name for name in names if not patterns or name in found]
 
 

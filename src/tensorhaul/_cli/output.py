@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,33 +10,16 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from tensorhaul._text import for_shell, printable
+
 Cell = str | Text
-# The library's advice, as it is spelled here.
-_ADVICE = {
-    "overwrite=True": "--force",
-    'format="torch" or format="pdparams"': "--format torch or --format pdparams",
-    'format="torch"': "--format torch",
-    'format="pdparams"': "--format pdparams",
-    'format="safetensors"': "--format safetensors",
-    "max_shard_size": "--max-shard-size",
-}
-
-
-def safe(text: str) -> str:
-    return (
-        text
-        if text.isprintable()
-        else re.sub(r"(?s).", lambda c: c[0] if c[0].isprintable() else ascii(c[0])[1:-1], text)
-    )
 
 
 def complain(kind: str, problem: object) -> None:
     text = str(problem) or type(problem).__name__
     if isinstance(problem, OSError) and problem.strerror:
-        text = f"{problem.filename}: {problem.strerror}" if problem.filename else problem.strerror
-    for library, here in _ADVICE.items():
-        text = text.replace(library, here)
-    print(f"{kind}: {safe(text)}", file=sys.stderr)
+        text = f"{problem.filename}: " + problem.strerror if problem.filename else problem.strerror
+    print(f"{kind}: {printable(for_shell(text))}", file=sys.stderr)
 
 
 def width() -> int:

@@ -42,7 +42,11 @@ def read_ahead(
     behind = Background[Reading](lambda reading: reading.run(meter, _cancel.check), depth=1)
 
     def begin(batch: list[Want]) -> Reading:
-        behind.submit(reading := reader.prepare(batch))
+        reading = reader.prepare(batch)
+        if reading.any_thread:
+            behind.submit(reading)
+        else:
+            reading.run(meter)
         return reading
 
     ahead = None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from tensorhaul._dtypes import DType
 from tensorhaul._formats.annotations import Tie
 from tensorhaul._formats.base import Table
 from tensorhaul._storage.base import Store
@@ -26,6 +27,12 @@ class Catalog(msgspec.Struct):
             return self.info[name]
         except KeyError:
             raise unknown_name(name, self.info, self.name) from None
+
+    def dtype_of(self, name: str) -> DType | None:
+        return self.info[name].dtype if name in self.info else None
+
+    def is_mappable(self, file: str) -> bool:
+        return file in self.tables and self.tables[file].mappable
 
     def close(self) -> None:
         for store in self.stores.values():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tensorhaul import _memory
+from tensorhaul import _frameworks, _memory
 from tensorhaul._dtypes import ALIGNMENT
 from tensorhaul._engine import staging
 from tensorhaul._engine.catalog import Catalog
@@ -19,7 +19,6 @@ from tensorhaul._engine.transfer import Transfer
 from tensorhaul._frameworks.base import GpuMemory
 from tensorhaul._frameworks.groups import Memory
 from tensorhaul._tensors import Bytes
-from tensorhaul.errors import UnsupportedError
 
 
 def as_shared(number: int, want: Want, dim: int | None, size: int) -> Shared | None:
@@ -136,7 +135,10 @@ class Exchange:
     def _unpack(
         self, blocks: Round, arrived: list[tuple[Memory, int]], reading: Reading, meter: Meter
     ) -> None:
-        for theirs, (source, start) in zip(blocks, arrived, strict=True):
+        sources = {id(source): source for source, _ in arrived}
+        sources = {key: _reachable(source) for key, source in sources.items()}
+        for theirs, (memory, start) in zip(blocks, arrived, strict=True):
+            source = sources[id(memory)]
             for block in theirs:
                 low, high = block.tensor.columns(self._group.index)
                 if nbytes := block.rows * (high - low):
@@ -156,13 +158,21 @@ def _length(blocks: Sequence[Block], rank: int) -> int:
     return total
 
 
+def _reachable(source: Memory) -> Memory:
+    """What arrived on a GPU that our own copies do not work on is fetched by its framework."""
+    if isinstance(source, GpuMemory):
+        framework = _frameworks.of(source.owner)
+        if framework is not None and staging.checked_ring(framework, source.index) is None:
+            return framework.fetch(source.owner, ())
+    return source
+
+
 def _copy(target: Memory, position: int, source: Memory, start: int, nbytes: int) -> None:
     if not isinstance(target, GpuMemory) and not isinstance(source, GpuMemory):
         np.copyto(target[position : position + nbytes], source[start : start + nbytes])
         return
     ring = staging.ring()
-    if ring is None:
-        raise UnsupportedError("a group on GPUs needs the CUDA driver; use gloo, or a `Rank`")
+    assert ring is not None
     ends = [
         m.address if isinstance(m, GpuMemory) else _memory.address_of(m) for m in (target, source)
     ]

@@ -7,10 +7,10 @@ import glob
 import logging
 import os
 import sys
-import threading
 from typing import Any
 
 from tensorhaul._frameworks.base import GpuMemory
+from tensorhaul._process import OneProcess, ProcessLock
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.local import Descriptor, LocalStore
 from tensorhaul._text import printable, warn
@@ -33,7 +33,7 @@ class UnavailableError(Exception):
 
 class CuFile:
     def __init__(self, library: Any) -> None:
-        self._library = library
+        self._library, self._process = library, OneProcess()
         pointer, int64 = ctypes.c_void_p, ctypes.c_int64
         for name in ("cuFileDriverOpen", "cuFileDriverGetProperties", "cuFileHandleRegister"):
             getattr(library, name).restype = _Status
@@ -51,6 +51,8 @@ class CuFile:
         self.direct = bool(properties[6])
 
     def register(self, descriptor: int) -> object:
+        if not self._process.is_current():
+            raise UnavailableError("cuFile was opened before a fork")
         handle, description = ctypes.c_void_p(), _Description(1, descriptor, None)
         self._check("cuFileHandleRegister", ctypes.byref(handle), ctypes.byref(description))
         return handle
@@ -92,18 +94,18 @@ class Session:
         self._files: dict[str, tuple[object, Descriptor]] = {}
         self._driver: CuFile | None = None
         self._reported = False
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._users, self._uploaded = 0, False
 
     def give_up(self, cause: str) -> None:
         self._problem = self._problem or cause
 
     def __enter__(self) -> None:
-        with self._lock:
+        with self._lock():
             self._users, self._uploaded = self._users + 1, True
 
     def __exit__(self, *_: object) -> None:
-        with self._lock:
+        with self._lock():
             self._users -= 1
             while not self._users and self._files and self._driver is not None:
                 self._driver.deregister(self._files.popitem()[1][0])
@@ -126,7 +128,7 @@ class Session:
         return False
 
     def _handle(self, store: Store) -> tuple[CuFile, object]:
-        with self._lock:
+        with self._lock():
             driver = self._driver or cufile()
             if isinstance(driver, str):
                 raise UnavailableError(driver)

@@ -3,27 +3,33 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from tensorhaul import _bits, _frameworks
-from tensorhaul._dtypes import DType, byte_size
+from tensorhaul._dtypes import NUMPY, DType, byte_size
 from tensorhaul._engine import indexing, staging
 from tensorhaul._engine.cast import cast
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.progress import Meter
 from tensorhaul._engine.read import Reading, Want
+from tensorhaul._engine.reader import Reader
+from tensorhaul._engine.reordering import row_major_pieces
 from tensorhaul._engine.transfer import read_range
 from tensorhaul._frameworks.base import Framework
 from tensorhaul._storage.base import Store
 from tensorhaul._tensors import Bytes, Shape, Tensor, TensorInfo, blocks, flat_bytes
+from tensorhaul._text import quote
 from tensorhaul.errors import UnsupportedError
 
 PIECE = 4 << 20
 _STORED_PIECE = 6 << 20  # whole values of every width
+_VALUES = 1 << 20
 
 
 class Outgoing(msgspec.Struct, gc=False):
@@ -37,11 +43,12 @@ class Outgoing(msgspec.Struct, gc=False):
 
 
 def from_tensor(name: str, tensor: Tensor, framework: Framework) -> Outgoing:
+    tensor = framework.hold(tensor)
     dtype, shape = framework.describe(tensor)
     if dtype.bits < 8 and math.prod(shape) * dtype.bits % 8:
         raise UnsupportedError(f"{dtype} values of shape {shape} do not fill whole bytes; pad it")
     nbytes = byte_size(dtype, shape)
-    pieces = functools.partial(_pieces, tensor, framework, dtype, nbytes)
+    pieces = functools.partial(_pieces, name, tensor, framework, dtype, nbytes)
     return Outgoing(name, dtype, shape, nbytes, pieces)
 
 
@@ -49,20 +56,31 @@ def from_catalog(name: str, catalog: Catalog, info: TensorInfo, direct: bool = F
     """A stored tensor, read a piece at a time."""
     strides = catalog.strides.get(info.name)
 
+    def read(index: object) -> Bytes:
+        want = Want(info, info.dtype, None, indexing.select(info, strides, index))
+        reading = Reading(catalog, [want], _frameworks.get("raw"), "direct" if direct else "read")
+        reading.run(Meter(0))
+        return np.frombuffer(reading.tensors()[0].data, np.uint8)
+
     def pieces() -> Generator[Bytes, None, None]:
         if strides is None:
             yield from stored_pieces(catalog.stores[info.file], info.offset, info.nbytes, direct)
-            return
-        # Larger, since each block of a transposed tensor is a pass over all of its data.
-        for index in blocks(info.shape, 4 * _STORED_PIECE * 8 // info.dtype.bits):
-            want = Want(info, info.dtype, None, indexing.select(info, strides, index))
-            reading = Reading(
-                catalog, [want], _frameworks.get("raw"), "direct" if direct else "read"
-            )
-            reading.run(Meter(0))
-            yield np.frombuffer(reading.tensors()[0].data, np.uint8)
+        else:
+            width = info.dtype.bits // 8
+            yield from row_major_pieces(read, info.shape, strides, width, 4 * _STORED_PIECE)
 
     return Outgoing(name, info.dtype, info.shape, info.nbytes, pieces, computed=True)
+
+
+def values(reader: Reader, info: TensorInfo) -> Iterator[NDArray[Any]]:
+    """A stored tensor's values in row-major order, as flat arrays of bounded size."""
+    if info.name not in reader.catalog.strides:
+        for index in blocks(info.shape, _VALUES):
+            yield reader.one(info, index or ...).ravel()
+        return
+    for piece in from_catalog(info.name, reader.catalog, info).pieces():
+        flat = piece.view(NUMPY[info.dtype])
+        yield from (flat[start : start + _VALUES] for start in range(0, len(flat), _VALUES))
 
 
 def stored_pieces(
@@ -73,10 +91,19 @@ def stored_pieces(
 
 
 def _pieces(
+    name: str, tensor: Tensor, framework: Framework, dtype: DType, nbytes: int
+) -> Generator[Bytes, None, None]:
+    try:
+        yield from _framework_pieces(tensor, framework, dtype, nbytes)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"tensor {quote(name)}: {error}") from None
+
+
+def _framework_pieces(
     tensor: Tensor, framework: Framework, dtype: DType, nbytes: int
 ) -> Generator[Bytes, None, None]:
     on_gpu = framework.gpu_memory(tensor)
-    if on_gpu is not None and (ring := staging.ring()) is not None:
+    if on_gpu is not None and (ring := staging.checked_ring(framework, on_gpu.index)):
         framework.synchronize(on_gpu.index)
         yield from staging.download(ring, on_gpu, nbytes)
         return

@@ -5,12 +5,27 @@ import operator
 from collections.abc import Iterable, Iterator
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from tensorhaul._dtypes import DType
 from tensorhaul._storage.base import Pace
 
-# (count, stride in bytes), the longest stride first.
-Repeats = tuple[tuple[int, int], ...]
+
+class Picks(msgspec.Struct, frozen=True, eq=False):
+    """Uneven steps: ascending multiples of `stride`, of which the first is 0."""
+
+    indices: NDArray[np.int64]
+    stride: int
+
+
+# (count, stride in bytes or picks), the longest stride first.
+Repeats = tuple[tuple[int, int | Picks], ...]
+
+
+def _reach(count: int, step: int | Picks) -> int:
+    """Bytes from the start of the first repeat to that of the last."""
+    return int(step.indices[-1]) * step.stride if isinstance(step, Picks) else (count - 1) * step
 
 
 class Request(msgspec.Struct, gc=False):
@@ -28,7 +43,7 @@ class Request(msgspec.Struct, gc=False):
     @property
     def span(self) -> int:
         """Bytes in the file from the first to the last that is wanted."""
-        return self.run + sum((count - 1) * stride for count, stride in self.repeats)
+        return self.run + sum(_reach(count, step) for count, step in self.repeats)
 
     @property
     def wanted(self) -> int:
@@ -112,25 +127,46 @@ def _cut(request: Request, pace: Pace) -> Iterator[Request]:
     if not request.repeats:
         yield from _cut_run(request, limit)
         return
-    (count, stride), inner = request.repeats[0], request.repeats[1:]
+    (count, step), inner = request.repeats[0], request.repeats[1:]
     row = msgspec.structs.replace(request, repeats=inner)
+    span, produced = row.span, row.produced
     # Rows share a read if they fit in one and no long gap lies in or between them.
-    rows = 1
-    if row.span <= limit and _widest_gap(request) <= pace.gap:
-        rows = max(1, min((limit - row.span) // max(stride, 1) + 1, limit // row.wanted))
-    produced = row.produced
-    for first in range(0, count, rows):
-        taken = min(rows, count - first)
+    most = limit // row.wanted if span <= limit and _widest_gap(row) <= pace.gap else 1
+    for first, taken in _row_groups(count, step, most, limit - span, span + pace.gap):
+        if isinstance(step, Picks):
+            indices = step.indices[first : first + taken]
+            offset = int(indices[0]) * step.stride
+            rest: int | Picks = Picks(indices - indices[0], step.stride) if taken > 1 else 0
+        else:
+            offset, rest = first * step, step
         part = msgspec.structs.replace(
             request,
-            offset=request.offset + first * stride,
+            offset=request.offset + offset,
             position=request.position + first * produced,
-            repeats=((taken, stride), *inner) if taken > 1 else inner,
+            repeats=((taken, rest), *inner) if taken > 1 else inner,
         )
         if taken > 1:
             yield part
         else:
             yield from _cut(part, pace)
+
+
+def _row_groups(
+    count: int, step: int | Picks, most: int, reach: int, longest_step: int
+) -> Iterator[tuple[int, int]]:
+    """The first row and the count of each group: up to `most` rows that start within `reach`."""
+    if not isinstance(step, Picks):
+        rows = max(1, min(most, reach // max(step, 1) + 1)) if step <= longest_step else 1
+        yield from ((first, min(rows, count - first)) for first in range(0, count, rows))
+        return
+    starts, first = step.indices * step.stride, 0
+    for end in (*(np.flatnonzero(np.diff(starts) > longest_step) + 1).tolist(), count):
+        while first < end:
+            rows = min(most, end - first)
+            if rows > 1:
+                rows = min(rows, int(starts.searchsorted(starts[first] + reach, "right")) - first)
+            yield first, (rows := max(1, rows))
+            first += rows
 
 
 def _cut_run(request: Request, limit: int) -> Iterator[Request]:
@@ -150,7 +186,10 @@ def _cut_run(request: Request, limit: int) -> Iterator[Request]:
 
 def _widest_gap(request: Request) -> int:
     widest, span = 0, request.run
-    for count, stride in reversed(request.repeats):
-        widest = max(widest, stride - span)
-        span += (count - 1) * stride
+    for count, step in reversed(request.repeats):
+        longest = (
+            int(np.diff(step.indices).max()) * step.stride if isinstance(step, Picks) else step
+        )
+        widest = max(widest, longest - span)
+        span += _reach(count, step)
     return widest

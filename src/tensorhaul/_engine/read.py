@@ -64,12 +64,6 @@ class Want(msgspec.Struct, gc=False):
         return self.selection is None or self.selection.finish is None
 
     @property
-    def is_staged(self) -> bool:
-        """Whether it goes to a GPU through our pinned ring."""
-        on_cuda = self.device is not None and self.device.kind == "cuda"
-        return on_cuda and self.lands_whole and staging.ring() is not None
-
-    @property
     def footprint(self) -> int:
         """Bytes that must be allocated for it."""
         free = self.into is not None or (self.device is not None and self.device.kind == "meta")
@@ -105,7 +99,7 @@ class Reading:
         for want in wants:
             if want.dtype not in dtypes or len((want.selection or want.info).shape) > max_rank:
                 check(want, framework)
-            if want.into is None and (want.device is None or is_moved(want)):
+            if want.into is None and (want.device is None or is_moved(want, framework)):
                 by_file[want.info.file].append(want)
             else:
                 elsewhere.append(want)
@@ -118,13 +112,19 @@ class Reading:
 
         self._transfers = []
         for gpu, requests in self._requests.items():
-            plan = (catalog.stores, requests, self._targets, self._io)
+            reads = io == "auto" and not all(map(catalog.is_mappable, requests))
+            plan = (catalog.stores, requests, self._targets, "read" if reads else io)
             if gpu is None:
                 self._transfers.append(Transfer(*plan))
             elif (ring := staging.ring()) is not None:
                 self._transfers.append(Upload(*plan, ring, gpu, session))
         if session is not None and list(self._requests) == [None]:
             session.give_up("it needs a CUDA device of torch or Paddle")
+
+    @property
+    def any_thread(self) -> bool:
+        files = (file for requests in self._requests.values() for file in requests)
+        return all(self._catalog.stores[file].any_thread for file in files)
 
     @property
     def overflowed(self) -> set[str]:
@@ -190,7 +190,8 @@ class Reading:
         """Point wants at a mapping, or at the caller's buffer; return those that need a copy."""
         store, io = self._catalog.stores[file], self._io
         views = self._framework.views_buffers and store.peek(0, 0) is not None
-        if io not in ("auto", "map") or not (views or io == "map" or store.is_local()):
+        suits = io == "auto" and (views or (self._catalog.is_mappable(file) and store.is_local()))
+        if not (suits or io == "map"):
             return wants
         shared, rest = [], []
         start, end, total = 1 << 64, 0, 0
@@ -272,16 +273,18 @@ class Reading:
         requests = self._requests.setdefault(gpu, {}).setdefault(info.file, [])
         if selection is None:
             requests.append(Request(info.name, info.offset, info.nbytes, target, position, cast))
-            return
-        for offset in selection.offsets:
-            run, repeats = selection.run, selection.repeats
+        else:
+            offset, run, repeats = selection.offset, selection.run, selection.repeats
             requests.append(Request(info.name, offset, run, target, position, cast, repeats))
-            position += want.produced // len(selection.offsets)
 
 
-def is_moved(want: Want) -> bool:
+def is_moved(want: Want, framework: Framework) -> bool:
     """Whether it is made on the host, and then moved by the framework's own transfer."""
-    return want.device is not None and want.device.kind != "meta" and not want.is_staged
+    device = want.device
+    if device is None or device.kind == "meta":
+        return False
+    staged = device.kind == "cuda" and want.lands_whole
+    return not staged or staging.checked_ring(framework, device.index or 0) is None
 
 
 def check(want: Want, framework: Framework) -> None:

@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 
 from tensorhaul import _frameworks, _memory
-from tensorhaul._dtypes import CASTABLE
 from tensorhaul._engine import batches, gds, indexing, pieces
-from tensorhaul._engine.cast import cast_result, cast_target, warn_overflow
+from tensorhaul._engine.cast import warn_overflow
+from tensorhaul._engine.cast_rule import CastRule
 from tensorhaul._engine.catalog import Catalog
 from tensorhaul._engine.progress import Meter
 from tensorhaul._engine.read import IO_MODES, Reading, Want, about, is_moved
@@ -35,13 +35,15 @@ class Reader:
         self.framework = _frameworks.get(framework)
         self.io, self.misaligned = "direct" if io == "gds" else io, misaligned
         self._session = gds.Session() if io == "gds" else None
-        self.dtype = Rule("dtype", dtype, cast_target)
+        self.casts = CastRule(dtype)
         self.device = Rule("device", device, self.framework.device)
+        self.on_devices = self.device.default is not None or any(self.device.exact.values())
 
     def want(self, info: TensorInfo, index: object = ...) -> Want:
         if alias := self.framework.aliases.get(info.dtype):
             info = msgspec.structs.replace(info, dtype=alias)
-        want = Want(info, cast_result(info.dtype, self.dtype(info.name)), self.device(info.name))
+        dtype = self.casts.result(info.name, info.dtype, self.catalog.dtype_of)
+        want = Want(info, dtype, self.device(info.name))
         strides = self.catalog.strides.get(info.name)
         if index is not ... or strides is not None:
             want.selection = indexing.select(info, strides, index)
@@ -49,12 +51,10 @@ class Reader:
         return want
 
     def wants(self, infos: Iterable[TensorInfo]) -> list[Want]:
-        if self.dtype.exact or self.device.exact or self.catalog.strides:
+        if self.casts.is_asked or self.device.exact or self.catalog.strides:
             return [self.want(info) for info in infos]
-        dtype, device = self.dtype.default, self.device.default
-        if dtype is None:
-            return [Want(info, info.dtype, device) for info in infos]
-        return [Want(i, dtype if i.dtype in CASTABLE else i.dtype, device) for i in infos]
+        device = self.device.default
+        return [Want(info, info.dtype, device) for info in infos]
 
     def agree(self, wants: Sequence[Want], *choices: object) -> None:
         """Make sure that the other ranks, if there are any, are about to do the same."""
@@ -72,7 +72,7 @@ class Reader:
         return reading
 
     def read(self, wants: Sequence[Want], meter: Meter | None = None) -> list[Tensor]:
-        if self.on_devices and len(wants) > 1 and any(map(is_moved, wants)):
+        if self.on_devices and len(wants) > 1 and any(is_moved(w, self.framework) for w in wants):
             return list(self.stream(wants, _IN_TRANSIT, meter or Meter(0)))
         reading = self.prepare(wants)
         reading.run(meter or Meter(0))
@@ -88,11 +88,8 @@ class Reader:
         finally:
             self.report(overflowed)
 
-    @property
-    def on_devices(self) -> bool:
-        return self.device.default is not None or any(self.device.exact.values())
-
     def report(self, overflowed: set[str]) -> None:
+        self.casts.report(self.catalog.name)
         if self.overflowed is None:
             warn_overflow(overflowed, self.catalog.name)
         else:
@@ -112,7 +109,7 @@ class Reader:
             or offset is None
             or self.io not in ("auto", "read")
             or want.device is not None
-            or want.dtype is not info.dtype
+            or self.casts.is_asked
             or want.dtype not in framework.dtypes
             or len(shape) > framework.max_rank
             or framework.views_buffers

@@ -6,14 +6,20 @@ import os
 import threading
 from collections.abc import Iterator
 
+import numpy as np
+
 from tensorhaul import _memory
+from tensorhaul._dtypes import DType
 from tensorhaul._engine import cuda
-from tensorhaul._frameworks.base import GpuMemory
+from tensorhaul._frameworks.base import Framework, GpuMemory
 from tensorhaul._memory import BLOCK
 from tensorhaul._tensors import Bytes
+from tensorhaul._text import warn
+from tensorhaul.errors import Error
 
 SLOT = 8 << 20
 SLOTS = 32
+_PROBE = 70_001  # bytes: over a page, and no multiple of anything
 
 
 class Slot:
@@ -60,28 +66,35 @@ class Ring:
     def __init__(self, driver: cuda.Driver) -> None:
         self.driver = driver
         self._free: collections.deque[Slot] = collections.deque()
-        self._count = 0
+        self._count = self._made = 0  # `_count` includes the slots that are being made
+        self._most: int | None = None  # once the system has refused to pin more
+        self.verdicts: dict[tuple[str, int], bool] = {}  # by framework and device: is it sound?
         self._changed = threading.Condition()
 
     def take(self, wanted: int, block: bool = True) -> Slot | None:
         """An idle slot. The ring grows while it has fewer than `wanted`, up to `SLOTS`."""
-        with self._changed:
-            while not self._free and self._count >= SLOTS:
-                if not block:
-                    return None
-                self._changed.wait()
-            grow = self._count < min(wanted, SLOTS) or not self._free
-            slot = None if grow else self._free.popleft()
-            self._count += grow
-        try:
-            if slot is None:
+        while True:
+            with self._changed:
+                while not self._free and self._count >= (self._most or SLOTS):
+                    if not block:
+                        return None
+                    self._changed.wait()
+                grow = self._count < min(wanted, self._most or SLOTS) or not self._free
+                slot = None if grow else self._free.popleft()
+                self._count += grow
+            try:
+                if slot is not None:
+                    slot.wait()
+                    return slot
                 # One block more lets its bytes line up with the file's, for direct reads.
-                return Slot(self.driver, _memory.allocate(SLOT + BLOCK, BLOCK))
-            slot.wait()
-        except BaseException:
-            self.give(slot)
-            raise
-        return slot
+                made = Slot(self.driver, _memory.allocate(SLOT + BLOCK, BLOCK))
+                self._made += 1
+                return made
+            except BaseException as error:
+                self.give(slot)
+                if slot is not None or not self._made or not isinstance(error, MemoryError | Error):
+                    raise
+                self._most = self._made
 
     def give(self, slot: Slot | None) -> None:
         """None gives back the room for a slot that could not be made."""
@@ -90,7 +103,7 @@ class Ring:
                 self._count -= 1
             else:
                 self._free.append(slot)
-            self._changed.notify()
+            self._changed.notify_all()
 
 
 @functools.cache
@@ -101,6 +114,51 @@ def _ring(_process: int) -> Ring | None:
 
 def ring() -> Ring | None:
     return _ring(os.getpid())
+
+
+def checked_ring(framework: Framework, index: int) -> Ring | None:
+    """The ring, if copies through it agree with the framework's own on this device."""
+    found, key = ring(), (framework.name, index)
+    if found is None:
+        return None
+    if key not in found.verdicts:
+        fault = _self_test(found, framework, index)
+        if found.verdicts.setdefault(key, fault is None) is False and fault is not None:
+            warn(
+                f"pinned copies do not work on {framework.name}'s CUDA device {index}, so its own "
+                f"transfers are used, which are slower: {fault}"
+            )
+    return found if found.verdicts[key] else None
+
+
+def _self_test(ring: Ring, framework: Framework, index: int) -> str | None:
+    """Send a pattern each way, and say what went wrong."""
+    device = framework.device(f"cuda:{index}")
+    assert device is not None
+    # Random, so that what an earlier test left in the device's memory does not pass.
+    up, down = np.frombuffer(bytearray(os.urandom(2 * _PROBE)), np.uint8).reshape(2, -1)
+    filled = framework.empty(DType.U8, up.shape, device)
+    moved = framework.move(down, 0, DType.U8, down.shape, device)
+    target, source = framework.gpu_memory(filled), framework.gpu_memory(moved)
+    if target is None or source is None:
+        return "the framework gives no address for its memory"
+    framework.synchronize(index)
+    try:
+        with ring.driver.device(index):
+            slot = ring.take(1)
+            assert slot is not None
+            try:
+                slot.memory[1 : 1 + _PROBE] = up
+                slot.upload(1, target, 0, _PROBE)
+                slot.wait()
+            finally:
+                ring.give(slot)
+        received = b"".join(piece.tobytes() for piece in download(ring, source, _PROBE))
+    except (Error, MemoryError, OSError) as error:
+        return str(error)
+    if received != down.tobytes() or not np.array_equal(framework.fetch(filled, ()), up):
+        return "a test pattern came back changed"
+    return None
 
 
 def download(ring: Ring, source: GpuMemory, nbytes: int) -> Iterator[Bytes]:

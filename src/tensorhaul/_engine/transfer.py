@@ -5,10 +5,11 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorhaul import _memory
 from tensorhaul._engine.cast import cast
-from tensorhaul._engine.plan import Job, Request, plan
+from tensorhaul._engine.plan import Job, Picks, Request, plan
 from tensorhaul._engine.progress import Meter
 from tensorhaul._engine.threads import for_each
 from tensorhaul._memory import BLOCK
@@ -34,6 +35,7 @@ class Transfer:
         self._stores: dict[str, Store] = {}
         self._mapped: set[str] = set()
         self._jobs: list[Job] = []
+        self._in_order: list[Job] = []  # of the stores that take one read at a time
         self._threads, self._turn = 1, 0
         for file, wanted in requests.items():
             store = self._stores[file] = stores[file].direct() if io == "direct" else stores[file]
@@ -45,7 +47,7 @@ class Transfer:
             pace = self._pace(file, wanted, len(requests))
             self._threads = max(self._threads, pace.threads)
             self._turn = max(self._turn, pace.turn)
-            self._jobs += plan(file, wanted, pace)
+            (self._jobs if pace.threads > 1 else self._in_order).extend(plan(file, wanted, pace))
 
     def _pace(self, file: str, requests: list[Request], files: int) -> Pace:
         pace = self._stores[file].pace()
@@ -70,6 +72,8 @@ class Transfer:
 
             return work
 
+        if self._in_order:
+            for_each([[job] for job in self._in_order], worker, 1, between)
         threads, total = self._threads, sum(job.end - job.start for job in self._jobs)
         if len(self._jobs) < 8:
             threads = min(threads, total >> 20)
@@ -154,7 +158,13 @@ class Scratch:
 
 def _gather(part: Request, data: Bytes, offset: int, out: Bytes) -> None:
     width = next(width for width in (8, 4, 2, 1) if part.run % width == 0)
-    shape = [*(count for count, _ in part.repeats), part.run // width]
-    strides = [*(stride for _, stride in part.repeats), width]
-    source = np.ndarray(shape, f"u{width}", data, offset, strides)
-    np.copyto(np.ndarray(shape, source.dtype, out), source)
+    axes = [
+        (int(step.indices[-1]) + 1, step.stride) if isinstance(step, Picks) else (count, step)
+        for count, step in (*part.repeats, (part.run // width, width))
+    ]
+    shape, strides = zip(*axes, strict=True)
+    source: NDArray[Any] = np.ndarray(shape, f"u{width}", data, offset, strides)
+    for axis, (_, step) in enumerate(part.repeats):
+        if isinstance(step, Picks):
+            source = source[(slice(None),) * axis + (step.indices,)]
+    np.copyto(np.ndarray(source.shape, source.dtype, out), source)

@@ -53,7 +53,7 @@ class Upload(Transfer):
         with self._ring.driver.device(self._index):
             if plain and self._through_cufile(job):
                 return
-            slot = self._ring.take(2 * min(self._threads, len(self._jobs)))
+            slot = self._ring.take(2 * min(self._threads, len(self._jobs) or 1))
             assert slot is not None
             try:
                 self._used.add(slot)

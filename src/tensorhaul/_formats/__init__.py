@@ -16,11 +16,21 @@ _SUFFIXES = {
     "torch": (".bin", ".pt", ".pth", ".ckpt"),
 }
 _BY_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
+_FOREIGN_SUFFIXES = (
+    *(".gguf", ".ggml", ".onnx", ".npz", ".npy", ".h5", ".hdf5", ".keras", ".pb", ".tflite"),
+    *(".pkl", ".pickle", ".joblib", ".msgpack", ".mlmodel", ".pdmodel", ".distcp", ".nemo"),
+    *(".th", ".pt2", ".pte", ".tar", ".tgz", ".zip", ".gz", ".bz2", ".xz", ".zst"),
+)
 _modules: dict[str, ModuleType] = {}
 
 
 def by_suffix(file: str) -> str | None:
     return _BY_SUFFIX.get(file[file.rfind(".") :].lower())
+
+
+def is_foreign(file: str) -> bool:
+    """Whether its suffix promises a format that is not one of ours."""
+    return file.lower().endswith(_FOREIGN_SUFFIXES)
 
 
 def suffix(format: str) -> str:

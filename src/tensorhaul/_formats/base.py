@@ -38,6 +38,9 @@ class Table(msgspec.Struct):
     # For a `TensorInfo.file` that is not the file itself: its size, and how to make its bytes.
     decoded: dict[str, tuple[int, Callable[[Reader], bytes]]] = {}
     plain_values: list[str] = []  # the metadata keys that stand for values that are not tensors
+    # Whether the format's usual writers replace a file. Under those that overwrite it in place,
+    # a mapped tensor would change or kill the process.
+    mappable: bool = False
 
 
 class Context(msgspec.Struct, frozen=True):
@@ -64,7 +67,7 @@ Layout = Sequence[bytes | int]
 
 def bad_file(file: str, cause: str, fault: str = "") -> FormatError:
     """The error for bad content. `fault` names the broken rule for callers that reword it."""
-    error = FormatError(f"{printable(file)}: {cause}")
+    error = FormatError(f"{printable(file)}: " + cause)
     error.__dict__["_fault"] = fault
     return error
 

@@ -2,6 +2,8 @@
 
 import re
 
+from tensorhaul._text import option
+
 _AGAIN = "The download probably failed; check the address and your access, and fetch it again."
 _KINDS = (
     (
@@ -11,12 +13,13 @@ _KINDS = (
     (
         rb"PK\x03\x04",
         "a zip archive, such as torch.save writes. "
-        'If it is a torch checkpoint, name it .pt or pass format="torch".',
+        "If it is a torch checkpoint, name it .pt or pass " + option("format", "torch") + ".",
     ),
     (
         rb"\x80[\x02-\x05][\x95\x8a}c(\]]",
         "a pickle, such as torch.save or paddle.save writes. "
-        'Name it .pt or .pdparams, or pass format="torch" or format="pdparams".',
+        "Name it .pt or .pdparams, or pass "
+        + (option("format", "torch") + " or " + option("format", "pdparams") + "."),
     ),
     (rb"GGUF", "a GGUF file. Read it with the gguf package, or get the safetensors release."),
     (rb"\x89HDF", "an HDF5 file. Read it with h5py, or get the safetensors release."),
@@ -40,5 +43,5 @@ def diagnose(start: bytes) -> str | None:
         return "the file is empty. Download or save it again."
     for pattern, kind in _KINDS:
         if re.match(pattern, start[:4096]):
-            return f"the file is {kind}"
+            return "the file is " + kind
     return None

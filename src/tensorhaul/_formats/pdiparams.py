@@ -12,7 +12,7 @@ from tensorhaul._formats import paddle_program
 from tensorhaul._formats.base import Context, Declared, Layout, Reader, Table, bad_file
 from tensorhaul._formats.diagnosis import diagnose
 from tensorhaul._formats.paddle_program import MAX_DESCRIPTION, PADDLE_RANK, Described
-from tensorhaul._tensors import Shape, TensorInfo
+from tensorhaul._tensors import Shape, TensorInfo, shape_overflows
 from tensorhaul._text import listing, printable, quote, warn
 from tensorhaul.errors import UnsupportedError
 
@@ -52,7 +52,7 @@ def parse(reader: Reader, context: Context) -> Table:
 @functools.lru_cache(maxsize=64)  # a model's layers repeat a few shapes
 def _describe(descriptor: bytes) -> tuple[DType | str, Shape, int]:
     dtype, shape = paddle_program.describe(memoryview(descriptor), itertools.count())
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 59:
+    if min(shape, default=0) < 0 or shape_overflows(shape):
         raise ValueError("it has an impossible shape")
     return dtype, shape, math.prod(shape)
 
@@ -126,6 +126,8 @@ def _disagreement(expected: dict[str, Described], found: Sequence[Described]) ->
 
 
 def check(tensor: Declared) -> None:
+    if shape_overflows(tensor.shape):
+        raise UnsupportedError("its shape is too large for Paddle; save it as safetensors")
     if tensor.dtype not in paddle_program.NUMBERS or len(tensor.shape) > PADDLE_RANK:
         raise UnsupportedError(
             f"Paddle has no {tensor.dtype} of rank {len(tensor.shape)}; save it as safetensors"
@@ -165,6 +167,8 @@ def check_fit(tensors: Sequence[Declared], context: Context) -> None:
 def layout(tensors: Sequence[Declared], metadata: Mapping[str, str] | None) -> Layout:
     if not tensors:
         raise ValueError("there is nothing to save, and a Paddle tensor stream cannot be empty")
+    if len(tensors) > MAX_RECORDS:
+        raise ValueError(f"a tensor stream holds up to {MAX_RECORDS} tensors; save as safetensors")
     parts: list[bytes | int] = []
     for number in _order(tensors):
         tensor = tensors[number]

@@ -12,8 +12,9 @@ from tensorhaul._formats import pickled
 from tensorhaul._formats.base import Context, Declared, Layout, Reader, Table, bad_file
 from tensorhaul._formats.paddle_program import PADDLE_RANK
 from tensorhaul._formats.pickled import Array, Data
-from tensorhaul._formats.unpickle import Unpickler
-from tensorhaul._text import quote
+from tensorhaul._formats.unpickle import LONG_TEXT, MAX_OPCODES, Unpickler
+from tensorhaul._tensors import shape_overflows
+from tensorhaul._text import option, quote
 from tensorhaul.errors import UnsupportedError
 
 _NAMES = "StructuredToParameterName@@"
@@ -45,8 +46,8 @@ def parse(reader: Reader, context: Context) -> Table:
     unpickler = Unpickler(reader, _ALLOWED)
     root = unpickler.load()
     if unpickler.position != reader.size:
-        cause = 'there are trailing bytes after its pickle. If torch wrote it, pass format="torch".'
-        raise bad_file(reader.name, cause)
+        cause = "there are trailing bytes after its pickle. If torch wrote it, pass "
+        raise bad_file(reader.name, cause + option("format", "torch") + ".")
     if type(root) is dict:
         root.pop(_NAMES, None)
         try:
@@ -85,6 +86,10 @@ def _join_pieces(state: dict[Any, Any], records: Any, file_size: int) -> dict[An
 def check(tensor: Declared) -> None:
     if tensor.name in (_NAMES, _PIECES):
         raise ValueError(f"{quote(tensor.name)} is reserved by Paddle; rename that tensor")
+    if len(tensor.name.encode()) >= LONG_TEXT or shape_overflows(tensor.shape):
+        raise UnsupportedError(
+            "its name or shape is too large for pdparams; save it as safetensors"
+        )
     if tensor.dtype not in _WRITTEN or len(tensor.shape) > PADDLE_RANK:
         raise UnsupportedError(
             f"paddle.load would not give back {tensor.dtype} of rank {len(tensor.shape)}; "
@@ -94,6 +99,9 @@ def check(tensor: Declared) -> None:
 
 def layout(tensors: Sequence[Declared], metadata: Mapping[str, str] | None) -> Layout:
     """`{name: numpy.ndarray(shape, dtype, bytes)}` in protocol 4, with the data aligned."""
+    opcodes = 3 + sum(11 + len(tensor.shape) for tensor in tensors)
+    if opcodes > MAX_OPCODES or sum(len(tensor.name) for tensor in tensors) > pickled.MAX_TEXT:
+        raise ValueError("there are too many tensors or names for pdparams; save as safetensors")
     parts: list[bytes | int] = []
     text, position = pickle.PROTO + b"\4" + pickle.EMPTY_DICT, 0
     for number, tensor in enumerate(tensors):

@@ -13,7 +13,7 @@ from tensorhaul._dtypes import BY_LABEL, NUMPY, DType
 from tensorhaul._formats.base import Reader, Table, bad_file
 from tensorhaul._formats.unpickle import Blob, Buildable, Global, fill
 from tensorhaul._memory import extent
-from tensorhaul._tensors import MAX_RANK, Shape, TensorInfo, row_major
+from tensorhaul._tensors import MAX_RANK, Shape, TensorInfo, row_major, shape_overflows
 from tensorhaul._text import printable, quote
 from tensorhaul.errors import UnsupportedError
 
@@ -81,7 +81,7 @@ def sizes(values: Any, is_shape: bool = True) -> Shape:
         raise ValueError(f"a shape is not up to {MAX_RANK} sizes")
     if not all(type(size) is int and 0 <= size < 1 << 62 for size in values):
         raise ValueError("a size, stride or offset is negative, huge or not an integer")
-    if is_shape and math.prod(filter(None, values)) >> 59:
+    if is_shape and shape_overflows(values):
         raise ValueError("a shape overflows")
     return tuple(values)
 

@@ -15,8 +15,8 @@ from tensorhaul._formats.base import Context, Declared, Layout, Reader, Table, b
 from tensorhaul._formats.diagnosis import diagnose
 from tensorhaul._memory import paused_collector
 from tensorhaul._tensors import MAX_RANK, TensorInfo
-from tensorhaul._text import printable, quote
-from tensorhaul.errors import FormatError
+from tensorhaul._text import option, printable, quote
+from tensorhaul.errors import FormatError, UnsupportedError
 
 MAX_HEADER = 100_000_000
 MAX_KEYS = 2_000_000  # more tensors than the longest header can describe
@@ -87,7 +87,7 @@ def parse(reader: Reader, context: Context) -> Table:
         end = 8 + length + _check_data(entries, file)
     if size is not None and size != end:
         raise wrong_size(file, end, size)
-    return Table(_Infos(entries, file, 8 + length), metadata, end)
+    return Table(_Infos(entries, file, 8 + length), metadata, end, mappable=True)
 
 
 _Decoded = tuple[dict[str, _Entry], dict[str, str] | None]
@@ -231,7 +231,7 @@ class _Infos(Mapping[str, TensorInfo]):
         return len(self._entries)
 
 
-def _overflows(entry: _Entry) -> bool:
+def _overflows(entry: _Entry | Declared) -> bool:
     return math.prod(size for size in entry.shape if size) * max(8, entry.dtype.bits) >= 1 << 66
 
 
@@ -253,6 +253,10 @@ def _bad_size(file: str, name: str, entry: _Entry) -> FormatError:
 def check(tensor: Declared) -> None:
     if tensor.name == METADATA:
         raise ValueError(f"{METADATA!r} is reserved by the safetensors format; rename that tensor")
+    if len(tensor.shape) > MAX_RANK or (not tensor.nbytes and _overflows(tensor)):
+        raise UnsupportedError(
+            f"its shape, {quote(tensor.shape)}, is too large to read; reshape it"
+        )
 
 
 def layout(tensors: Sequence[Declared], metadata: Mapping[str, str] | None) -> Layout:
@@ -292,6 +296,7 @@ def encode(
     if length > MAX_HEADER:
         raise ValueError(
             f"the header would have {length} bytes, over the limit of {MAX_HEADER}; "
-            "save less metadata, or pass max_shard_size to spread the tensors over several files"
+            "save less metadata, or pass "
+            + (option("max_shard_size") + " to spread the tensors over several files")
         )
     return length.to_bytes(8, "little") + text.ljust(length)

@@ -1,8 +1,10 @@
 """The index that names each tensor's shard, and the names of shards."""
 
 import json
+import os
 import posixpath
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,9 +18,20 @@ from tensorhaul.errors import FormatError
 
 MAX_INDEX = 100_000_000
 MAX_VALUES = 5_000_000  # a name and its shard are two
-SUFFIX = ".index.json"
-_INDEX = re.compile(r"(?i)(.*)\.index(\.[\w-]+)?\.json")
-_SHARD = re.compile(r"(.*)-(\d{5,6})-of-(\d{5,6})(\.\w+)")
+MAX_SHARDS = 999_999
+# The stems under which libraries look for a model's weights, and for variants of them.
+STANDARD_STEMS = (
+    "model",
+    "pytorch_model",
+    "diffusion_pytorch_model",
+    "adapter_model",
+    "model_state",
+)
+_INDEX = re.compile(r"(?is)(?P<stem>.*)(?P<suffix>\.\w+)\.index(?P<variant>\..+)?\.json")
+_OLD_DIFFUSERS_INDEX = re.compile(
+    r"(?P<stem>diffusion_pytorch_model)(?P<suffix>\.safetensors|\.bin)(?P<variant>\..+)\.index\.json"
+)
+_SHARD = re.compile(r"(?s)(.*)-(\d{5,6})-of-(\d{5,6})(\.\w+)")
 
 
 class Index(msgspec.Struct):
@@ -30,18 +43,49 @@ def is_index(name: str) -> bool:
     return name.lower().endswith(".json")
 
 
+def holds_data(reader: Reader) -> bool:
+    """Whether a file with an index's name is a checkpoint itself. No JSON starts like these."""
+    start = reader.read(0, 8)
+    return start[4:] == bytes(4) or start.startswith((b"\x80", b"PK"))
+
+
 def indexed_name(name: str) -> str | None:
     """For an index's file name, that of the single file that it stands for."""
-    match = _INDEX.fullmatch(name)
-    if match is None:
-        return None
-    stem, suffix = posixpath.splitext(match[1])
-    return f"{stem}{match[2] or ''}{suffix}"
+    match = _OLD_DIFFUSERS_INDEX.fullmatch(name) or _INDEX.fullmatch(name)
+    return None if match is None else match["stem"] + (match["variant"] or "") + match["suffix"]
+
+
+def index_names(single: str) -> list[str]:
+    """Every name that the index for `single` may have, in the order that a reader tries them."""
+    names = [f"{single}.index.json"]  # for a variant, what version 0.1 wrote
+    if variant := _variant(single):
+        stem, label, suffix = variant
+        names.append(f"{stem}.{suffix}.index.{label}.json")
+        if _OLD_DIFFUSERS_INDEX.fullmatch(old := f"{stem}.{suffix}.{label}.index.json"):
+            names.append(old)
+    return list(dict.fromkeys(names))
+
+
+def index_name(single: str) -> str:
+    """The one to write. Only a standard stem has variants; `llama-3.1` is just a name."""
+    names = index_names(single)
+    return names[1] if names[1:] and single.partition(".")[0] in STANDARD_STEMS else names[0]
+
+
+def _variant(single: str) -> tuple[str, ...] | None:
+    """The three parts of a name such as `model.fp16.safetensors`."""
+    match = re.fullmatch(r"(?s)([^.]+)\.(.+)\.(\w+)", single)
+    return None if match is None else match.groups()
 
 
 def shard_name(single: str, number: int, count: int) -> str:
-    stem, suffix = posixpath.splitext(single)
-    return f"{stem}-{number:05d}-of-{count:05d}{suffix}"
+    stem, _, suffix = single.rpartition(".")
+    return f"{stem}-{number:05d}-of-{count:05d}.{suffix}"
+
+
+def shard_order(name: str) -> str:
+    """A key that sorts shard 100000 after shard 99999."""
+    return re.sub(r"-(\d{5})(?=-of-\d{6}\.)", r"-0\1", name)
 
 
 def shard_of(name: str) -> tuple[str, int] | None:
@@ -67,7 +111,7 @@ def parse(reader: Reader) -> Index:
         # The standard decoder, since it takes the byte order marks and UTF-16 of Windows.
         if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
             data = data.decode(encoding).encode()
-        if len(data) > MAX_VALUES and len(json_outline.outline(data)) > MAX_VALUES:
+        if _has_too_many_values(data):
             cure = "If it is a shard index, pass a list of its shards."
             raise bad_file(file, f"it is over the limit of {MAX_VALUES} JSON values. {cure}")
         index = json.loads(data, object_pairs_hook=unique)
@@ -101,13 +145,27 @@ def parse(reader: Reader) -> Index:
 
 
 def _inside(shard: str, file: str) -> str:
+    numbered = shard_of(shard)
+    if numbered and os.path.basename(file) in index_names(numbered[0]):
+        return shard  # it differs from the index's own name only in its ending
     path = posixpath.normpath(shard.strip().replace("\\", "/"))
-    if re.match(r"/|\.\.?(/|$)|\w+:", path) or not path.isprintable():
+    on_a_drive = sys.platform == "win32" and ":" in path
+    if re.match(r"/|\.\.?(/|$)|\w+:/", path) or on_a_drive or not path.isprintable():
         cause = f"it names {quote(shard)}, which is not a file inside its folder."
         raise bad_file(file, f"{cause} Put the shard beside the index, and name it alone.")
     return path
 
 
+def _has_too_many_values(data: bytes) -> bool:
+    return len(data) > MAX_VALUES and len(json_outline.outline(data)) > MAX_VALUES
+
+
 def encode(files: Mapping[str, str], total_size: int, ties: list[annotations.Tie]) -> bytes:
     metadata = {"total_size": total_size, **annotations.encode(ties, None)}
-    return json.dumps({"metadata": metadata, "weight_map": files}, indent=2).encode() + b"\n"
+    data = json.dumps({"metadata": metadata, "weight_map": files}, indent=2).encode() + b"\n"
+    if len(data) > MAX_INDEX or _has_too_many_values(data):
+        raise ValueError(
+            f"the index of {len(files)} tensors would have {len(data)} bytes, and readers take up "
+            f"to {MAX_INDEX} bytes and {MAX_VALUES // 2} tensors; save them as several checkpoints"
+        )
+    return data

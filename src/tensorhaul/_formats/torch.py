@@ -16,10 +16,13 @@ from tensorhaul._formats.base import Context, Reader, Table, bad_file
 from tensorhaul._formats.pickled import Array, Data, sizes
 from tensorhaul._formats.unpickle import Global, Unpickler
 from tensorhaul._tensors import row_major
-from tensorhaul._text import printable, quote
+from tensorhaul._text import option, printable, quote
 from tensorhaul.errors import Error, UnsupportedError
 
 _MAGIC = 0x1950A86A20F9469CFC6C
+_MAGIC_BYTES = _MAGIC.to_bytes(10, "little")
+_ZIP_START, _ZIP_END = b"PK\3\4", b"PK\5\6"
+_END_SIZE, _LONGEST_END = 22, 22 + (1 << 16)  # of a zip's last record, which may have a comment
 _WRAPPERS = ("state_dict", "model")
 _MAX_PICKLE = 200_000_000  # when it has to be inflated
 _MAX_DIRECTORY = 50_000_000  # lists more storages than the longest pickle can use
@@ -120,8 +123,8 @@ class _Storages(dict[str, tuple[Data, int]]):
 def parse(reader: Reader, context: Context) -> Table:
     start = reader.read(0, 16)
     if start[8:9] == b"{":
-        cause = 'it looks like safetensors. Name it so, or pass format="safetensors".'
-        raise bad_file(reader.name, cause)
+        cause = "it looks like safetensors. Name it so, or pass " + option("format", "safetensors")
+        raise bad_file(reader.name, cause + ".")
     root = _read_zip(reader) if start.startswith(b"PK") else _read_legacy(reader)
     roots = [root]
     if type(root) is dict:
@@ -137,8 +140,8 @@ def _read_legacy(reader: Reader) -> Any:
     storages = _Storages()
     pickles = Unpickler(reader, _ALLOWED, persistent=storages.persistent)
     if pickles.load() != _MAGIC:
-        cause = 'torch.save did not write this pickle. If Paddle did, pass format="pdparams".'
-        raise bad_file(reader.name, cause)
+        cause = "torch.save did not write this pickle. If Paddle did, pass "
+        raise bad_file(reader.name, cause + option("format", "pdparams") + ".")
     _version, system, root, keys = (pickles.load() for _ in range(4))
     if type(system) is not dict or system.get("little_endian") is not True:
         raise _big_endian(reader)
@@ -158,7 +161,31 @@ def _read_legacy(reader: Reader) -> Any:
             raise bad_file(
                 reader.name, f"storage {quote(key)} has the wrong size. Download it again."
             )
+    following = reader.read(position, 32)
+    if following.startswith(_ZIP_START) or _MAGIC_BYTES in following:
+        raise _several_archives(reader)
     return root
+
+
+def _several_archives(reader: Reader) -> Exception:
+    cause = (
+        "it is several archives end to end, not one checkpoint. If it is a part of a distributed "
+        "checkpoint, convert the folder with `python -m torch.distributed.checkpoint.format_utils "
+        "dcp_to_torch FOLDER FILE`; otherwise save each archive as a file of its own."
+    )
+    return bad_file(reader.name, cause, "not damage")
+
+
+def _is_one_archive(reader: Reader, members: list[zipfile.ZipInfo]) -> bool:
+    """`zipfile` takes the last directory that it finds, whatever lies before or after it."""
+    pickles = sum(member.filename.partition("/")[2] == "data.pkl" for member in members)
+    if pickles > 1 or min((member.header_offset for member in members), default=0) > 0:
+        return False
+    size = reader.size or 0
+    if reader.read(size - _END_SIZE, _END_SIZE).startswith(_ZIP_END):
+        return True
+    tail = reader.read(max(0, size - _LONGEST_END), _LONGEST_END)
+    return _MAGIC_BYTES not in tail.rpartition(_ZIP_END)[2]
 
 
 def _big_endian(reader: Reader) -> Exception:
@@ -219,7 +246,7 @@ def _locate(reader: Reader, entry: zipfile.ZipInfo) -> Data:
     magic, name, extra = struct.unpack("<4s22xHH", reader.read(entry.header_offset, 30))
     offset = entry.header_offset + 30 + name + extra
     if (
-        magic != b"PK\3\4"
+        magic != _ZIP_START
         or offset + entry.compress_size > (reader.size or 0)
         or entry.flag_bits & 1
     ):
@@ -235,7 +262,10 @@ def _read_zip(reader: Reader) -> Any:
     storages = _Storages()
     try:
         with zipfile.ZipFile(_Window(reader)) as archive:
-            entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+            members = archive.infolist()
+        if not _is_one_archive(reader, members):
+            raise _several_archives(reader)
+        entries = {entry.filename.partition("/")[2]: entry for entry in members}
         order = entries.get("byteorder")
         if order and order.file_size < 10 and _locate(reader, order).get(reader) != b"little":
             raise _big_endian(reader)

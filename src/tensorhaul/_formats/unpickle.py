@@ -17,7 +17,7 @@ from tensorhaul._text import quote
 from tensorhaul.errors import Error, FormatError
 
 MAX_OPCODES = 8_000_000
-_LONG_TEXT = 16 << 10
+LONG_TEXT = 16 << 10
 _WINDOW = 4096
 _SIMPLE = (str, int, float, bool, type(None))
 
@@ -111,7 +111,7 @@ class Unpickler:
         return line.decode()
 
     def _text(self, length: int, encoding: str) -> str | Blob:
-        if length >= _LONG_TEXT and not self._inline:
+        if length >= LONG_TEXT and not self._inline:
             return Blob(self._skip(length), length, encoding == "utf-8")
         return self._take(length).decode(encoding)
 

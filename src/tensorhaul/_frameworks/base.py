@@ -126,6 +126,10 @@ class Framework:
         """What fills the given `tensors` of a mapping; without them, a model, if it is one."""
         return None if tensors is None else Holder(self, target, tensors)
 
+    def hold(self, tensor: Tensor) -> Tensor:
+        """A tensor that keeps this one's present memory, even if this one is given other memory."""
+        return tensor
+
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         """The dtype and shape to store; raises if the tensor cannot be saved."""
         raise NotImplementedError

@@ -1,5 +1,6 @@
 """MLX. It copies whatever it is given, into memory that its CPU and GPU share."""
 
+import copy
 import io
 from typing import Any
 
@@ -84,6 +85,9 @@ class Adapter(Framework):
         _memory.prefault(out)
         np.copyto(out, flat_bytes(array))
         return tensor
+
+    def hold(self, tensor: Tensor) -> Tensor:
+        return copy.copy(tensor)  # an assignment to an array gives it a new buffer
 
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if tensor.dtype not in CODES:

@@ -38,6 +38,7 @@ _SHARED: dict[DType, np.dtype[Any]] = {
     if dtype is DType.BF16 or (dtype in STANDARD and dtype not in (DType.U32, DType.U64))
 }
 _CPU = paddle.CPUPlace()
+_PLACEHOLDER = np.zeros(1, np.uint8)
 
 
 def _copy(array: NDArray[Any]) -> Tensor:
@@ -65,6 +66,15 @@ def _eagerly(function: Callable[..., Any], *arguments: object) -> Any:
         return function(*arguments)
 
 
+def _alias(tensor: Tensor) -> Tensor:
+    """A second owner of the memory. `detach` is none: it follows the tensor to new memory."""
+    if not paddle.in_dynamic_mode():
+        return _eagerly(_alias, tensor)
+    alias = _constructor()(_PLACEHOLDER)
+    alias.get_tensor()._share_data_with(tensor.get_tensor())
+    return alias
+
+
 class Adapter(Framework):
     name = "paddle"
     dtypes = frozenset(NATIVE)
@@ -78,6 +88,11 @@ class Adapter(Framework):
         if spec is None:
             return None
         kind, index = parse_device(spec)
+        if (
+            isinstance(spec, int)
+            and (current := parse_device(paddle.device.get_device())[0]) != "cpu"
+        ):
+            kind = current  # a number means the accelerator in use
         if kind == "cpu":
             return None
         if kind == "cuda":
@@ -121,6 +136,7 @@ class Adapter(Framework):
 
     def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
         if tensor.place.is_gpu_place() and 0 not in tensor.shape and tensor.is_contiguous():
+            tensor = _alias(tensor)
             address = None if paddle.is_compiled_with_rocm() else tensor.data_ptr()
             return GpuMemory(tensor.place.gpu_device_id(), address, tensor) if address else None
         return None
@@ -144,6 +160,10 @@ class Adapter(Framework):
             tensors = target.state_dict(use_hook=False)  # a hook's copies would be filled in vain
         return None if tensors is None else _Holder(self, target, tensors)
 
+    def hold(self, tensor: Tensor) -> Tensor:
+        has_memory = tensor.is_dense() and not tensor.is_dist() and tensor._is_initialized()
+        return _alias(tensor) if has_memory else tensor
+
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if tensor.is_dist() or not tensor.is_dense():
             raise UnsupportedError("it is sparse or distributed; save a whole, dense tensor")
@@ -160,8 +180,10 @@ class Adapter(Framework):
             return np.empty(shape, item)
         if not tensor.place.is_cpu_place():
             return None
+        owner = paddle.base.core.DenseTensor()  # as `_alias`, at less cost
+        owner._share_data_with(tensor.get_tensor())
         # Not `.contiguous()`, which changes the tensor that it is called on.
-        return _memory.strided_view(tensor.data_ptr(), item, shape, tensor.strides, tensor)
+        return _memory.strided_view(tensor.data_ptr(), item, shape, tensor.strides, owner)
 
     def fetch(self, tensor: Tensor, index: tuple[int | slice, ...]) -> NDArray[Any]:
         if not paddle.in_dynamic_mode():

@@ -1,6 +1,7 @@
 """PyTorch."""
 
-from collections.abc import Hashable, Mapping
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,31 @@ def _outline(tensor: Tensor) -> tuple[DType, Shape]:
     return dtype, shape
 
 
+def _makes_own_values(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that says it is elsewhere, and gives its values through `to`."""
+    kind = type(tensor)
+    if kind is torch.Tensor or kind is torch.nn.Parameter or tensor.device.type == "cpu":
+        return False
+    return tensor.is_cpu or kind.to is not torch.Tensor.to or kind.device is not torch.Tensor.device
+
+
+def _host_view(tensor: Tensor) -> NDArray[Any] | None:
+    if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+        return None
+    # Not `.numpy()`, which would forbid resizing the caller's storage for good.
+    item, storage = CARRIERS[CODES[tensor.dtype]], tensor.untyped_storage()
+    address = storage.data_ptr() + tensor.storage_offset() * item.itemsize
+    return _memory.strided_view(address, item, tensor.shape, tensor.stride(), storage)
+
+
+def _check_storage(tensor: Tensor) -> None:
+    if tensor.is_cpu or tensor.is_cuda:
+        needed = _memory.extent(tensor.shape, tensor.stride())
+        needed = needed and (needed + tensor.storage_offset()) * tensor.element_size()
+        if tensor.untyped_storage().nbytes() < needed:
+            raise UnsupportedError("its storage was freed or shrunk; gather it again first")
+
+
 class Adapter(Framework):
     name = "torch"
     dtypes = frozenset(NATIVE) - {DType.F4}
@@ -66,6 +92,9 @@ class Adapter(Framework):
     def device(self, spec: object) -> Device | None:
         if spec is None:
             return None
+        if type(spec) is int:
+            with contextlib.suppress(RuntimeError):  # if there is none, the error speaks of CUDA
+                spec = torch.device(spec)  # a number means the accelerator that torch has
         kind, index = parse_device(spec)
         if kind == "cpu":
             return None
@@ -100,15 +129,20 @@ class Adapter(Framework):
         return torch.empty(_stored_shape(dtype, shape), dtype=NATIVE[dtype], device=device.native)
 
     def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
-        plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-        if tensor.is_cuda and plain and tensor.numel() and not torch.version.hip:
-            return GpuMemory(tensor.device.index, tensor.data_ptr(), tensor)
-        return None
+        if not tensor.is_cuda or torch.version.hip or _makes_own_values(tensor):
+            return None
+        alias = tensor.data
+        if not alias.numel() or not alias.is_contiguous() or alias.is_conj() or alias.is_neg():
+            return None
+        _check_storage(alias)
+        return GpuMemory(alias.device.index, alias.data_ptr(), alias)
 
     def synchronize(self, gpu: int) -> None:
         torch.cuda.current_stream(gpu).synchronize()
 
     def identity(self, tensor: Tensor) -> tuple[Hashable, object]:
+        if _makes_own_values(tensor):
+            return id(tensor), tensor
         flags = tensor.is_conj(), tensor.is_neg()
         return (tensor.device, tensor.data_ptr(), tensor.stride(), flags), tensor.untyped_storage()
 
@@ -129,9 +163,15 @@ class Adapter(Framework):
         fits = tensors is not None or isinstance(target, torch.nn.Module)
         return TorchHolder(self, target, tensors, _outline) if fits else None
 
+    def hold(self, tensor: Tensor) -> Tensor:
+        is_odd = torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided
+        return tensor if is_odd or tensor.is_nested or _makes_own_values(tensor) else tensor.data
+
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise UnsupportedError("it is sparse or nested; save `.to_dense()`, or its parts")
+        if _makes_own_values(tensor):
+            return _outline(tensor)
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             raise UnsupportedError("it is a meta or lazy tensor, with no values; fill it first")
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -139,24 +179,31 @@ class Adapter(Framework):
                 f"it is a {type(tensor).__name__}, which keeps its values elsewhere; "
                 "save a plain tensor, such as a DTensor's `.full_tensor()`"
             )
-        if tensor.is_cpu or tensor.is_cuda:
-            needed = _memory.extent(tensor.shape, tensor.stride())
-            needed = needed and (needed + tensor.storage_offset()) * tensor.element_size()
-            if tensor.untyped_storage().nbytes() < needed:
-                raise UnsupportedError("its storage was freed or shrunk; gather it again first")
+        _check_storage(tensor)
         return _outline(tensor)
 
     def view(self, tensor: Tensor) -> NDArray[Any] | None:
-        if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
-            return None
-        # Not `.numpy()`, which would forbid resizing the caller's storage for good.
-        item = CARRIERS[CODES[tensor.dtype]]
-        return _memory.strided_view(tensor.data_ptr(), item, tensor.shape, tensor.stride(), tensor)
+        return None if _makes_own_values(tensor) else _host_view(tensor)
+
+    def arrays(self, tensor: Tensor, limit: int) -> Iterator[NDArray[Any]]:
+        if _makes_own_values(tensor):
+            made = tensor.to("cpu")
+            if (made.dtype, made.shape) != (tensor.dtype, tensor.shape):
+                raise UnsupportedError("its `.to` gives another dtype or shape; save that result")
+            tensor = made.as_subclass(torch.Tensor)
+            self.describe(tensor)
+        # Holding a storage does not stop its owner from resizing it, as FSDP does.
+        address = tensor.data_ptr() if tensor.is_cpu else None
+        _check_storage(tensor)
+        for array in super().arrays(tensor, limit):
+            if address is not None and address != tensor.data_ptr():
+                raise UnsupportedError("its storage was resized during the save; save it again")
+            yield array
 
     def fetch(self, tensor: Tensor, index: tuple[int | slice, ...]) -> NDArray[Any]:
         block = tensor.detach()[index].resolve_conj().resolve_neg()
         if block.element_size() == 1:  # not every small float can be copied with strides
             block = block.view(torch.uint8).cpu().view(tensor.dtype)
-        array = self.view(block.cpu())
+        array = _host_view(block.cpu())
         assert array is not None
         return array

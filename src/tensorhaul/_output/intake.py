@@ -8,22 +8,18 @@ import msgspec
 
 from tensorhaul import _frameworks
 from tensorhaul._checkpoint import Checkpoint, Slice
+from tensorhaul._dtypes import DType
 from tensorhaul._engine import outgoing
-from tensorhaul._engine.cast import cast_result, cast_target
+from tensorhaul._engine.cast import warn_overflow
+from tensorhaul._engine.cast_rule import CastRule, is_scale
 from tensorhaul._engine.outgoing import Outgoing
 from tensorhaul._formats import annotations
 from tensorhaul._memory import address_of
-from tensorhaul._rules import Rule
-from tensorhaul._text import check_text, printable, quote
+from tensorhaul._output.plan import Alias
+from tensorhaul._text import check_text, listing, printable, quote, warn
 from tensorhaul.errors import UnsupportedError
 
 Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
-
-
-class Alias(msgspec.Struct):
-    name: str
-    target: str
-    nbytes = 0
 
 
 def pairs_of(tensors: Tensors) -> Iterator[tuple[str, Any]]:
@@ -61,6 +57,14 @@ def checked_metadata(metadata: object) -> dict[str, str]:
     return annotations.without_ours(metadata)
 
 
+class _Described(msgspec.Struct, gc=False):
+    """A tensor as it was handed over, before the save's own cast."""
+
+    tensor: Outgoing
+    identity: Callable[[], tuple[Hashable, object]]
+    may_change: bool  # whether the caller can refill it
+
+
 class Intake:
     def __init__(
         self,
@@ -72,33 +76,67 @@ class Intake:
     ) -> None:
         """`lost` has the addresses that no longer hold values."""
         self._lost = lost
-        self.overflowed: set[str] = set()
+        self._overflowed: set[str] = set()
         self._target, self._check, self._dedupe = target, check, dedupe
-        self._dtype = Rule("dtype", dtype, cast_target)
-        self._names: set[str] = set()
+        self._casts = CastRule(dtype)
+        self._cast_early: list[str] = []  # before all the other names were known
+        self._dtypes: dict[str, DType] = {}
         # The first name of each memory, what keeps that memory from being reused, and its hash.
         self._seen: dict[Hashable, tuple[str, Callable[[], object], str | None]] = {}
 
-    def take(self, name: str, tensor: Any, held: bool) -> Outgoing | Alias:
-        """`held` says that all tensors stay alive and unchanged until the save ends."""
+    def take_all(self, pairs: Iterable[tuple[str, Any]]) -> list[Outgoing | Alias]:
+        """For tensors that all stay alive and unchanged until the save ends."""
+        described = [self._describe(name, tensor) for name, tensor in pairs]
+        return [self._accept(item, held=True) for item in described]
+
+    def take(self, name: str, tensor: Any) -> Outgoing | Alias:
+        described = self._describe(name, tensor)
+        try:
+            item = self._accept(described, held=False)
+        except BaseException:
+            del self._dtypes[name]  # a `Writer` may be given it again
+            raise
+        recast = isinstance(item, Outgoing) and item.dtype is not described.tensor.dtype
+        if recast and name not in self._casts.wanted.exact:
+            self._cast_early.append(name)
+        return item
+
+    def report(self) -> None:
+        """Warn of what the casts did, once all data has passed."""
+        self._casts.report(self._target)
+        if rounded := [name for name in self._cast_early if is_scale(name, self._dtypes.get)]:
+            warn(
+                f"{printable(self._target)}: {listing(rounded)} came before their quantised "
+                "weights, and were cast; give the weights first, or give these the dtype None"
+            )
+        warn_overflow(self._overflowed, self._target)
+
+    def _describe(self, name: str, tensor: Any) -> _Described:
         check_text(name, "a tensor's name")
-        if name in self._names:
+        if name in self._dtypes:
             raise ValueError(f"{printable(self._target)}: duplicate tensor name {quote(name)}")
         try:
-            item, identity = self._source(name, tensor)
-            dtype = cast_result(item.dtype, self._dtype(name))
-            result = outgoing.converted(item, dtype, self.overflowed)
+            is_stored = isinstance(tensor, Slice)
+            described = self._stored(name, tensor) if is_stored else self._in_memory(name, tensor)
+        except UnsupportedError as error:
+            raise self._about(name, error) from None
+        self._dtypes[name] = described.tensor.dtype
+        return described
+
+    def _accept(self, described: _Described, held: bool) -> Outgoing | Alias:
+        item, name = described.tensor, described.tensor.name
+        dtype = self._casts.result(name, item.dtype, self._dtypes.get)
+        result = outgoing.converted(item, dtype, self._overflowed)
+        try:
             self._check(result)
         except UnsupportedError as error:
-            where = f"{printable(self._target)}: tensor {quote(name)}"
-            raise UnsupportedError(f"{where}: {error}") from None
-        self._names.add(name)
+            raise self._about(name, error) from None
         if not (self._dedupe and item.nbytes):
             return result
-        memory, anchor = identity()
+        memory, anchor = described.identity()
         key = memory, item.dtype, item.shape, dtype
         # A caller that hands over tensors one by one may refill a buffer between them.
-        content = None if held or isinstance(tensor, Slice) else outgoing.checksum(item)
+        content = outgoing.checksum(item) if described.may_change and not held else None
         if key in self._seen:
             first, alive, before = self._seen[key]
             if alive() is not None and before == content:
@@ -106,16 +144,23 @@ class Intake:
         self._seen[key] = name, _reference(anchor, held), content
         return result
 
-    def _source(
-        self, name: str, tensor: Any
-    ) -> tuple[Outgoing, Callable[[], tuple[Hashable, object]]]:
-        if isinstance(tensor, Slice):
-            checkpoint, info = tensor._checkpoint, tensor._info
-            reader = checkpoint._open_reader()
-            stored = outgoing.from_catalog(name, reader.catalog, info, reader.io == "direct")
-            key = id(checkpoint), reader.catalog.ties.get(info.name, info.name)
-            item = outgoing.converted(stored, tensor.dtype, self.overflowed)
-            return item, lambda: (key, checkpoint)
+    def _about(self, name: str, error: UnsupportedError) -> UnsupportedError:
+        return UnsupportedError(f"{printable(self._target)}: tensor {quote(name)}: {error}")
+
+    def _stored(self, name: str, part: Slice) -> _Described:
+        checkpoint, info = part._checkpoint, part._info
+        reader = checkpoint._open_reader()
+        dtype = part.dtype
+        if dtype is not info.dtype or self._casts.wanted(name) is not None:
+            want = reader.want(info)  # for a cast, it is what the handle's framework takes it for
+            info, dtype = want.info, want.dtype
+        reader.casts.report(reader.catalog.name)
+        stored = outgoing.from_catalog(name, reader.catalog, info, reader.io == "direct")
+        key = id(checkpoint), reader.catalog.ties.get(info.name, info.name)
+        item = outgoing.converted(stored, dtype, self._overflowed)
+        return _Described(item, lambda: (key, checkpoint), may_change=False)
+
+    def _in_memory(self, name: str, tensor: Any) -> _Described:
         framework = _frameworks.of(tensor)
         if framework is None:
             raise TypeError(
@@ -129,7 +174,7 @@ class Intake:
                 f"{printable(self._target)}: {quote(name)} was mapped from this file, and opening "
                 'the file emptied it. Save to its path instead, or load with io="read".'
             )
-        return item, lambda: framework.identity(tensor)
+        return _Described(item, lambda: framework.identity(tensor), may_change=True)
 
 
 def _reference(anchor: object, held: bool) -> Callable[[], object]:

@@ -1,15 +1,19 @@
 """What a save's target means: a stream, a file or a folder, and in which format."""
 
+import contextlib
 import os
+import stat
 from typing import Any
 
 from tensorhaul import _formats
-from tensorhaul._formats import shard_index
-from tensorhaul._storage import opening
-from tensorhaul._storage.disk import exists_error
-from tensorhaul._storage.folder import is_url
+from tensorhaul._output import replaced
+from tensorhaul._storage import disk, opening
+from tensorhaul._storage.destination import Destination, FileDestination, StreamDestination
+from tensorhaul._storage.folder import LocalFolder, is_url
+from tensorhaul._storage.local import anchored
 from tensorhaul._storage.sinks import Sink
-from tensorhaul._text import parse_size, printable
+from tensorhaul._storage.staged import FolderDestination
+from tensorhaul._text import Advice, listing, option, parse_size, printable, warn
 from tensorhaul.errors import UnsupportedError
 
 
@@ -24,7 +28,8 @@ class Target:
         overwrite: bool,
         durable: bool | None,
     ) -> None:
-        self.given, self.overwrite, self.durable = given, overwrite, durable
+        self.given, self._overwrite, self._durable = given, overwrite, durable
+        self._format_given = format is not None
         self.name = "<bytes>" if isinstance(given, Sink) else opening.check_target(given)
         path = opening.as_path(given)
         if is_url(path):
@@ -35,35 +40,82 @@ class Target:
         if max_shard_size is not None:
             self.shard_size = parse_size(max_shard_size, "max_shard_size")
             if path is None:
-                raise ValueError("max_shard_size needs a path as the target, not a stream")
-        self.is_folder = path is not None and (
-            os.path.isdir(path)
-            or path.endswith(("/", os.sep))
-            or (self.shard_size is not None and _formats.by_suffix(path) is None)
-        )
+                raise ValueError(
+                    option("max_shard_size") + " needs a path as the target, not a stream"
+                )
+        self.is_folder = path is not None and self._means_folder(path)
         self.format = _formats.for_file("" if self.is_folder else self.name, format)
         self.module = _formats.module(self.format)
         if not hasattr(self.module, "layout"):
             raise UnsupportedError(
                 f"{printable(self.name)}: the {self.format} format is read, not written; "
-                'end the name in .safetensors, or pass format="safetensors"'
+                "end the name in .safetensors, or pass " + option("format", "safetensors", "--to")
             )
         self.holds_variables = self.is_folder and hasattr(self.module, "is_variable")
-        if self.is_folder and not self.holds_variables:
-            path = os.path.join(self.name, "model" + _formats.suffix(self.format))
-        self.path = path  # None for a stream
-        if not overwrite and path is not None and os.path.isfile(path):
-            raise exists_error(path)
-        # Whether there may be shards to write, or old ones to remove.
-        self.is_sharded = self.shard_size is not None or (
-            self.format == _formats.SAFETENSORS
-            and path is not None
-            and (self.is_folder or os.path.exists(path + shard_index.SUFFIX))
+        self._shown_folder, self.file = os.path.split(path or "")
+        if self.is_folder:
+            self._shown_folder = self.name
+            self.file = "" if self.holds_variables else "model" + _formats.suffix(self.format)
+        self.folder = None if path is None else anchored(self._shown_folder)  # None for a stream
+        shown = os.path.join(self._shown_folder, self.file)
+        if not overwrite and path is not None and os.path.isfile(shown):
+            raise disk.exists_error(shown)
+
+    def _means_folder(self, path: str) -> bool:
+        status = disk.status_of(path)
+        return (
+            (status is not None and stat.S_ISDIR(status.st_mode))
+            or os.path.basename(path) in ("", os.curdir, os.pardir)
+            or (self.shard_size is not None and _formats.by_suffix(path) is None)
         )
 
-    def hidden_by(self) -> list[str]:
-        """The folder's files that a load would take in place of what is saved."""
-        if self.format == _formats.SAFETENSORS or not os.path.isdir(self.name):
-            return []
-        names = (name for name in sorted(os.listdir(self.name)) if not name.startswith("."))
-        return [name for name in names if _formats.by_suffix(name) == _formats.SAFETENSORS]
+    def open(self) -> Destination:
+        """The first step that touches anything."""
+        if self.folder is None:
+            given = self.given
+            return StreamDestination(
+                lambda: given if isinstance(given, Sink) else opening.open_stream(given)
+            )
+        options = self._overwrite, self._durable
+        if self.holds_variables:
+            return FolderDestination(self.folder, self._shown_folder, None, *options)
+        if self.format == _formats.SAFETENSORS and _formats.by_suffix(self.file):
+            old = replaced.ShardedFiles(self.file)
+            indexes = (os.path.join(self.folder, index) for index in old.indexes)
+            if self.shard_size is not None or self.is_folder or any(map(disk.is_taken, indexes)):
+                return FolderDestination(self.folder, self._shown_folder, old, *options)
+        shown = os.path.join(self._shown_folder, self.file)
+        return FileDestination(os.path.join(self.folder, self.file), shown, *options)
+
+    def warn_if_misleading(self) -> None:
+        """Say so if readers would look elsewhere, or expect another format."""
+        name = printable(self.name)
+        if not (self._format_given or self.is_folder) and _formats.is_foreign(self.name):
+            warn(
+                f"{name}: it is written as safetensors, which its suffix does not say; end the "
+                "name in .safetensors, or pass " + option("format", "safetensors", "--to")
+            )
+        if self.folder is None:
+            return
+        folder = LocalFolder(self.folder)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            if self.is_folder:
+                self._warn_of_rivals(folder)
+            elif _formats.by_suffix(self.file) not in (None, _formats.SAFETENSORS) and (
+                others := replaced.rivals_for_file(folder, self.file)
+            ):
+                warn(f"{name}: readers of its folder take {listing(others)}; remove what is older")
+
+    def _warn_of_rivals(self, folder: LocalFolder) -> None:
+        name, single = printable(self.name), self.file or "__model__"  # which is no variable
+        others = replaced.rivals_for_folder(folder, single, self.format)
+        if others := [other for other in others if self.file or _formats.by_suffix(other)]:
+            warn(
+                f"{name}: this folder also holds {listing(others)}, so readers may take that, "
+                "or refuse to choose; remove what is older, or save to another folder"
+            )
+        elif self.format != _formats.SAFETENSORS and (
+            others := replaced.rivals_for_folder(folder, single, _formats.SAFETENSORS)
+        ):
+            cure = Advice(f"format={self.format!r}", f"--format {self.format}")
+            warn(f"{name}: a load of this folder takes {listing(others)}, unless " + cure)

@@ -8,7 +8,7 @@ from tensorhaul._engine.threads import for_each
 from tensorhaul._formats import shard_index
 from tensorhaul._rules import Select
 from tensorhaul._sources.files import File, Hints, finish_streams, join, read_table, spool_streams
-from tensorhaul._sources.shards import open_folder
+from tensorhaul._sources.shards import MissingShardError, open_folder
 from tensorhaul._storage import opening
 from tensorhaul._storage.folder import is_url, locate
 from tensorhaul._text import quote
@@ -59,8 +59,10 @@ def _open_list(sources: Sequence[object], hints: Hints) -> tuple[str, list[File]
         for store, _ in opened[number]:
             store.share_descriptors(len(sources))
 
-    threads = 32 if any(map(is_url, sources)) else 1
-    for_each(range(len(sources)), lambda: open_one, threads)
+    for number, source in enumerate(sources):
+        if not is_url(source):  # a file object may belong to this thread
+            open_one(number)
+    for_each([n for n in range(len(sources)) if n not in opened], lambda: open_one, 32)
     files: dict[str, File] = {}
     for number in range(len(sources)):
         for file in opened[number]:
@@ -76,20 +78,23 @@ def _open(source: object, hints: Hints, select: Select, suffix: str = "") -> tup
         store = opening.open_object(source, suffix)
         return store.name, [read_table(store, hints, None, opening.object_name(source))]
     shown, parent, name = locate(path)
-    if shard_index.is_index(name):
-        return shown, open_folder(parent, name, hints, select)
-    index = None
     try:
+        if shard_index.is_index(name):
+            return shown, open_folder(parent, name, hints, select)
         return shown, [read_table(parent.open(name), hints, parent, name)]
+    except MissingShardError:
+        raise
     except (IsADirectoryError, PermissionError, FileNotFoundError) as error:
-        folder = parent.subfolder(name)
-        if isinstance(error, FileNotFoundError) and _formats.by_suffix(name):
+        single = shard_index.indexed_name(name) or name
+        index, folder = None, parent.subfolder(name)
+        if isinstance(error, FileNotFoundError) and _formats.by_suffix(single):
             # A save with `max_shard_size` to this name leaves an index in its place.
-            folder, index = parent, name + shard_index.SUFFIX
-            if not parent.has(index):
+            others = [other for other in shard_index.index_names(single) if other != name]
+            index, folder = next(filter(parent.has, others), None), parent
+            if index is None:
                 raise
         elif folder is None:
             raise
-        elif is_url(path) and name and (_formats.by_suffix(name) or not folder.names()):
+        elif is_url(path) and name and (_formats.by_suffix(single) or not folder.names()):
             raise  # on a server, only a failed request tells a folder from a file
     return shown, open_folder(folder, index, hints, select)

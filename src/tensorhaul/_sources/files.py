@@ -73,7 +73,8 @@ def context_of(folder: Folder | None, name: str, names: Sequence[str] | None = N
     return Context(names, beside, folder is not None)
 
 
-def join(name: str, files: Sequence[File], with_ties: bool = True) -> Catalog:
+def join(name: str, files: Sequence[File], with_ties: bool = True, unique: bool = True) -> Catalog:
+    """Unless `unique`, a name may be in several files, and means the first."""
     if len(files) == 1 and annotations.TIES not in (files[0][1].metadata or ()):
         store, table = files[0]
         stores, tables = _stores(store, table), {store.name: table}
@@ -89,7 +90,7 @@ def join(name: str, files: Sequence[File], with_ties: bool = True) -> Catalog:
         if table.metadata is not None:
             catalog.metadata = {**table.metadata, **(catalog.metadata or {})}
         for info in table.info.values():
-            if (first := stored.setdefault(info.name, info)) is not info:
+            if (first := stored.setdefault(info.name, info)) is not info and unique:
                 both = f"{printable(first.file)} and {printable(info.file)}"
                 raise bad_file(name, f"tensor {quote(info.name)} is in both {both}. Keep one.")
     ties = {s.name: annotations.ties(table.metadata, s.name) for s, table in files if with_ties}

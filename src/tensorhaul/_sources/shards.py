@@ -35,7 +35,7 @@ def open_folder(folder: Folder, entry: str | None, hints: Hints, select: Select)
         if entry is not None:
             return [entry]
         return discover(
-            folder.name, folder.names(), hints.format, lambda name: _shards(folder, name)
+            folder.name, folder.names(), hints.format, lambda name: indexed_files(folder, name)
         )
 
     for attempt in range(_ATTEMPTS):
@@ -44,6 +44,9 @@ def open_folder(folder: Folder, entry: str | None, hints: Hints, select: Select)
             chosen = choose()
             if len(chosen) == 1 and shard_index.is_index(chosen[0]):
                 index = folder.open(chosen[0])
+                if entry is not None and shard_index.holds_data(index):
+                    store, index = index, None
+                    return [read_table(store, hints, folder, entry)]
                 files = _open_indexed(folder, index, hints, select)
             else:
                 files = _open_all(folder, chosen, hints, folder.name)
@@ -59,7 +62,7 @@ def open_folder(folder: Folder, entry: str | None, hints: Hints, select: Select)
     raise OSError(errno.EBUSY, "The checkpoint keeps being replaced; try again", folder.name)
 
 
-def _shards(folder: Folder, name: str) -> set[str]:
+def indexed_files(folder: Folder, name: str) -> set[str]:
     with contextlib.closing(folder.open(name)) as store:
         return set(shard_index.parse(store).files.values())
 
@@ -69,11 +72,11 @@ def _open_indexed(folder: Folder, store: Store, hints: Hints, select: Select) ->
     listed: dict[str, set[str]] = defaultdict(set)
     for name, shard in index.files.items():
         listed[shard].add(name)
-    needed = sorted(listed)
+    needed = sorted(listed, key=shard_index.shard_order)
     if select is not None:
         names = selected(select, index.files | dict.fromkeys(index.aliases, ""), store.name)
         if all(name in index.files for name in names):  # an alias may be recorded in any shard
-            needed = sorted({index.files[name] for name in names})
+            needed = sorted({index.files[name] for name in names}, key=shard_index.shard_order)
     files = _open_all(folder, needed, hints, store.name)
     for shard, (_, table) in zip(needed, files, strict=True):
         if absent := listed[shard].difference(table.info):

@@ -30,6 +30,7 @@ class Store:
 
     name: str
     size: int | None
+    any_thread = True  # whether a thread other than the caller's may read it
     block = 1  # reads land in place where address and offset agree modulo this
 
     def pace(self) -> Pace:

@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from tensorhaul import _memory
 from tensorhaul._storage.disk import (
     copy_access,
-    destination,
     exists_error,
     lock,
     names_same_file,
-    remove,
+    status_of,
     sync_folder,
+    write_at,
 )
 from tensorhaul._storage.local import O_BINARY, Descriptor, LocalStore, named
 from tensorhaul._storage.sinks import Sink
@@ -28,7 +28,7 @@ _WRITE_BACK = 16 << 20
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class Draft(Sink):
+class AtomicFile(Sink):
     """A new file beside `path`, which takes its place on `commit`.
 
     It has no name until then where the system allows, so that a kill leaves nothing.
@@ -39,39 +39,28 @@ class Draft(Sink):
     def __init__(
         self,
         path: str,
+        shown: str,
         overwrite: bool = True,
         durable: bool | None = None,
-        shown: str = "",
         private: bool = False,
-        follow: bool = True,
     ) -> None:
-        self._shown, self._path, self._overwrite = (
-            shown or path,
-            destination(path) if follow else os.path.abspath(path),
-            overwrite,
-        )
-        self._folder = os.path.dirname(self._path)
+        """`path` is not followed, and its folder exists. `shown` is what errors call it."""
+        self._path, self._shown, self._overwrite = path, shown, overwrite
+        self._folder = os.path.dirname(path)
         self._temporary: str | None = None
         self._descriptor: Descriptor | None = None
         self._seal = bytearray()
         self._position = self._written_back = 0
-        try:
-            old = os.stat(self._path)
-        except FileNotFoundError:
-            old = None
-        if old is not None and not overwrite:
-            raise exists_error(path)
-        self._replaces = old is not None
-        self.durable = self._replaces if durable is None else durable
         with self._naming_target():
-            os.makedirs(self._folder, exist_ok=True)
-            remove_leftovers(self._path)
+            old = status_of(path)
+            if old is not None and not overwrite:
+                raise exists_error(shown)
+            self._replaces = old is not None
+            self.durable = self._replaces if durable is None else durable
+            remove_leftovers(path)
             self._descriptor = self._create(0o666 if old is None and not private else 0o600)
             if old is not None:
-                self.take_access(old)
-
-    def take_access(self, old: os.stat_result) -> None:
-        copy_access(self._number, old)
+                copy_access(self._number, old)
 
     @property
     def _number(self) -> int:
@@ -130,11 +119,14 @@ class Draft(Sink):
     def close(self) -> None:
         if sys.platform == "win32":
             self._descriptor = None
-        if self._temporary is not None:
-            remove(self._temporary)
-        self._temporary = self._descriptor = None
+        temporary, self._temporary = self._temporary, None
+        if temporary is not None:
+            with contextlib.suppress(OSError):  # the next save finds it
+                os.unlink(temporary)
+        self._descriptor = None
 
     def _publish(self) -> None:
+        os.close(os.dup(self._number))  # NFS reports a failed write only at a close or a sync
         if self._temporary is None or not self._overwrite:
             try:
                 self._link(self._path)
@@ -178,9 +170,7 @@ class Draft(Sink):
 
     def _write_at(self, position: int, data: memoryview) -> None:
         try:
-            os.lseek(self._number, position, os.SEEK_SET)
-            while data:
-                data = data[os.write(self._number, data) :]
+            write_at(self._number, position, data)
         except OSError as error:
             raise named(error, self._shown) from None
 

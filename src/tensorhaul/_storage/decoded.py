@@ -1,10 +1,10 @@
 """Data that a file holds only in an encoded form, such as a protocol 2 pickle's."""
 
-import threading
 from collections.abc import Callable
 
 import numpy as np
 
+from tensorhaul._process import ProcessLock
 from tensorhaul._storage.base import Store
 from tensorhaul._tensors import Bytes
 from tensorhaul._text import printable
@@ -15,8 +15,8 @@ class Recent:
     """The last thing decoded from one file. Plans read in order, so one is enough."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.name, self.data = "", b""
+        self.lock = ProcessLock()
+        self.entry = "", b""  # a store's name, and its bytes
 
 
 class DecodedStore(Store):
@@ -30,23 +30,24 @@ class DecodedStore(Store):
         np.copyto(out, np.frombuffer(self._data(), np.uint8, len(out), offset))
 
     def close(self) -> None:
-        self._recent.name, self._recent.data = "", b""
+        self._recent.entry = "", b""
 
     def _data(self) -> bytes:
-        recent = self._recent
-        with recent.lock:
-            if recent.name != self.name:
+        with self._recent.lock():
+            name, data = self._recent.entry
+            if name != self.name:
+                del data
                 self.close()
                 try:
-                    recent.data = self._decode()
+                    data = self._decode()
                 except Error:
                     raise
                 except ValueError as error:
                     raise self._damaged(str(error)) from None
-                if len(recent.data) != self.size:
-                    raise self._damaged(f"it gives {len(recent.data)} bytes, not {self.size}")
-                recent.name = self.name
-            return recent.data
+                if len(data) != self.size:
+                    raise self._damaged(f"it gives {len(data)} bytes, not {self.size}")
+                self._recent.entry = self.name, data
+            return data
 
     def _damaged(self, cause: str) -> FormatError:
         return FormatError(

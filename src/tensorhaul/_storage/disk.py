@@ -6,27 +6,75 @@ import os
 import shutil
 import stat
 import sys
+import threading
 from collections.abc import Iterator
 
 from tensorhaul._storage.local import Descriptor, named
+from tensorhaul._text import Advice
 
 if sys.platform != "win32":
     import fcntl
 
 
-def destination(path: str) -> str:
-    """The file to replace: a link's target, unless other snapshots of a Hub cache share that."""
-    real = os.path.realpath(path)
-    if os.path.islink(path) and os.path.basename(os.path.dirname(real)) == "blobs":
-        folder = os.path.realpath(os.path.dirname(path))
-        snapshots = os.path.join(os.path.dirname(os.path.dirname(real)), "snapshots", "")
-        if folder.startswith(snapshots):
-            return os.path.join(folder, os.path.basename(path))
-    return real
+_MOST_LINKS = 40
+# The folders whose lock a thread has or is waiting for, by process, thread, device and inode.
+_turns: dict[tuple[int, ...], Descriptor] = {}
+
+
+def status_of(path: str, follow: bool = True) -> os.stat_result | None:
+    """None if there is no such file. Unlike `os.path.exists`, it takes no failure for that."""
+    try:
+        return os.stat(path, follow_symlinks=follow)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR):
+            return None
+        raise
+
+
+def is_taken(path: str) -> bool:
+    """Whether a file or a link has this name. A folder does not count."""
+    try:
+        status = status_of(path, follow=False)
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        return False
+    return status is not None and not stat.S_ISDIR(status.st_mode)
+
+
+def make_folder(path: str) -> str:
+    """Make it if need be, and give its name without links, which may be moved meanwhile."""
+    if status_of(path) is None:
+        os.makedirs(path, exist_ok=True)
+    return os.path.realpath(path, strict=True)
+
+
+def file_to_replace(path: str) -> str:
+    """Where a write to `path` goes, in a folder that now exists.
+
+    That is a link's target, unless it is no plain file, or other snapshots of a Hub cache share it.
+    """
+    for _ in range(_MOST_LINKS):
+        folder, name = os.path.split(path)
+        path = os.path.join(folder := make_folder(folder), name)
+        own = status_of(path, follow=False)
+        if own is None or not stat.S_ISLNK(own.st_mode):
+            return path
+        target, found = os.path.join(folder, os.readlink(path)), status_of(path)
+        if found is not None and (not stat.S_ISREG(found.st_mode) or _is_hub_blob(target, folder)):
+            return path
+        path = target
+    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+
+
+def _is_hub_blob(path: str, linked_from: str) -> bool:
+    root, name = os.path.split(os.path.realpath(os.path.dirname(path), strict=True))
+    return name == "blobs" and linked_from.startswith(os.path.join(root, "snapshots", ""))
 
 
 def exists_error(path: str) -> FileExistsError:
-    return FileExistsError(errno.EEXIST, "File exists; pass overwrite=True to replace it", path)
+    cause = "File exists; pass " + Advice("overwrite=True", "--force") + " to replace it"
+    return FileExistsError(errno.EEXIST, cause, path)
 
 
 def lock(descriptor: int, wait: bool = False) -> bool | None:
@@ -42,25 +90,42 @@ def lock(descriptor: int, wait: bool = False) -> bool | None:
     return True
 
 
-def hold_folder(path: str, wait: bool = False) -> Descriptor | None:
-    """A lock on a folder, for as long as the result lives; None if it was not to be had."""
-    if sys.platform == "win32":
-        return None
-    with contextlib.suppress(OSError):
-        descriptor = Descriptor(os.open(path, os.O_RDONLY))
-        if lock(descriptor.number, wait):
-            return descriptor
+def _open_folder(path: str) -> Descriptor | None:
+    with contextlib.suppress(OSError):  # as on Windows, or without the right to list it
+        return Descriptor(os.open(path, os.O_RDONLY))
     return None
 
 
+def hold_folder(path: str) -> Descriptor | None:
+    """A lock on a folder, for as long as the result lives; None if it was not to be had."""
+    descriptor = _open_folder(path)
+    return descriptor if descriptor is not None and lock(descriptor.number) else None
+
+
 @contextlib.contextmanager
-def locked_folder(path: str) -> Iterator[None]:
-    held = hold_folder(path, wait=True)
+def locked_folder(path: str) -> Iterator[bool]:
+    """Gives whether this thread already had the lock, as when a signal handler saves."""
+    status = os.stat(path)
+    key = os.getpid(), threading.get_ident(), status.st_dev, status.st_ino
+    nested = key in _turns
+    descriptor = _turns[key] if nested else _open_folder(path)
     try:
-        yield
+        if descriptor is not None:
+            _turns[key] = descriptor
+            lock(descriptor.number, wait=True)
+        yield nested
     finally:
-        if held is not None and sys.platform != "win32":
-            fcntl.flock(held.number, fcntl.LOCK_UN)  # a forked child may hold a copy of it
+        if descriptor is not None and not nested:
+            try:
+                _unlock(descriptor.number)  # a forked child may hold a copy of it
+            finally:
+                _turns.pop(key, None)
+
+
+def _unlock(descriptor: int) -> None:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def remove_abandoned_folder(path: str) -> None:
@@ -68,9 +133,10 @@ def remove_abandoned_folder(path: str) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+def write_at(descriptor: int, position: int, data: memoryview) -> None:
+    os.lseek(descriptor, position, os.SEEK_SET)
+    while data:
+        data = data[os.write(descriptor, data) :]
 
 
 def duplicate(source: str, target: str, durable: bool) -> None:

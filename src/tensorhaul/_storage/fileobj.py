@@ -1,13 +1,14 @@
 """Binary file objects, read from their current position on."""
 
 import errno
+import io
 import os
 import tempfile
-import threading
 from typing import Any
 
 import numpy as np
 
+from tensorhaul._process import OneProcess, ProcessLock
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.local import Descriptor, LocalStore
 from tensorhaul._tensors import Bytes
@@ -39,7 +40,11 @@ class SeekableStore(Store):
     size: int
 
     def __init__(self, file: Any, name: str) -> None:
-        self.name, self._file, self._lock = name, file, threading.Lock()
+        self.name, self._file, self._lock = name, file, ProcessLock()
+        # A child gets its own copy of a BytesIO, but shares any other file's position.
+        self._process = None if isinstance(file, io.BytesIO) else OneProcess()
+        self._reading = False
+        self.any_thread = type(file) is io.BytesIO  # others, such as SQLite's, may be bound to one
         self._base = file.tell()
         file.seek(0, os.SEEK_END)
         self.size = max(0, file.tell() - self._base)
@@ -57,12 +62,21 @@ class SeekableStore(Store):
         self._file = None
 
     def _fill(self, offset: int, out: Bytes) -> int:
-        with self._lock:
-            file = self._file
+        if self._process is not None:
+            self._process.check(self.name)
+        with self._lock():
+            file, nested = self._file, self._reading
             if file is None:
                 raise self._closed()
-            file.seek(self._base + offset)
-            return _fill(file, out, self.name)
+            interrupted_at = file.tell() if nested else 0  # by a signal handler
+            try:
+                self._reading = True
+                file.seek(self._base + offset)
+                return _fill(file, out, self.name)
+            finally:
+                self._reading = nested
+                if nested:
+                    file.seek(interrupted_at)
 
 
 class PipeStore(Store):
@@ -73,6 +87,7 @@ class PipeStore(Store):
         self._file, self._owned = file, owned
         self._start = b""  # all that `read` gave, which is the header
         self._position = 0
+        self._process = OneProcess()
 
     def read(self, offset: int, length: int) -> bytes:
         missing = offset + length - len(self._start)
@@ -114,6 +129,7 @@ class PipeStore(Store):
     def _take(self, out: Bytes) -> int:
         if self._file is None:
             raise self._closed()
+        self._process.check(self.name)
         count = _fill(self._file, out, self.name)
         self._position += count
         return count

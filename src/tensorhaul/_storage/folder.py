@@ -43,7 +43,7 @@ class LocalFolder(Folder):
 
     def names(self) -> list[str]:
         with os.scandir(self.name) as entries:
-            return [entry.name for entry in entries if not entry.is_dir()]
+            return [entry.name for entry in entries if not _is_folder(entry)]
 
     def open(self, name: str) -> Store:
         return opening.open_path(self._path + name)
@@ -60,11 +60,15 @@ class LocalFolder(Folder):
         with contextlib.suppress(OSError, ValueError):
             with open(os.path.join(path, "refs", "main")) as file:
                 commit = file.read(100).strip()
-            if commit.isalnum() and os.path.isdir(
-                snapshot := os.path.join(path, "snapshots", commit)
-            ):
+            snapshot = os.path.join(path, "snapshots", commit)
+            has_own = any(name.startswith("model.") for name in os.listdir(path))  # saved there
+            if commit.isalnum() and os.path.isdir(snapshot) and not has_own:
                 return LocalFolder(snapshot)
         return LocalFolder(path) if os.path.isdir(path) else None
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # a link may be a loop
 
 
 def is_url(source: object) -> bool:

@@ -48,7 +48,10 @@ class Descriptor:
         self.number, self._close, self._lock = number, os.close, threading.Lock()
 
     def __del__(self) -> None:
-        self._close(self.number)
+        try:  # noqa: SIM105 (`contextlib` may be gone at exit)
+            self._close(self.number)
+        except OSError:  # what was written has been checked before, by `AtomicFile`
+            pass
 
     def read(self, offset: int, length: int) -> bytes:
         if _POSITIONAL:
@@ -63,6 +66,11 @@ class Descriptor:
         data = self.read(offset, len(buffers[0]))
         buffers[0][: len(data)] = np.frombuffer(data, np.uint8)
         return len(data)
+
+
+def anchored(path: str) -> str:
+    """A path that means the same after a `chdir`. Not `abspath`, which misreads `link/..`."""
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def open_descriptor(path: str) -> Descriptor:
@@ -131,7 +139,7 @@ class LocalStore(Store):
     def share_descriptors(self, files: int) -> None:
         """With too many, give up the descriptor and open the file anew for each read."""
         if files > _descriptors_to_spare() and self._has_path and self.is_current():
-            self._parked, self._descriptor = os.path.abspath(self.name), None
+            self._parked, self._descriptor = anchored(self.name), None
 
     def is_current(self) -> bool:
         try:

@@ -4,15 +4,13 @@ import errno
 import io
 import mmap
 import os
-import secrets
 import stat
-import tempfile
 from typing import Any
 
 from tensorhaul._storage import local
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.buffer import BufferStore
-from tensorhaul._storage.commit import Draft
+from tensorhaul._storage.disk import status_of
 from tensorhaul._storage.fileobj import PipeStore, SeekableStore
 from tensorhaul._storage.sinks import Sink, StreamSink
 
@@ -84,9 +82,13 @@ def check_target(target: object) -> str:
 
 def is_special(path: str) -> bool:
     """Whether it is a pipe or a device, which is written through and not replaced."""
-    if os.path.isfile(path):  # /dev/fd/N may lead to a file that has no name to replace
-        return not os.path.exists(os.path.realpath(path))
-    return os.path.exists(path) and not os.path.isdir(path)
+    status = status_of(path)
+    if status is None or stat.S_ISDIR(status.st_mode):
+        return False
+    if not stat.S_ISREG(status.st_mode):
+        return True
+    # /dev/fd/N may lead to a file that has no name to replace.
+    return os.path.islink(path) and status_of(os.path.realpath(path)) is None
 
 
 def open_stream(target: object) -> Sink:
@@ -94,10 +96,3 @@ def open_stream(target: object) -> Sink:
     if path is None:
         return StreamSink(target, object_name(target))
     return StreamSink(io.FileIO(path, "w"), path, owned=True)
-
-
-def scratch_draft() -> Draft:
-    """Room on disk for data whose real target cannot be written out of order."""
-    return Draft(
-        os.path.join(tempfile.gettempdir(), f"tensorhaul-{secrets.token_hex(8)}"), private=True
-    )

@@ -77,8 +77,9 @@ class SafeTensorsFileLoader:
         infos = (i for t in tables for i in sorted(t.info.values(), key=lambda info: info.offset))
         return [info for info in infos if self._keep is None or self._keep(info.name)]
 
-    def _catalog(self) -> Catalog:
-        return join("the files", [file for _, file in self._files.values()], with_ties=False)
+    def _catalog(self, unique: bool = True) -> Catalog:
+        files = [file for _, file in self._files.values()]
+        return join("the files", files, with_ties=False, unique=unique)
 
     def get_keys(self) -> list[str]:
         return [info.name for info in self._infos(self._files)]

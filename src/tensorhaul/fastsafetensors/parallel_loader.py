@@ -54,7 +54,7 @@ class ParallelLoader:
         with contextlib.closing(loader):
             with setup.members.together():
                 loader.add_filenames({0: self._paths})
-                reader = setup.reader(loader._catalog(), None, None)
+                reader = setup.reader(loader._catalog(unique=False), None, None)
                 wants = reader.wants(loader._infos(self._paths))
             reader.agree(wants, self._budget)
             with (

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import threading
 from collections.abc import Sequence
 
 from tensorhaul._dtypes import byte_size
@@ -37,7 +36,7 @@ def device_of(spec: object, framework: str) -> object:
     if spec is None or spec is Ellipsis or (isinstance(spec, str) and spec == "cpu"):
         return None
     try:
-        kind, index = parse_device(spec)
+        kind = parse_device(spec)[0]
     except (TypeError, ValueError):
         if isinstance(spec, str) and spec.startswith("cuda:"):
             raise ValueError("invalid digit found in string") from None
@@ -49,7 +48,7 @@ def device_of(spec: object, framework: str) -> object:
     shown = "cuda:0" if spec == "cuda" else spec
     if framework not in _MAPPED:
         raise failure(f"Device {shown} is not supported for framework {framework}")
-    return f"cuda:{index}" if isinstance(spec, int) else shown
+    return shown
 
 
 def catalog_of(store: Store, doing: str) -> Catalog:
@@ -81,8 +80,7 @@ class File:
         self.lenient = self.maps and self.framework in _MAPPED
         self._views = self.lenient and self.device is None
         self._reader: Reader | None = None
-        self._given: set[str] = set()
-        self._lock = threading.Lock()
+        self._given: dict[str, object] = {}
 
     def attach(self, store: Store, doing: str = "deserializing header") -> None:
         self.catalog = catalog_of(store, doing)
@@ -168,10 +166,7 @@ class File:
             return reader.one(info)
         if self._views:
             # The handle's one mapping serves each name once, since the caller may write to it.
-            with self._lock:
-                first = info.name not in self._given
-                self._given.add(info.name)
-            if not first:
+            if self._given.setdefault(info.name, claim := object()) is not claim:
                 return reader.one(info)
         elif info.nbytes > SMALL:
             return reader.one(info)

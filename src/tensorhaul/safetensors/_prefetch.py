@@ -8,6 +8,7 @@ from typing import Self
 from tensorhaul._engine.progress import Meter
 from tensorhaul._engine.read import Want
 from tensorhaul._engine.reader import Reader
+from tensorhaul._process import OneProcess
 from tensorhaul._tensors import Tensor
 from tensorhaul.safetensors._errors import failure
 
@@ -46,6 +47,7 @@ class PrefetchLoader:
     def __init__(self, reader: Reader, wants: list[Want]) -> None:
         self._names = [want.info.name for want in wants]
         self._left, self._load = set(self._names), _Load()
+        self._process = OneProcess()
         self._thread = threading.Thread(target=self._load.run, args=(reader, wants))
         self._thread.start()
 
@@ -57,6 +59,10 @@ class PrefetchLoader:
 
     def take(self, name: str) -> Tensor:
         """The tensor, once it has landed."""
+        if not self._process.is_current():
+            raise failure(
+                "the loader was made before a fork; call `prefetch` again in this process"
+            )
         load = self._load
         with load.changed:
             if name not in self._left:
@@ -79,12 +85,16 @@ class PrefetchLoader:
 
     def close(self) -> None:
         """Stop loading, and free what was not taken."""
-        self._load.stop(failure("the loader is closed"))
-        self._thread.join()
+        self._stop()
+        if self._process.is_current():
+            self._thread.join()
         self._load.ready.clear()
 
-    def __del__(self) -> None:
-        self._load.stop(failure("the loader is closed"))
+    def _stop(self) -> None:
+        if self._process.is_current():  # in a forked child, the lock's holder may be gone
+            self._load.stop(failure("the loader is closed"))
+
+    __del__ = _stop
 
     def __enter__(self) -> Self:
         return self

@@ -16,7 +16,8 @@ from tensorhaul._engine.progress import Meter
 from tensorhaul._formats import annotations, safetensors
 from tensorhaul._frameworks.base import UnknownDTypeError
 from tensorhaul._storage import opening
-from tensorhaul._storage.commit import Draft
+from tensorhaul._storage.destination import FileDestination
+from tensorhaul._storage.local import anchored
 from tensorhaul._storage.sinks import BytesSink, Sink
 from tensorhaul._tensors import RawTensor
 from tensorhaul.errors import UnsupportedError
@@ -160,7 +161,10 @@ def save_path(tensors: Mapping[str, Any], filename: Any, metadata: Metadata = No
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         if os.path.isdir(path):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-        sink = opening.open_stream(path) if opening.is_special(path) else Draft(path, durable=False)
+        if opening.is_special(path):
+            sink = opening.open_stream(path)
+        else:
+            sink = FileDestination(anchored(path), path, overwrite=True, durable=False).create(path)
         with contextlib.closing(sink):
             _write(header, items, sink)
     except OSError as error:

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from tensorhaul import _memory
 from tensorhaul._frameworks import torch as _adapter
 from tensorhaul.safetensors import (
     TensorSpec,
@@ -34,6 +37,7 @@ __all__ = [
     "_getdtype",
     "_is_complete",
     "_remove_duplicate_names",
+    "_to_ndarray",
     "deserialize",
     "load",
     "load_file",
@@ -56,6 +60,14 @@ def _getdtype(dtype_str: str) -> Any:
     return _TYPES[dtype_str]
 
 
+def _to_ndarray(tensor: Any) -> tuple[NDArray[np.uint8], Any]:
+    """The tensor's bytes, and the host tensor that holds them."""
+    if tensor.device.type != "cpu":
+        tensor = tensor.to("cpu")
+    dense = tensor.as_subclass(torch.Tensor).detach().resolve_conj().resolve_neg().contiguous()
+    return _memory.view(dense.data_ptr(), dense.nbytes, dense), tensor
+
+
 def _checked(tensors: dict[str, Any], any_strides: bool = False) -> dict[str, Any]:
     _serialize.check_tensors(tensors, torch.Tensor, "torch.Tensor")
     sparse = [name for name, tensor in tensors.items() if tensor.layout != torch.strided]
@@ -70,7 +82,7 @@ def _checked(tensors: dict[str, Any], any_strides: bool = False) -> dict[str, An
     for name, tensor in tensors.items():
         if not any_strides:
             _serialize.check_contiguous(name, tensor)
-        if tensor.is_meta:
+        if tensor.device.type == "meta":
             error = NotImplementedError("Cannot copy out of meta tensor; no data!")
             error.add_note(f"The tensor is {name!r}.")
             raise error

@@ -1,0 +1,108 @@
+"""Where a save's files go. No other code renames, syncs or deletes them."""
+
+import abc
+import os
+import secrets
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from tensorhaul._storage import disk
+from tensorhaul._storage.commit import AtomicFile
+from tensorhaul._storage.folder import Folder
+from tensorhaul._storage.local import named
+from tensorhaul._storage.sinks import Sink
+
+# Gives the bytes of an index, for the names that the files have.
+IndexMaker = Callable[[Sequence[str]], bytes]
+
+
+class CheckpointFiles(Protocol):
+    """Which of a folder's files make up the checkpoint that a save replaces."""
+
+    single: str  # its name as one file, which readers prefer to any index
+    index: str  # the name to give a new index
+    indexes: Sequence[str]  # every name under which readers look for one
+
+    def shards(self, folder: Folder) -> list[str]:
+        """Those that are there now."""
+
+    def indexed(self, folder: Folder) -> set[str] | None:
+        """The files that its indexes name; None if one of them is damaged."""
+
+    def unshared(self, folder: Folder, shards: Sequence[str]) -> list[str]:
+        """Those of `shards` that no other checkpoint may need."""
+
+
+class Destination(abc.ABC):
+    """Takes one save's files: `create`, write and `finish` each, and then `publish`.
+
+    `close` always follows. Without a `publish` before it, the save is undone where it can be.
+    """
+
+    # Whether a `scratch` file may be filled out of order and then passed to `finish`.
+    adopts_scratch = True
+
+    @abc.abstractmethod
+    def create(self, name: str | None) -> Sink:
+        """The next file, which the caller closes. `name` is None while it is not known."""
+
+    @abc.abstractmethod
+    def scratch(self) -> AtomicFile:
+        """Room for data whose place in a file is not known yet."""
+
+    @abc.abstractmethod
+    def finish(self, file: Sink) -> None:
+        """Take over a file that is whole. It has to stay open until the next one, or `publish`."""
+
+    @abc.abstractmethod
+    def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
+        """Make the files, in the order that they were finished, the checkpoint."""
+
+    def close(self) -> None:  # noqa: B027 (only some have anything to remove)
+        """Remove what was not published."""
+
+
+class OneFileDestination(Destination):
+    """Its one file knows how to commit itself."""
+
+    _finished: Sink
+
+    def finish(self, file: Sink) -> None:
+        self._finished = file
+
+    def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
+        self._finished.commit()
+
+
+class FileDestination(OneFileDestination):
+    """A path with no shards to replace, for which one rename is the whole commit."""
+
+    def __init__(self, path: str, shown: str, overwrite: bool, durable: bool | None) -> None:
+        try:
+            self._path = disk.file_to_replace(path)
+        except OSError as error:
+            raise named(error, shown) from None
+        self._shown, self._overwrite, self._durable = shown, overwrite, durable
+
+    def create(self, name: str | None) -> Sink:
+        return self.scratch()
+
+    def scratch(self) -> AtomicFile:
+        return AtomicFile(self._path, self._shown, self._overwrite, self._durable)
+
+
+class StreamDestination(OneFileDestination):
+    """A file object, a pipe or a device. What is written there cannot be taken back."""
+
+    adopts_scratch = False
+
+    def __init__(self, open_sink: Callable[[], Sink]) -> None:
+        self._open_sink = open_sink
+
+    def create(self, name: str | None) -> Sink:
+        return self._open_sink()
+
+    def scratch(self) -> AtomicFile:
+        path = os.path.join(tempfile.gettempdir(), f"tensorhaul-{secrets.token_hex(8)}")
+        return AtomicFile(path, path, private=True)
