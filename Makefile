@@ -1,14 +1,15 @@
 # Each target sets up the environment that it needs.
 PYTHON ?= python3
-BUILD_INPUTS = pyproject.toml setup.py src/tensorhaul/_engine/_kernels.c
+BUILD_INPUTS = pyproject.toml setup.py src/tensorhaul/_kernels/_native.c
 BIN = .venv-test/bin
-CORE_TESTS = $(patsubst %,tests/test_%.py,frameworks header load save writer stores stream plan \
-	fuzz dropin paddle paddle_formats)
-EXTRA_TESTS = $(patsubst %,tests/test_%.py,cast cli remote other_frameworks jax)
+tests_named = $(foreach name,$(1),$(wildcard tests/*/test_$(name).py))
+CORE_TESTS = $(call tests_named,frameworks formats stores destinations chunks header load save writer \
+	stream plan fuzz dropin paddle paddle_formats)
+EXTRA_TESTS = $(call tests_named,cast cli remote other_frameworks jax)
 
 GPU_ARCH ?= x86_64
 FUZZ_SECONDS ?= 600
-FUZZ = .venv-fuzz/bin/python tests/fuzzing.py $(@:fuzz-%=%) build/fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=20
+FUZZ = .venv-fuzz/bin/python tests/formats/fuzzing.py $(@:fuzz-%=%) build/fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=20
 
 .PHONY: demo test test-oldest-extras test-packaging test-hub fuzz fuzz-kernels lint bench bench-ranks bench-scaling \
 	gpu-wheels gpu-check
@@ -36,7 +37,7 @@ test-oldest-extras: .venv-oldest-extras/ready
 	.venv-oldest-extras/bin/pytest -q -n 2 $(CORE_TESTS) $(EXTRA_TESTS)
 
 test-packaging: .venv-packaging/ready
-	.venv-packaging/bin/pytest -v --noconftest tests/packaging_matrix.py
+	.venv-packaging/bin/pytest -v --noconftest tests/system/packaging_matrix.py
 
 test-hub: .venv-test/ready
 	$(BIN)/pytest -q -m hub
@@ -51,7 +52,7 @@ fuzz-kernels: .venv-fuzz/ready
 	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r src/tensorhaul build/sanitized
 	clang -O3 -g -shared -fPIC -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all \
 		-fno-sanitize-link-runtime -I"$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-		src/tensorhaul/_engine/_kernels.c -o build/sanitized/tensorhaul/_engine/_kernels.abi3.so
+		src/tensorhaul/_kernels/_native.c -o build/sanitized/tensorhaul/_kernels/_native.abi3.so
 	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(.venv-fuzz/bin/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so" \
 		$(FUZZ) -detect_leaks=0

@@ -6,8 +6,8 @@ from setuptools import Extension, setup
 
 posix = sys.platform != "win32"
 kernels = Extension(
-    "tensorhaul._engine._kernels",
-    ["src/tensorhaul/_engine/_kernels.c"],
+    "tensorhaul._kernels._native",
+    ["src/tensorhaul/_kernels/_native.c"],
     extra_compile_args=["-O3"] if posix else [],
     libraries=["m"] if posix else [],
     py_limited_api=True,

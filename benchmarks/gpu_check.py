@@ -21,12 +21,12 @@ if not torch.cuda.is_available():
     sys.exit("torch sees no CUDA device")
 print(*map(torch.cuda.get_device_name, range(torch.cuda.device_count())), sep="\\n")
 """
-TESTS = ["-m", "pytest", "-q", "-rP", "--tb=short", "-m", "cuda", "tests/test_gpu.py"]
+TESTS = ["-m", "pytest", "-q", "-rP", "--tb=short", "-m", "cuda", "tests/system/test_gpu.py"]
 # Each step's title, arguments and seconds. Together they stay under eight minutes.
 BUILD = ("Kernels", ["setup.py", "--quiet", "build_ext", "--inplace"], 30)
 PROBE = ("Machine", ["-c", MACHINE], 40)
 STEPS = [
-    ("Tests", [*TESTS, "tests/test_ranks.py"], 180),
+    ("Tests", [*TESTS, "tests/distributed/test_ranks.py"], 180),
     ("Benchmark", ["benchmarks/gpu.py", "--repeats", "3"], 210),
 ]
 

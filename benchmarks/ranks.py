@@ -14,17 +14,20 @@ from pathlib import Path
 import numpy as np
 
 import tensorhaul
-from tensorhaul import DType, Rank, TensorInfo
-from tensorhaul._engine import exchange, plan, rounds
-from tensorhaul._engine.catalog import Catalog
-from tensorhaul._engine.ranks import RankReader
-from tensorhaul._storage.base import Pace
+from tensorhaul import DType, Rank
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._distributed import exchange, schedule
+from tensorhaul._formats.stored_tensor import StoredTensor
+from tensorhaul._read import planner
+from tensorhaul._read.options import ReadOptions
+from tensorhaul._read.session import LoadSession
+from tensorhaul._storage.base import ReadTuning
 
 import harness
 import models
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-import launching
+from support import launching
 
 REPEATS = 5
 
@@ -147,23 +150,20 @@ def planner_alone():
         kind = "whole" if number % 50 == 0 else ("rows", "columns")[number % 2]
         shape = (4096,) if kind == "whole" else (2048, 2560) if kind == "rows" else (2560, 2048)
         nbytes = 2 * int(np.prod(shape))
-        infos.append(TensorInfo(f"{number}.{kind}", DType.BF16, shape, nbytes, "file", offset))
+        infos.append(StoredTensor(f"{number}.{kind}", DType.BF16, shape, nbytes, "file", offset))
         offset += nbytes
     print("\n| Ranks | GB read by a rank, least and most | Even share | Planning, on one rank |")
     print("|---|---|---|---|")
     for size in (8, 64, 1024):
         start = time.perf_counter()
-        reader = RankReader("raw", None, None, "read", {"*.rows": 0, "*.columns": 1}, Rank(0, size))
-        reader.catalog = Catalog("", {}, {})
-        wants = reader.wants(infos)
-        shared = [exchange.as_shared(n, want, want.dim, size) for n, want in enumerate(wants)]
-        own = [want for want, tensor in zip(wants, shared, strict=True) if tensor is None]
-        requests = [
-            plan.Request("", w.selection.offsets[0], w.selection.run, i, 0)
-            for i, w in enumerate(own)
-        ]
-        alone = sum(job.end - job.start for job in plan.plan("file", requests, Pace(1)))
-        planned = rounds.plan_rounds([tensor for tensor in shared if tensor], size)
+        split = {"*.rows": 0, "*.columns": 1}
+        options = ReadOptions.parse("raw", split=split, rank=Rank(0, size))
+        requests = LoadSession(Catalog("", []), options).requests(infos)
+        shared = [exchange.as_shared(n, request, size) for n, request in enumerate(requests)]
+        own = [request for request, tensor in zip(requests, shared, strict=True) if tensor is None]
+        ranges = [part for request in own for _, part in request.selection.ranges]
+        alone = sum(job.end - job.start for job in planner.plan(None, ranges, ReadTuning(1)))
+        planned = schedule.plan_rounds([tensor for tensor in shared if tensor], size)
         seconds, read = time.perf_counter() - start, [alone] * size
         for turns in planned:
             for rank, blocks in enumerate(turns):

@@ -3,9 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tensorhaul import _memory
-from tensorhaul._engine import cast
-from tensorhaul._storage import commit, local
+from tensorhaul._common import host_memory
+from tensorhaul._kernels import cast
+from tensorhaul._storage.local import atomic_file, local_store
 
 import support
 
@@ -39,8 +39,8 @@ def io(request):
 def system(request, monkeypatch):
     """Also run on the fallbacks for systems without Linux's calls, or without a compiler."""
     if request.param == "portable":
-        monkeypatch.setattr(_memory, "libc", None)
-        monkeypatch.setattr(local, "_POSITIONAL", False)
-        monkeypatch.setattr(commit, "_O_TMPFILE", 0)
+        monkeypatch.setattr(host_memory, "libc", None)
+        monkeypatch.setattr(local_store, "_POSITIONAL", False)
+        monkeypatch.setattr(atomic_file, "_O_TMPFILE", 0)
         monkeypatch.setattr(cast, "kernels", None)
     return request.param

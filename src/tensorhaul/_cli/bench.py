@@ -15,8 +15,8 @@ import typer
 import tensorhaul
 from tensorhaul._cli import output
 from tensorhaul._cli.options import Format, Json, Source, files_of
-from tensorhaul._cli.output import Cell, amount
-from tensorhaul._text import printable
+from tensorhaul._cli.output import Cell
+from tensorhaul._common.messages import amount, printable
 
 
 def _evict(files: set[str]) -> None:

@@ -9,8 +9,8 @@ from rich.text import Text
 import tensorhaul
 from tensorhaul._cli import output
 from tensorhaul._cli.options import Format, Json, Select, Source, source_of
-from tensorhaul._cli.output import Cell, plural
-from tensorhaul._text import for_shell, printable
+from tensorhaul._cli.output import Cell
+from tensorhaul._common.messages import for_shell, plural, printable
 
 
 def verify(

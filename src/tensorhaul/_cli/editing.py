@@ -8,9 +8,8 @@ import typer
 
 import tensorhaul
 from tensorhaul._cli import output
-from tensorhaul._cli.options import Format, Json, Select, Source, chosen, files_of, source_of
-from tensorhaul._cli.output import plural
-from tensorhaul._text import printable
+from tensorhaul._cli.options import Format, FormatText, Json, Select, Source, chosen, source_of
+from tensorhaul._common.messages import plural, printable
 
 
 def _pairs(option: str, form: str, items: list[str] | None) -> list[tuple[str, str]]:
@@ -51,7 +50,7 @@ def convert(
     force: Annotated[bool, typer.Option("--force", help="Replace an existing checkpoint.")] = False,
     format: Format = None,
     to: Annotated[
-        str | None, typer.Option(help="The target's format. By default its suffix decides.")
+        FormatText, typer.Option(help="The target's format. By default its suffix decides.")
     ] = None,
     json: Json = False,
 ) -> None:
@@ -62,10 +61,8 @@ def convert(
             "the target - needs standard output to itself: a pipe or a file, and no --json"
         )
     with tensorhaul.open(source_of(source), "raw", format=format) as checkpoint:
-        names, metadata = chosen(checkpoint, select), checkpoint.metadata
-        files = files_of(checkpoint.info[name] for name in names)
-        if format == "torch" or any(f.endswith((".bin", ".pt", ".pth", ".ckpt")) for f in files):
-            metadata.setdefault("format", "pt")  # transformers asks for it
+        names = chosen(checkpoint, select)
+        metadata = checkpoint._catalog.implied_metadata | checkpoint.metadata
         tensorhaul.save(
             list(zip(_renamed(names, rules), map(checkpoint.slice, names), strict=True)),
             sys.stdout.buffer if target == "-" else target,

@@ -10,10 +10,11 @@ from rich.text import Text
 
 import tensorhaul
 from tensorhaul import Checkpoint, TensorInfo
-from tensorhaul._cli import output, tree
+from tensorhaul._cli import output
 from tensorhaul._cli.options import Format, Json, Select, Source, chosen, files_of, source_of
-from tensorhaul._cli.output import Cell, amount, count, plural
-from tensorhaul._text import printable
+from tensorhaul._cli.output import Cell
+from tensorhaul._common import tree
+from tensorhaul._common.messages import amount, count, plural, printable
 
 
 def inspect(
@@ -53,7 +54,7 @@ def _sum(infos: list[TensorInfo]) -> dict[str, int]:
     return {"tensors": len(infos), "parameters": parameters, "bytes": sum(i.nbytes for i in infos)}
 
 
-def _measure(checkpoint: Checkpoint, infos: list[TensorInfo]) -> dict[str, dict[str, Any]]:
+def _measure(checkpoint: Checkpoint[Any], infos: list[TensorInfo]) -> dict[str, dict[str, Any]]:
     from rich import progress
     from rich.console import Console
 
@@ -93,12 +94,11 @@ def _summary(report: dict[str, Any]) -> Iterator[Cell]:
 
 def _tree(infos: list[TensorInfo]) -> list[Text]:
     whole, length = sum(info.nbytes for info in infos) or 1, 10 if output.width() < 110 else 20
-    rows: list[list[Cell]] = [["Name", "Dtype", "Shape", "Params", "Size", ""]]
+    rows: list[list[Cell]] = [[*tree.COLUMNS, ""]]
     for row in tree.rows(infos):
         eighths = round(8 * length * row.nbytes / whole)
         bar = Text("█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip(), "cyan")
-        kind = ["", ""] if row.info is None else [row.info.dtype.value, str(list(row.info.shape))]
-        rows.append([printable(row.label), *kind, count(row.parameters), amount(row.nbytes), bar])
+        rows.append([*row.cells(), bar])
     return output.table(rows, right=(3, 4))
 
 

@@ -1,21 +1,24 @@
 """Arguments that several commands take."""
 
-import os
-import re
 import sys
 from collections.abc import Collection, Iterable
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tensorhaul import TensorInfo
-from tensorhaul._rules import matches
+from tensorhaul._common.patterns import matches
+
+if TYPE_CHECKING:
+    FormatText = Any
+else:
+    FormatText = str | None  # the library checks it
 
 Source = Annotated[
     str, typer.Argument(help="A file, folder, shard index or URL; - is standard input.")
 ]
 Format = Annotated[
-    str | None,
+    FormatText,
     typer.Option(help="safetensors, torch, pdparams or pdiparams. By default the suffix decides."),
 ]
 Select = Annotated[
@@ -36,6 +39,4 @@ def chosen(names: Collection[str], patterns: list[str] | None) -> list[str]:
 
 
 def files_of(infos: Iterable[TensorInfo]) -> list[str]:
-    """Without the numbers that stand for a file's decoded parts."""
-    found = dict.fromkeys(info.file for info in infos)
-    return list(dict.fromkeys(f if os.path.exists(f) else re.sub(r"#\d+$", "", f) for f in found))
+    return list(dict.fromkeys(info.file for info in infos))

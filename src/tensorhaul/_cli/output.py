@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from tensorhaul._text import for_shell, printable
+from tensorhaul._common.messages import for_shell, printable
 
 Cell = str | Text
 
@@ -64,18 +64,3 @@ def table(rows: Sequence[Sequence[Cell]], right: Sequence[int] = ()) -> list[Tex
         lines.append(Text("  ").join(row))
     lines[0].stylize("bold")
     return lines
-
-
-def amount(value: float, units: Sequence[str] = ("B", "kB", "MB", "GB", "TB")) -> str:
-    power = 0
-    while value >= 999.95 and power + 1 < len(units):
-        value, power = value / 1000, power + 1
-    return f"{value:.{1 if power else 0}f} {units[power]}".rstrip()
-
-
-def count(value: int) -> str:
-    return amount(value, ("", "K", "M", "B", "T"))
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

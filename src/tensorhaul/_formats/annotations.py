@@ -5,12 +5,12 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from tensorhaul._dtypes import DType
+from tensorhaul._common.dtypes import DType
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.messages import printable
+from tensorhaul._common.tensors import MAX_RANK, Shape
 from tensorhaul._formats import json_outline
 from tensorhaul._formats.base import bad_file
-from tensorhaul._tensors import MAX_RANK, Shape
-from tensorhaul._text import printable
-from tensorhaul.errors import UnsupportedError
 
 PREFIX = "tensorhaul."
 TIES = PREFIX + "ties"

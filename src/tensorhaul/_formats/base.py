@@ -1,58 +1,38 @@
-"""What every format module takes and gives."""
+"""What every format takes and gives."""
 
+import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import msgspec
 
-from tensorhaul._dtypes import DType
-from tensorhaul._tensors import Shape, TensorInfo
-from tensorhaul._text import printable
-from tensorhaul.errors import FormatError
+from tensorhaul._common.dtypes import DType
+from tensorhaul._common.errors import Fault, FormatError
+from tensorhaul._common.messages import printable
+from tensorhaul._common.tensors import Shape
+from tensorhaul._formats.stored_tensor import ByteSource, StoredTensor
 
 
-class Reader(Protocol):
-    """The bytes of one file. `size` is None for a stream whose end is not known yet."""
-
-    name: str
-
-    @property
-    def size(self) -> int | None: ...
-
-    def read(self, offset: int, length: int) -> bytes:
-        """Up to `length` bytes; fewer only at the end."""
-
-
-class Table(msgspec.Struct):
+class Table(msgspec.Struct, frozen=True):
     """What one file holds."""
 
-    info: Mapping[str, TensorInfo]
+    tensors: Mapping[str, StoredTensor]
     metadata: dict[str, str] | None
     size: int  # the file's size, by its own account
-    # In elements, for the tensors that are not stored row-major.
-    strides: dict[str, Shape] = {}
-    ties: dict[str, str] = {}  # names in `info` that are the very same data as an earlier one
-    # An archive's own checksums: offset, length and CRC-32, and the tensors in those bytes.
-    crcs: dict[tuple[int, int, int], list[str]] = {}
-    overlaps: bool = False  # whether tensors may have bytes in common
-    # For a `TensorInfo.file` that is not the file itself: its size, and how to make its bytes.
-    decoded: dict[str, tuple[int, Callable[[Reader], bytes]]] = {}
+    ties: dict[str, str] = {}  # names that are the very same data as an earlier one
     plain_values: list[str] = []  # the metadata keys that stand for values that are not tensors
-    # Whether the format's usual writers replace a file. Under those that overwrite it in place,
-    # a mapped tensor would change or kill the process.
-    mappable: bool = False
 
 
 class Context(msgspec.Struct, frozen=True):
     """What a format may need beyond its own bytes."""
 
     names: Sequence[str] | None = None
-    # The file with this suffix in place of the reader's own, if there is one.
-    beside: Callable[[str], Reader | None] = lambda suffix: None
-    is_named: bool = False  # whether the reader's name is a file's
+    # The file with this suffix in place of the format's own, if there is one.
+    beside: Callable[[str], ByteSource | None] = lambda suffix: None
+    is_named: bool = False  # whether the source's name is a file's
 
 
-class Declared(Protocol):
+class TensorOutline(Protocol):
     """A tensor about to be written."""
 
     name: str
@@ -61,14 +41,64 @@ class Declared(Protocol):
     nbytes: int
 
 
-# A file from start to end: literal bytes, or the index of the tensor whose data comes there.
+# A file from start to end: literal bytes, or the position of the tensor whose data comes there.
 Layout = Sequence[bytes | int]
 
 
-def bad_file(file: str, cause: str, fault: str = "") -> FormatError:
-    """The error for bad content. `fault` names the broken rule for callers that reword it."""
+class FormatWriter(abc.ABC):
+    """Says what a file's bytes are. It refuses all that its format's `parse` would refuse."""
+
+    holds_metadata = False  # and so ties, checksums, and an index of shards
+    writes_loose_files = False  # whether a folder gets one file for each tensor
+    header_room = 64  # what to leave free before data that comes ahead of the layout
+
+    @abc.abstractmethod
+    def check(self, tensor: TensorOutline) -> None:
+        """Raise if the format cannot hold this tensor."""
+
+    @abc.abstractmethod
+    def layout(
+        self, tensors: Sequence[TensorOutline], metadata: Mapping[str, str] | None
+    ) -> Layout:
+        """Raises if the format cannot hold them together."""
+
+    def check_fit(self, tensors: Sequence[TensorOutline], context: Context) -> None:  # noqa: B027
+        """Raise if the files beside the target would not agree with these tensors."""
+
+    def goes_first(self, nbytes: int) -> bool:
+        """Whether data of this size keeps its place, and is not moved to the end."""
+        return True
+
+
+class Format(abc.ABC):
+    name: str
+    suffixes: tuple[str, ...]  # the first is for new files
+    extra_suffixes: tuple[str, ...] = ()  # of files that lie beside a model's weights
+
+    # Whether it wins over other formats in a folder, and its suffix is never read as another.
+    is_trusted = False
+    # Whether its usual writers replace a file. Under those that overwrite it in place, a mapped
+    # tensor would change or kill the process.
+    is_mappable = False
+    has_header = False  # whether the table comes first, so that a pipe can be read in one pass
+    takes_names = False  # whether its files lack names, and take the caller's
+    implied_metadata: Mapping[str, str] = {}  # what a conversion from it should record
+
+    @abc.abstractmethod
+    def parse(self, source: ByteSource, context: Context) -> Table:
+        """Every tensor of the result lies inside the file. Bad content is a `FormatError`."""
+
+    def writer(self) -> FormatWriter | None:
+        return None
+
+    def loose_files(self, names: Sequence[str]) -> list[str]:
+        """Those of a folder's files that hold one tensor each, under any suffix."""
+        return []
+
+
+def bad_file(file: str, cause: str, fault: Fault = Fault.DAMAGE, tensor: str = "") -> FormatError:
     error = FormatError(f"{printable(file)}: " + cause)
-    error.__dict__["_fault"] = fault
+    error._fault, error._tensor = fault, tensor
     return error
 
 
@@ -85,4 +115,4 @@ def wrong_size(file: str, expected: int, actual: int | None) -> FormatError:
             f"there are trailing bytes after the last tensor: the file should have {expected} "
             f"bytes but has {found}. Something was appended to it; download or copy it again."
         )
-    return bad_file(file, cause, "size")
+    return bad_file(file, cause)

@@ -10,11 +10,12 @@ from typing import Any
 
 import msgspec
 
+from tensorhaul._common.errors import FormatError
+from tensorhaul._common.messages import quote
 from tensorhaul._formats import annotations, json_outline
-from tensorhaul._formats.base import Reader, bad_file
+from tensorhaul._formats.base import bad_file
 from tensorhaul._formats.diagnosis import diagnose
-from tensorhaul._text import quote
-from tensorhaul.errors import FormatError
+from tensorhaul._formats.stored_tensor import ByteSource
 
 MAX_INDEX = 100_000_000
 MAX_VALUES = 5_000_000  # a name and its shard are two
@@ -43,7 +44,7 @@ def is_index(name: str) -> bool:
     return name.lower().endswith(".json")
 
 
-def holds_data(reader: Reader) -> bool:
+def holds_data(reader: ByteSource) -> bool:
     """Whether a file with an index's name is a checkpoint itself. No JSON starts like these."""
     start = reader.read(0, 8)
     return start[4:] == bytes(4) or start.startswith((b"\x80", b"PK"))
@@ -94,7 +95,7 @@ def shard_of(name: str) -> tuple[str, int] | None:
     return None if match is None else (match[1] + match[4], int(match[3]))
 
 
-def parse(reader: Reader) -> Index:
+def parse(reader: ByteSource) -> Index:
     file = reader.name
     data = b"" if (reader.size or 0) > MAX_INDEX else reader.read(0, MAX_INDEX + 1)
     if max(reader.size or 0, len(data)) > MAX_INDEX:

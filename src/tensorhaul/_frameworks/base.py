@@ -1,23 +1,46 @@
 """What every framework adapter offers."""
 
+import abc
 import functools
 import re
-from collections.abc import Container, Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul import _bits
-from tensorhaul._dtypes import BY_LABEL, NUMPY, DType, byte_size
-from tensorhaul._tensors import MAX_RANK, Bytes, Shape, Tensor, blocks
-from tensorhaul._text import quote
-from tensorhaul.errors import UnsupportedError
+from tensorhaul._common import packing
+from tensorhaul._common.dtypes import BY_LABEL, NUMPY, DType, byte_size
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.messages import quote
+from tensorhaul._common.tensors import MAX_RANK, Bytes, Shape, Tensor, blocks
+
+if TYPE_CHECKING:
+    from tensorhaul._frameworks.groups import Group
 
 WHOLE_BYTES = frozenset(dtype for dtype in DType if dtype.bits >= 8)
 # Stand-ins of the same width, for frameworks that take no NumPy array of the real dtype.
 INTEGERS: dict[int, np.dtype[Any]] = {bits: np.dtype(f"i{bits // 8}") for bits in (8, 16, 32, 64)}
+
+
+class LocalShard(msgspec.Struct, frozen=True):
+    """A part of a tensor that this process holds: its index by NumPy's rules, and its place."""
+
+    index: object
+    device: "Device | None" = None
+
+
+class Sharding(abc.ABC):
+    """How a framework spreads a tensor over devices, some of which may be other processes'."""
+
+    @abc.abstractmethod
+    def local_shards(self, shape: Shape) -> list[LocalShard]:
+        """Each distinct one. Raises `UnsupportedError` if the shape cannot be spread so."""
+
+    @abc.abstractmethod
+    def assemble(self, shards: list[Tensor], dtype: DType, shape: Shape) -> Tensor:
+        """The framework's tensor for the whole, from the values of `local_shards`."""
 
 
 class Device(msgspec.Struct, frozen=True):
@@ -26,6 +49,7 @@ class Device(msgspec.Struct, frozen=True):
     kind: str
     index: int | None = None
     native: Any = None
+    sharding: Sharding | None = None  # if it stands for several devices
 
 
 class GpuMemory(msgspec.Struct, frozen=True):
@@ -36,7 +60,7 @@ class GpuMemory(msgspec.Struct, frozen=True):
     owner: Any
 
 
-class Framework:
+class Framework(abc.ABC):
     """Turns host bytes into a framework's tensors, and tensors into host arrays.
 
     Errors raised here say only the cause and the cure; callers add the file and the tensor.
@@ -56,8 +80,8 @@ class Framework:
     # Whether tensors may be changed through `view` and `gpu_memory`.
     writable = True
 
-    def owns(self, tensor: object) -> bool:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def owns(self, tensor: object) -> bool: ...
 
     def check(self, dtype: DType, shape: Shape) -> None:
         """Raise if the framework cannot hold such a tensor."""
@@ -81,58 +105,35 @@ class Framework:
             "leave the device out, or name a framework that has it"
         )
 
+    @abc.abstractmethod
     def wrap(self, memory: Bytes, offset: int, dtype: DType, shape: Shape) -> Tensor:
         """A host tensor of the bytes at `offset`, which it may keep."""
-        raise NotImplementedError
 
     def move(
         self, memory: Bytes, offset: int, dtype: DType, shape: Shape, device: Device
     ) -> Tensor:
         """As `wrap`, for a tensor on `device`, by the framework's own transfer."""
-        raise NotImplementedError
-
-    def empty(self, dtype: DType, shape: Shape, device: Device) -> Tensor:
-        """An uninitialised tensor, on the devices that are filled or faked without `move`."""
-        raise NotImplementedError
-
-    def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
-        """Where a tensor's logical values lie on a CUDA device, if in one piece and not empty."""
-        return None
-
-    def synchronize(self, gpu: int) -> None:
-        """Wait for the work that the caller has queued on a CUDA device."""
-        raise NotImplementedError
+        return self.wrap(memory, offset, dtype, shape)
 
     def identity(self, tensor: Tensor) -> tuple[Hashable, object]:
         """A key that tied tensors share, and an object for whose lifetime the key holds."""
         return id(tensor), tensor
 
-    def assign(self, tensor: Tensor, values: Tensor) -> None:
-        """Overwrite a tensor that cannot be filled through its memory."""
-        raise NotImplementedError
-
-    def pieces(self, device: Device, shape: Shape) -> list[tuple[object, Device]]:
-        """For a device of kind "spread": the index and place of each distinct local piece."""
-        raise NotImplementedError
-
-    def assemble(self, pieces: list[Tensor], device: Device, dtype: DType, shape: Shape) -> Tensor:
-        raise NotImplementedError
-
-    def group(self, group: object) -> Any:
+    def group(self, group: object) -> "Group | None":
         """A `Group` for one of the framework's process groups; None for anything else."""
         return None
 
-    def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> "Holder | None":
+    def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> "FillTarget | None":
         """What fills the given `tensors` of a mapping; without them, a model, if it is one."""
-        return None if tensors is None else Holder(self, target, tensors)
+        return None if tensors is None else FillTarget(self, target, tensors)
 
     def hold(self, tensor: Tensor) -> Tensor:
         """A tensor that keeps this one's present memory, even if this one is given other memory."""
         return tensor
 
+    @abc.abstractmethod
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         """The dtype and shape to store; raises if the tensor cannot be saved."""
-        raise NotImplementedError
 
     def view(self, tensor: Tensor) -> NDArray[Any] | None:
         """The tensor's own memory, with any strides, if it holds the logical values on the host.
@@ -144,7 +145,7 @@ class Framework:
 
     def fetch(self, tensor: Tensor, index: tuple[int | slice, ...]) -> NDArray[Any]:
         """As `view`, for a copy of one block of a tensor that has no view."""
-        raise NotImplementedError
+        return np.asarray((tensor[index] if index else tensor).numpy())
 
     def arrays(self, tensor: Tensor, limit: int) -> Iterator[NDArray[Any]]:
         """The tensor in row-major order, in blocks of at most `limit` elements."""
@@ -159,7 +160,27 @@ class Framework:
                 yield whole[index]
 
 
-class Holder:
+class GpuFramework(Framework):
+    """One whose GPU memory can be filled and read by address, through the pinned pool."""
+
+    @abc.abstractmethod
+    def empty(self, dtype: DType, shape: Shape, device: Device) -> Tensor:
+        """An uninitialised tensor on a CUDA device, or on one that holds no values."""
+
+    @abc.abstractmethod
+    def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
+        """Where a tensor's logical values lie on a CUDA device, if in one piece and not empty."""
+
+    @abc.abstractmethod
+    def synchronize(self, gpu: int) -> None:
+        """Wait for the work that the caller has queued on a CUDA device."""
+
+    @abc.abstractmethod
+    def assign(self, tensor: Tensor, values: Tensor) -> None:
+        """Overwrite a tensor that cannot be filled through its memory."""
+
+
+class FillTarget:
     """Named tensors of one framework. This one suits those that are plain memory."""
 
     def __init__(self, framework: Framework, target: Any, tensors: Mapping[str, Tensor]) -> None:
@@ -178,8 +199,11 @@ class Holder:
                 raise UnsupportedError("it is read-only or broadcast; give a writable copy")
         return described
 
-    def part(self, name: str) -> tuple[Shape, object] | None:
-        """For a tensor that is one piece of a larger one: that one's shape, and the index."""
+    def adapt(self, stored: Container[str], shape_of: Callable[[str], Shape]) -> None:
+        """Settle the names and shapes that depend on what the checkpoint has."""
+
+    def sharding(self, name: str) -> tuple[Shape, Sharding] | None:
+        """For a tensor that is the one local shard of a larger one: that one's shape and spread."""
         return None
 
     def key(self, name: str) -> Hashable:
@@ -194,6 +218,16 @@ class Holder:
     def replace(self, names: list[str], tensor: Tensor) -> None:
         """Put a loaded tensor in the place of tied placeholders."""
         raise NotImplementedError
+
+    def assign(self, name: str, values: Tensor) -> None:
+        """Copy host values into a tensor."""
+        framework, tensor = self.framework, self.tensors[name]
+        view, source = framework.view(tensor), framework.view(values)
+        if view is not None and source is not None:
+            np.copyto(view, source)
+        else:
+            assert isinstance(framework, GpuFramework)
+            framework.assign(tensor, values)
 
     def begin(self, device: Device | None) -> None:
         """All checks have passed, and the tensors are about to change."""
@@ -226,7 +260,7 @@ def as_numpy(memory: Bytes, offset: int, dtype: DType, shape: Shape) -> NDArray[
         return np.ndarray(shape, NUMPY[dtype], memory, offset)
     packed = memory[offset : offset + byte_size(dtype, shape)]
     count = int(np.prod(shape, dtype=np.int64))
-    return np.ndarray(shape, NUMPY[dtype], _bits.unpack(packed, dtype.bits, count))
+    return np.ndarray(shape, NUMPY[dtype], packing.unpack(packed, dtype.bits, count))
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,25 +9,26 @@ import jax.experimental
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._dtypes import NUMPY, DType
+from tensorhaul._common.dtypes import NUMPY, DType
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.messages import warn
+from tensorhaul._common.tensors import Box, Bytes, Shape, Tensor, blocks, box_of, index_in, overlap
 from tensorhaul._frameworks.base import (
     WHOLE_BYTES,
     Device,
     Framework,
+    LocalShard,
+    Sharding,
     as_numpy,
     no_code_for,
     no_such_device,
     numpy_dtype,
     parse_device,
 )
-from tensorhaul._tensors import Bytes, Shape, Tensor, blocks
-from tensorhaul._text import warn
-from tensorhaul.errors import UnsupportedError
 
 _NARROW = {DType.I64: DType.I32, DType.U64: DType.U32, DType.F64: DType.F32}
 _X64 = 'call jax.config.update("jax_enable_x64", True) or set JAX_ENABLE_X64=1'
 
-_Box = tuple[range, ...]  # the positions that a block or a shard covers along each axis
 # The corner is an argument, so one program serves all blocks of one size.
 _cut = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
 
@@ -52,22 +53,42 @@ def _array(memory: Bytes, offset: int, dtype: DType, shape: Shape) -> NDArray[An
     return narrow
 
 
-def _owners(device: Device, shape: Shape) -> list[tuple[object, list[Any]]]:
-    """Each distinct index that this process holds, with the memories that hold it."""
-    if _is_unreduced(device.native):
-        raise UnsupportedError("its sharding is for partial sums; give this name another one")
-    try:
-        device.native.shard_shape(shape)
-        indices = device.native.addressable_devices_indices_map(shape)
-    except (ValueError, AssertionError, IndexError) as error:
-        raise UnsupportedError(
-            f"shape {shape} does not fit its sharding; give this name another one: {error}"
-        ) from None
-    owners: dict[str, tuple[object, list[Any]]] = {}
-    for place, index in indices.items():
-        memory = jax.sharding.SingleDeviceSharding(place, memory_kind=device.native.memory_kind)
-        owners.setdefault(repr(index), (index, []))[1].append(memory)
-    return list(owners.values())
+class _Sharding(Sharding):
+    def __init__(self, native: Any) -> None:
+        self._native = native
+
+    def __repr__(self) -> str:
+        return repr(self._native)  # equal shardings let tied names stay one array
+
+    def local_shards(self, shape: Shape) -> list[LocalShard]:
+        owners = self._owners(shape)
+        return [LocalShard(index, Device("jax", native=places[0])) for index, places in owners]
+
+    def assemble(self, shards: list[Tensor], dtype: DType, shape: Shape) -> Tensor:
+        owners = zip(shards, self._owners(shape), strict=True)
+        arrays = [jax.device_put(shard, place) for shard, (_, places) in owners for place in places]
+        if not arrays:  # this process holds none of it
+            held = jax.dtypes.canonicalize_dtype(NUMPY[dtype])
+            return jax.make_array_from_single_device_arrays(shape, self._native, [], dtype=held)
+        return jax.make_array_from_single_device_arrays(shape, self._native, arrays)
+
+    def _owners(self, shape: Shape) -> list[tuple[object, list[Any]]]:
+        """Each distinct index that this process holds, with the memories that hold it."""
+        native = self._native
+        if _is_unreduced(native):
+            raise UnsupportedError("its sharding is for partial sums; give this name another one")
+        try:
+            native.shard_shape(shape)
+            indices = native.addressable_devices_indices_map(shape)
+        except (ValueError, AssertionError, IndexError) as error:
+            raise UnsupportedError(
+                f"shape {shape} does not fit its sharding; give this name another one: {error}"
+            ) from None
+        owners: dict[str, tuple[object, list[Any]]] = {}
+        for place, index in indices.items():
+            memory = jax.sharding.SingleDeviceSharding(place, memory_kind=native.memory_kind)
+            owners.setdefault(repr(index), (index, []))[1].append(memory)
+        return list(owners.values())
 
 
 def _is_unreduced(sharding: Any) -> bool:
@@ -78,22 +99,6 @@ def _is_viewable(tensor: Tensor) -> bool:
     """Anywhere else, `asarray` makes a whole copy and leaves it attached to the array."""
     first, *others = tensor.devices()
     return not others and first.platform == "cpu" and numpy_dtype(tensor.dtype).bits >= 8
-
-
-def _box(index: tuple[int | slice, ...], shape: Shape) -> _Box:
-    slices = [i if isinstance(i, slice) else slice(i, i + 1) for i in index]
-    slices += [slice(None)] * (len(shape) - len(index))
-    return tuple(range(size)[part] for size, part in zip(shape, slices, strict=True))
-
-
-def _overlap(first: _Box, second: _Box) -> _Box:
-    pairs = zip(first, second, strict=True)
-    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
-
-
-def _index_in(outer: _Box, inner: _Box) -> tuple[slice, ...]:
-    pairs = zip(outer, inner, strict=True)
-    return tuple(slice(i.start - o.start, i.stop - o.start) for o, i in pairs)
 
 
 @contextlib.contextmanager
@@ -110,7 +115,7 @@ def _working_on(device: Any) -> Iterator[None]:
 class _Shard:
     """One device's part of an array, from which blocks are copied to the host."""
 
-    def __init__(self, data: Tensor, box: _Box, largest_block: _Box) -> None:
+    def __init__(self, data: Tensor, box: Box, largest_block: Box) -> None:
         self.box, self._data = box, data
         self._view = np.asarray(data) if _is_viewable(data) else None
         self._cut_shape = tuple(map(min, data.shape, map(len, largest_block)))
@@ -122,18 +127,18 @@ class _Shard:
                 own = jax.sharding.SingleDeviceSharding(self._device, memory_kind=kind)
                 self._data = jax.device_put(data, own)
 
-    def values(self, part: _Box) -> NDArray[Any]:
+    def values(self, part: Box) -> NDArray[Any]:
         if self._view is not None:
-            return self._view[_index_in(self.box, part)]
+            return self._view[index_in(self.box, part)]
         # Cuts have one shape, so those at the far edge begin before the part does.
         cut = tuple(
             range(min(wanted.start, held.stop - size), held.stop)[:size]
             for wanted, held, size in zip(part, self.box, self._cut_shape, strict=True)
         )
-        corner = tuple(index.start for index in _index_in(self.box, cut))
+        corner = tuple(index.start for index in index_in(self.box, cut))
         with _working_on(self._device):
             values = np.asarray(_cut(self._data, corner, self._cut_shape))
-        return values[_index_in(cut, part)]
+        return values[index_in(cut, part)]
 
 
 class Adapter(Framework):
@@ -149,7 +154,7 @@ class Adapter(Framework):
         if spec is None:
             return None if jax.default_backend() == "cpu" else Device("default")
         if isinstance(spec, jax.sharding.Sharding):
-            return Device("spread", native=spec)
+            return Device("jax", native=spec, sharding=_Sharding(spec))
         if isinstance(spec, jax.Device):
             return Device("jax", native=spec)
         kind, index = parse_device(spec)
@@ -167,19 +172,6 @@ class Adapter(Framework):
         # Waiting keeps the host's copies from piling up behind the transfers.
         array = _array(memory, offset, dtype, shape)
         return jax.device_put(array, device.native).block_until_ready()
-
-    def pieces(self, device: Device, shape: Shape) -> list[tuple[object, Device]]:
-        return [
-            (index, Device("jax", native=places[0])) for index, places in _owners(device, shape)
-        ]
-
-    def assemble(self, pieces: list[Tensor], device: Device, dtype: DType, shape: Shape) -> Tensor:
-        owners = zip(pieces, _owners(device, shape), strict=True)
-        arrays = [jax.device_put(piece, place) for piece, (_, places) in owners for place in places]
-        if not arrays:  # this process holds none of it
-            held = jax.dtypes.canonicalize_dtype(NUMPY[dtype])
-            return jax.make_array_from_single_device_arrays(shape, device.native, [], dtype=held)
-        return jax.make_array_from_single_device_arrays(shape, device.native, arrays)
 
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if not isinstance(tensor.dtype, np.dtype):
@@ -203,13 +195,13 @@ class Adapter(Framework):
         # Indexing the whole array is a computation on all its devices, which explicit meshes
         # and host memory refuse. So each block is put together from the shards.
         shape = tensor.shape
-        largest = _box(next(blocks(shape, limit)), shape)
-        distinct = {_box(shard.index, shape): shard.data for shard in tensor.addressable_shards}
+        largest = box_of(next(blocks(shape, limit)), shape)
+        distinct = {box_of(shard.index, shape): shard.data for shard in tensor.addressable_shards}
         shards = [_Shard(data, box, largest) for box, data in distinct.items()]
         for index in blocks(shape, limit):
-            box = _box(index, shape)
+            box = box_of(index, shape)
             block = np.empty(tuple(map(len, box)), tensor.dtype)
             for shard in shards:
-                if all(part := _overlap(box, shard.box)):
-                    block[_index_in(box, part)] = shard.values(part)
+                if all(part := overlap(box, shard.box)):
+                    block[index_in(box, part)] = shard.values(part)
             yield block

@@ -8,8 +8,10 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul import _memory
-from tensorhaul._dtypes import LABELS, NUMPY, DType
+from tensorhaul._common import host_memory
+from tensorhaul._common.dtypes import LABELS, NUMPY, DType
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.tensors import Bytes, Shape, Tensor, flat_bytes
 from tensorhaul._frameworks.base import (
     Device,
     Framework,
@@ -18,8 +20,6 @@ from tensorhaul._frameworks.base import (
     no_such_device,
     parse_device,
 )
-from tensorhaul._tensors import Bytes, Shape, Tensor, flat_bytes
-from tensorhaul.errors import UnsupportedError
 
 NATIVE: dict[DType, Any] = {
     dtype: getattr(mx, label)
@@ -74,7 +74,7 @@ class Adapter(Framework):
         if shape and max(shape) >> 31:
             raise UnsupportedError("MLX holds sizes under 2**31 in each dimension; slice it")
         array = as_numpy(memory, offset, dtype, shape)
-        if array.nbytes < _LARGE or not _memory.LINUX:
+        if array.nbytes < _LARGE or not host_memory.LINUX:
             return _copied(array, dtype)
         # Faulting in small pages is most of what `mx.array` costs.
         try:
@@ -82,7 +82,7 @@ class Adapter(Framework):
             out = flat_bytes(self.view(tensor))
         except (RuntimeError, ValueError):  # an MLX that reads its files another way
             return _copied(array, dtype)
-        _memory.prefault(out)
+        host_memory.prefault(out)
         np.copyto(out, flat_bytes(array))
         return tensor
 

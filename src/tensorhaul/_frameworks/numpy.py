@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul import _memory
-from tensorhaul._dtypes import DType
+from tensorhaul._common import host_memory
+from tensorhaul._common.dtypes import DType
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.tensors import Shape, Tensor
 from tensorhaul._frameworks.base import Framework, as_numpy, numpy_dtype
-from tensorhaul._tensors import Shape, Tensor
-from tensorhaul.errors import UnsupportedError
 
 
 class Adapter(Framework):
@@ -31,7 +31,7 @@ class Adapter(Framework):
         if isinstance(tensor, np.generic):
             return object(), type(tensor)
         root = tensor.base if isinstance(tensor.base, np.ndarray) else tensor
-        return (_memory.address_of(tensor), tensor.strides, tensor.dtype), root
+        return (host_memory.address_of(tensor), tensor.strides, tensor.dtype), root
 
     def view(self, tensor: Tensor) -> NDArray[Any]:
         if isinstance(tensor, np.generic):  # read-only, as it is a view of a copy

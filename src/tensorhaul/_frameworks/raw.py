@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._dtypes import CARRIERS, DType, byte_size
+from tensorhaul._common.dtypes import CARRIERS, DType, byte_size
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.tensors import Bytes, RawTensor, Shape, Tensor
 from tensorhaul._frameworks.base import Framework
-from tensorhaul._tensors import Bytes, RawTensor, Shape, Tensor
-from tensorhaul.errors import UnsupportedError
 
 
 class Adapter(Framework):

@@ -6,8 +6,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tensorhaul import _memory
-from tensorhaul._dtypes import BY_LABEL, LABELS, STANDARD, DType
+from tensorhaul._common import host_memory
+from tensorhaul._common.dtypes import BY_LABEL, LABELS, STANDARD, DType
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.tensors import Bytes, Shape, Tensor
 from tensorhaul._frameworks.base import (
     INTEGERS,
     Device,
@@ -17,8 +19,6 @@ from tensorhaul._frameworks.base import (
     no_such_device,
     parse_device,
 )
-from tensorhaul._tensors import Bytes, Shape, Tensor
-from tensorhaul.errors import UnsupportedError
 
 
 def _has(label: str) -> bool:
@@ -56,7 +56,7 @@ class Adapter(Framework):
 
     def wrap(self, memory: Bytes, offset: int, dtype: DType, shape: Shape) -> Tensor:
         array = as_numpy(memory, offset, dtype, shape)
-        if array.size and not _memory.address_of(array) % 64 and tf.executing_eagerly():
+        if array.size and not host_memory.address_of(array) % 64 and tf.executing_eagerly():
             if dtype in STANDARD:
                 return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
             if dtype is DType.BF16:
@@ -86,6 +86,3 @@ class Adapter(Framework):
             tensor = tensor.value()
         # `asarray` fails on scalars of the small floats.
         return np.asarray(tensor) if len(tensor.shape) and "CPU" in tensor.backing_device else None
-
-    def fetch(self, tensor: Tensor, index: tuple[int | slice, ...]) -> NDArray[Any]:
-        return np.asarray((tensor[index] if index else tensor).numpy())

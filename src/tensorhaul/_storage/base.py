@@ -1,18 +1,19 @@
 """What every store offers."""
 
+import abc
 import os
 
 import msgspec
 
-from tensorhaul._tensors import Bytes
-from tensorhaul._text import printable
-from tensorhaul.errors import FormatError
+from tensorhaul._common.errors import FormatError
+from tensorhaul._common.messages import printable
+from tensorhaul._common.tensors import Bytes
 
 
-class Pace(msgspec.Struct, frozen=True):
+class ReadTuning(msgspec.Struct, frozen=True):
     """How a store likes to be read."""
 
-    threads: int
+    threads: int  # 1 means one read at a time, in the order of the file
     piece: int = 8 << 20  # the most bytes in one read
     batch: int = 4 << 20  # the most in a read that is copied again; this much stays in cache
     gap: int = 16 << 10  # unwanted bytes that cost less to read than a second read
@@ -25,24 +26,25 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-class Store:
-    """The bytes of one file, readable from any thread."""
+class Store(abc.ABC):
+    """The bytes of one file. Its attributes and `tuning` declare how it may be read."""
 
     name: str
     size: int | None
+    seekable = True  # if not, reads must go forwards, and come once
     any_thread = True  # whether a thread other than the caller's may read it
     block = 1  # reads land in place where address and offset agree modulo this
 
-    def pace(self) -> Pace:
-        return Pace(threads=1)
+    def tuning(self) -> ReadTuning:
+        return ReadTuning(threads=1)
 
+    @abc.abstractmethod
     def read(self, offset: int, length: int) -> bytes:
         """Up to `length` bytes; fewer only at the end."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def read_into(self, offset: int, out: Bytes) -> None:
         """Fill `out`, or raise."""
-        raise NotImplementedError
 
     def is_local(self) -> bool:
         """Whether mapping suits this store better than reading."""
@@ -64,9 +66,22 @@ class Store:
         """Whether the name still means these very bytes, as far as can be told."""
         return True
 
-    def share_descriptors(self, files: int) -> None:
+    def share_descriptors(self, files: int) -> None:  # noqa: B027
         """Say that this is one of so many files that are open together."""
 
+    def sized(self, size: int) -> "Store":
+        """The store to go on with, once the header has said how long the file is."""
+        return self
+
+    def spooled(self) -> "Store":
+        """A seekable store of the same bytes, in this one's place."""
+        return self
+
+    def ends_in_time(self) -> bool:
+        """After the last read: whether there is nothing past `size`."""
+        return True
+
+    @abc.abstractmethod
     def close(self) -> None:
         """Let go of the source. Reads under way finish; later ones raise."""
 

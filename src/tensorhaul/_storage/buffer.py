@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensorhaul._storage.base import Pace, Store, cores
-from tensorhaul._tensors import Bytes, byte_view
+from tensorhaul._common.tensors import Bytes, byte_view
+from tensorhaul._storage.base import ReadTuning, Store, cores
 
 
 class BufferStore(Store):
@@ -12,8 +12,8 @@ class BufferStore(Store):
         self._data: Bytes | None = np.frombuffer(byte_view(data).toreadonly(), np.uint8)
         self.size = len(self._data)
 
-    def pace(self) -> Pace:
-        return Pace(min(cores(), 8), batch=8 << 20)
+    def tuning(self) -> ReadTuning:
+        return ReadTuning(min(cores(), 8), batch=8 << 20)
 
     def read(self, offset: int, length: int) -> bytes:
         return self.peek(offset, offset + length).tobytes()

@@ -1,52 +1,60 @@
-"""Data that a file holds only in an encoded form, such as a protocol 2 pickle's."""
+"""Data that a file holds only in an encoded form, such as a deflated member of an archive."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from tensorhaul._process import ProcessLock
+from tensorhaul._common.errors import Error, FormatError
+from tensorhaul._common.messages import printable
+from tensorhaul._common.process import ProcessLock
+from tensorhaul._common.tensors import Bytes
 from tensorhaul._storage.base import Store
-from tensorhaul._tensors import Bytes
-from tensorhaul._text import printable
-from tensorhaul.errors import Error, FormatError
 
 
-class Recent:
-    """The last thing decoded from one file. Plans read in order, so one is enough."""
+class LastDecoded:
+    """Shared by one checkpoint's decoded stores. Plans read them in order, so one is enough."""
 
     def __init__(self) -> None:
         self.lock = ProcessLock()
-        self.entry = "", b""  # a store's name, and its bytes
+        self.entry: tuple[object, bytes] = None, b""  # what decoded it, and the bytes
 
 
 class DecodedStore(Store):
-    def __init__(self, name: str, size: int, decode: Callable[[], bytes], recent: Recent) -> None:
-        self.name, self.size, self._decode, self._recent = name, size, decode, recent
+    size: int
+
+    def __init__(
+        self, name: str, size: int, decode: Callable[[], bytes], last: LastDecoded
+    ) -> None:
+        self.name, self.size, self._last = name, size, last
+        self._decode: Callable[[], bytes] | None = decode
 
     def read(self, offset: int, length: int) -> bytes:
         return self._data()[offset : offset + length]
 
     def read_into(self, offset: int, out: Bytes) -> None:
+        if offset + len(out) > self.size:
+            raise self._cut_short(self.size)
         np.copyto(out, np.frombuffer(self._data(), np.uint8, len(out), offset))
 
     def close(self) -> None:
-        self._recent.entry = "", b""
+        self._decode, self._last.entry = None, (None, b"")
 
     def _data(self) -> bytes:
-        with self._recent.lock():
-            name, data = self._recent.entry
-            if name != self.name:
-                del data
-                self.close()
+        if (decode := self._decode) is None:
+            raise self._closed()
+        with self._last.lock():
+            owner, data = self._last.entry
+            if owner is not decode:
+                self._last.entry = _, data = None, b""  # freed before the next is made
                 try:
-                    data = self._decode()
+                    data = decode()
                 except Error:
                     raise
                 except ValueError as error:
                     raise self._damaged(str(error)) from None
                 if len(data) != self.size:
                     raise self._damaged(f"it gives {len(data)} bytes, not {self.size}")
-                self._recent.entry = self.name, data
+                self._last.entry = decode, data
             return data
 
     def _damaged(self, cause: str) -> FormatError:

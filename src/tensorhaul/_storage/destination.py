@@ -7,10 +7,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from tensorhaul._storage import disk
-from tensorhaul._storage.commit import AtomicFile
+from tensorhaul._storage import opening
 from tensorhaul._storage.folder import Folder
-from tensorhaul._storage.local import named
+from tensorhaul._storage.local import disk
+from tensorhaul._storage.local.atomic_file import AtomicFile
+from tensorhaul._storage.local.local_store import anchored, with_filename
 from tensorhaul._storage.sinks import Sink
 
 # Gives the bytes of an index, for the names that the files have.
@@ -82,7 +83,7 @@ class FileDestination(OneFileDestination):
         try:
             self._path = disk.file_to_replace(path)
         except OSError as error:
-            raise named(error, shown) from None
+            raise with_filename(error, shown) from None
         self._shown, self._overwrite, self._durable = shown, overwrite, durable
 
     def create(self, name: str | None) -> Sink:
@@ -97,12 +98,20 @@ class StreamDestination(OneFileDestination):
 
     adopts_scratch = False
 
-    def __init__(self, open_sink: Callable[[], Sink]) -> None:
-        self._open_sink = open_sink
+    def __init__(self, target: object) -> None:
+        self._target = target
 
     def create(self, name: str | None) -> Sink:
-        return self._open_sink()
+        return self._target if isinstance(self._target, Sink) else opening.open_stream(self._target)
 
     def scratch(self) -> AtomicFile:
         path = os.path.join(tempfile.gettempdir(), f"tensorhaul-{secrets.token_hex(8)}")
         return AtomicFile(path, path, private=True)
+
+
+def file_destination(target: object, durable: bool | None) -> Destination:
+    """For one file and nothing beside it: at a path, or in a sink, file object, pipe or device."""
+    path = opening.as_path(target)
+    if path is None or opening.is_special(path):
+        return StreamDestination(target)
+    return FileDestination(anchored(path), path, True, durable)

@@ -1,5 +1,6 @@
 """A place that holds files by name."""
 
+import abc
 import contextlib
 import importlib
 import os
@@ -11,18 +12,18 @@ from tensorhaul._storage.base import Store
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 
-class Folder:
+class Folder(abc.ABC):
     name: str
     threads = 1  # for opening many files
 
-    def names(self) -> list[str]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def names(self) -> list[str]: ...
 
-    def open(self, name: str) -> Store:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def open(self, name: str) -> Store: ...
 
-    def subfolder(self, name: str) -> "Folder | None":
-        raise NotImplementedError
+    @abc.abstractmethod
+    def subfolder(self, name: str) -> "Folder | None": ...
 
     def has(self, name: str) -> bool:
         try:
@@ -78,7 +79,7 @@ def is_url(source: object) -> bool:
 def locate(path: str) -> tuple[str, Folder, str]:
     """What to call it in messages, the folder that it is in, and its name there."""
     if is_url(path):
-        module = "hub" if path.startswith("hf://") else "remote"
-        return importlib.import_module(f"{__package__}.{module}").locate(path)  # type: ignore[no-any-return]
+        module = "hub" if path.startswith("hf://") else "objects"
+        return importlib.import_module(f"{__package__}.remote.{module}").locate(path)  # type: ignore[no-any-return]
     cut = max(path.rfind("/"), path.rfind(os.sep)) + 1
     return path, LocalFolder(path[:cut]), path[cut:]

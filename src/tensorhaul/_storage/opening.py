@@ -7,12 +7,12 @@ import os
 import stat
 from typing import Any
 
-from tensorhaul._storage import local
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.buffer import BufferStore
-from tensorhaul._storage.disk import status_of
-from tensorhaul._storage.fileobj import PipeStore, SeekableStore
+from tensorhaul._storage.local import local_store
+from tensorhaul._storage.local.disk import status_of
 from tensorhaul._storage.sinks import Sink, StreamSink
+from tensorhaul._storage.streams import PipeStore, SeekableStore
 
 
 def as_path(source: object) -> str | None:
@@ -28,10 +28,10 @@ def object_name(file: object) -> str:
 
 
 def open_path(path: str) -> Store:
-    descriptor = local.open_descriptor(path)
+    descriptor = local_store.open_descriptor(path)
     status = os.fstat(descriptor.number)
     if stat.S_ISREG(status.st_mode):
-        store = local.LocalStore(descriptor, path, status)
+        store = local_store.LocalStore(descriptor, path, status)
         store.hold_back_read_ahead()
         return store
     if stat.S_ISDIR(status.st_mode):
@@ -62,7 +62,9 @@ def open_object(source: Any, suffix: str = "") -> Store:
         source.flush()
         status = os.fstat(raw.fileno())
         if stat.S_ISREG(status.st_mode):
-            return local.LocalStore(local.Descriptor(os.dup(raw.fileno())), name, status)
+            return local_store.LocalStore(
+                local_store.Descriptor(os.dup(raw.fileno())), name, status
+            )
     return SeekableStore(source, name)
 
 

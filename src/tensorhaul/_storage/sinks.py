@@ -4,7 +4,7 @@ import errno
 import io
 from typing import Any
 
-from tensorhaul._storage.local import named
+from tensorhaul._storage.local.local_store import with_filename
 
 
 class Sink:
@@ -41,14 +41,14 @@ class StreamSink(Sink):
                     raise BlockingIOError(errno.EAGAIN, "it takes no data; use a blocking file")
                 data = data[count:]
         except OSError as error:
-            raise named(error, self._name) from None
+            raise with_filename(error, self._name) from None
 
     def commit(self) -> None:
         try:
             if hasattr(self._file, "flush"):
                 self._file.flush()
         except OSError as error:
-            raise named(error, self._name) from None
+            raise with_filename(error, self._name) from None
 
     def close(self) -> None:
         if self._owned:

@@ -13,3 +13,6 @@ __all__ = [
     "SingleGroup",
     "fastsafe_open",
 ]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -5,14 +5,17 @@ import itertools
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Self
 
-from tensorhaul._engine.catalog import Catalog
-from tensorhaul._engine.ranks import Membership
-from tensorhaul._sources.files import AS_SAFETENSORS, File, join, read_table
+from tensorhaul._catalog.catalog import Catalog, OpenFile
+from tensorhaul._catalog.files import AS_SAFETENSORS, read_table
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.tensors import Tensor
+from tensorhaul._distributed.executor import ranks_of
+from tensorhaul._formats.stored_tensor import StoredTensor
+from tensorhaul._read.session import ALONE
 from tensorhaul._storage import opening
-from tensorhaul._tensors import Tensor, TensorInfo
-from tensorhaul.errors import UnsupportedError
 from tensorhaul.fastsafetensors._buffer import FilesBufferOnDevice, Setup
 from tensorhaul.fastsafetensors.st_types import DType
 
@@ -29,14 +32,24 @@ class SingleGroup:
     """A group of one process."""
 
     def size(self) -> int:
+        """Always 1."""
         return 1
 
     def rank(self) -> int:
+        """Always 0."""
         return 0
 
 
 class SafeTensorsFileLoader:
-    """The tuning arguments are accepted and not used: our own pipeline sizes itself."""
+    """Loads several files onto one device.
+
+    The tuning arguments are accepted and not used: our own pipeline sizes itself.
+
+    Args:
+        pg: A torch or Paddle process group, a `SingleGroup`, or None.
+        device: Where the tensors go.
+        framework: "pytorch" or "paddle".
+    """
 
     def __init__(
         self,
@@ -55,41 +68,46 @@ class SafeTensorsFileLoader:
         if framework not in _FRAMEWORKS:
             raise UnsupportedError(f"Unknown framework name: {framework}")
         # The original's own SingleGroup may have been made before `install`.
-        members = Membership(None if type(pg).__name__ == "SingleGroup" else pg)
-        if members.rank is not None and members.rank.size == 1:
-            members = Membership(None)
-        self._setup = Setup(members, _FRAMEWORKS[framework], device)
+        ranks = ranks_of(None if type(pg).__name__ == "SingleGroup" else pg)
+        if ranks.rank is not None and ranks.rank.size == 1:
+            ranks = ALONE
+        self._setup = Setup(ranks, _FRAMEWORKS[framework], device)
         self._keep: Callable[[str], bool] | None = None
-        self._files: dict[str, tuple[int, File]] = {}
+        self._files: dict[str, OpenFile] = {}
+        self._owners: dict[str, int] = {}  # the rank that each file was given to
 
     def add_filenames(self, filenames: Mapping[int, Sequence[Any]]) -> None:
-        """Read the files' headers. Their ranks are only recorded: all ranks share the reading."""
+        """Read the headers of `filenames`. Their ranks are only recorded: all share the reading."""
         lists = [[(rank, os.fsdecode(path)) for path in paths] for rank, paths in filenames.items()]
         for turn in itertools.zip_longest(*lists):
             for rank, path in filter(None, turn):
-                self._files[path] = rank, read_table(opening.open_path(path), AS_SAFETENSORS)
+                self._files[path] = read_table(opening.open_path(path), AS_SAFETENSORS)
+                self._owners[path] = rank
 
     def set_tensor_filter(self, keep_tensor: Callable[[str], bool] | None) -> None:
+        """Load only the names for which `keep_tensor` is true; None loads all."""
         self._keep = keep_tensor
 
-    def _infos(self, paths: Iterable[str]) -> list[TensorInfo]:
-        tables = (self._files[path][1][1] for path in paths)
-        infos = (i for t in tables for i in sorted(t.info.values(), key=lambda info: info.offset))
-        return [info for info in infos if self._keep is None or self._keep(info.name)]
+    def _tensors(self, paths: Iterable[str]) -> list[StoredTensor]:
+        tensors: list[StoredTensor] = []
+        for path in paths:
+            tensors += sorted(self._files[path].table.tensors.values(), key=attrgetter("offset"))
+        return [tensor for tensor in tensors if self._keep is None or self._keep(tensor.name)]
 
     def _catalog(self, unique: bool = True) -> Catalog:
-        files = [file for _, file in self._files.values()]
-        return join("the files", files, with_ties=False, unique=unique)
+        return Catalog("the files", list(self._files.values()), with_ties=False, unique=unique)
 
     def get_keys(self) -> list[str]:
-        return [info.name for info in self._infos(self._files)]
+        """The names that will be loaded, file by file."""
+        return [tensor.name for tensor in self._tensors(self._files)]
 
     def get_shape(self, tensor_name: str) -> list[int]:
+        """The whole shape of `tensor_name`. Raises `KeyError` if no file has it."""
         if self._keep is not None and not self._keep(tensor_name):
             raise ValueError(f"get_shape: key {tensor_name} is filtered out")
-        for _, (_, table) in self._files.values():
-            if tensor_name in table.info:
-                return list(table.info[tensor_name].shape)
+        for file in self._files.values():
+            if tensor_name in file.table.tensors:
+                return list(file.table.tensors[tensor_name].shape)
         raise KeyError(tensor_name)
 
     def copy_files_to_device(
@@ -100,25 +118,34 @@ class SafeTensorsFileLoader:
         allow_inflight: bool = False,
         borrowed_tensors: bool = False,
     ) -> FilesBufferOnDevice:
+        """The files' tensors, cast to `dtype`. The other arguments are accepted and not used."""
         places = {}
-        for rank in sorted({rank for rank, _ in self._files.values()}):
-            paths = sorted(path for path, (owner, _) in self._files.items() if owner == rank)
+        for rank in sorted(set(self._owners.values())):
+            paths = sorted(path for path, owner in self._owners.items() if owner == rank)
             for number, path in enumerate(paths):
-                places.update({info.name: (rank, number) for info in self._infos([path])})
-        cast = None if getattr(dtype, "name", None) == "AUTO" else dtype
+                places.update({tensor.name: (rank, number) for tensor in self._tensors([path])})
         return FilesBufferOnDevice(
-            dataclasses.replace(self._setup, dtype=cast), self._catalog(), places
+            dataclasses.replace(self._setup, dtype=dtype), self._catalog(), places
         )
 
     def reset(self) -> None:
-        self._files = {}
+        """Forget the files."""
+        self._files, self._owners = {}, {}
 
     def close(self) -> None:
+        """Let go of the files."""
         self.reset()
 
 
 class fastsafe_open:
-    """Open several files as one."""
+    """Open several files as one. The tuning arguments are accepted and not used.
+
+    Args:
+        filenames: A path, a list of paths, or lists of paths by rank.
+        framework: "pt" or "paddle".
+        pg: A torch or Paddle process group, a `SingleGroup`, or None.
+        device: Where the tensors go.
+    """
 
     def __init__(
         self,
@@ -141,13 +168,15 @@ class fastsafe_open:
 
     def metadata(self) -> dict[str, Any]:
         """By file; as in the original, an empty string for a file without any."""
-        tables = {path: table for path, (_, (_, table)) in self.loader._files.items()}
+        tables = {path: file.table for path, file in self.loader._files.items()}
         return {p: "" if t.metadata is None else OrderedDict(t.metadata) for p, t in tables.items()}
 
     def keys(self) -> list[str]:
+        """The names in all the files."""
         return list(self.fb.key_to_rank_lidx)
 
     def get_tensor(self, name: str) -> Tensor:
+        """The tensor `name`. Raises `ValueError` if there is none."""
         return self.fb.get_tensor(name)
 
     def __enter__(self) -> Self:

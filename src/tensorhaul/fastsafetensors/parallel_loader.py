@@ -5,14 +5,25 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tensorhaul._engine import progress as _progress
 from tensorhaul.fastsafetensors._loader import SafeTensorsFileLoader
 
 __all__ = ["ParallelLoader"]
 
 
 class ParallelLoader:
-    """`max_batch_bytes` or `device_memory_budget` bounds what is read ahead."""
+    """Streams several files onto one device. Arguments that are not listed here are not used.
+
+    Args:
+        pg: A torch or Paddle process group, a `SingleGroup`, or None.
+        hf_weights_files: The paths.
+        use_tqdm_on_load: Whether to show a progress bar.
+        device: Where the tensors go.
+        framework: "pytorch" or "paddle".
+        tensor_filter: Loads only the names for which it is true.
+        all_local: Whether this rank reads alone, without `pg`.
+        max_batch_bytes: A bound on what is read ahead.
+        device_memory_budget: Another such bound.
+    """
 
     def __init__(
         self,
@@ -50,21 +61,14 @@ class ParallelLoader:
         self._progress = bool(use_tqdm_on_load)
 
     def iterate_weights(self) -> Iterator[tuple[str, Any]]:
-        loader, setup = self.loader, self.loader._setup
-        with contextlib.closing(loader):
-            with setup.members.together():
+        """Every `(name, tensor)`, file by file. With a group, all its ranks iterate together."""
+        with contextlib.closing(self.loader) as loader:
+            with loader._setup.ranks.together():
                 loader.add_filenames({0: self._paths})
-                reader = setup.reader(loader._catalog(unique=False), None, None)
-                wants = reader.wants(loader._infos(self._paths))
-            reader.agree(wants, self._budget)
-            with (
-                _progress.metering(
-                    self._progress, sum(want.stored for want in wants), "Loading"
-                ) as meter,
-                contextlib.closing(reader.stream(wants, self._budget, meter)) as tensors,
-            ):
-                for want in wants:
-                    yield want.info.name, next(tensors)
+                session = loader._setup.session(loader._catalog(unique=False))
+                requests = session.requests(loader._tensors(self._paths))
+            yield from session.stream(requests, self._budget, self._progress)
 
     def close(self) -> None:
+        """Let go of the files."""
         self.loader.close()

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 from typing import Any
 
-from tensorhaul import _dtypes
+from tensorhaul._common import dtypes as _dtypes
 from tensorhaul._frameworks import base as _base
 
 __all__ = ["DType", "Device", "DeviceType"]
@@ -15,7 +15,12 @@ DType = _Names(
 )
 
 
+DType.__doc__ = "The format's dtypes, and AUTO for the stored one."
+
+
 class DeviceType(enum.Enum):
+    """The kinds of device. GPU is Paddle's name for CUDA."""
+
     CPU = "cpu"
     CUDA = "cuda"
     GPU = "gpu"
@@ -23,12 +28,16 @@ class DeviceType(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Device:
+    """A device: its `type`, and its `index` among those."""
+
     type: DeviceType = DeviceType.CPU
     index: int | None = None
 
     @classmethod
     def from_str(cls, s: str) -> "Device":
+        """The device that `s`, such as "cuda:0", names."""
         return cls(DeviceType(s.partition(":")[0].lower()), _base.parse_device(s)[1])
 
     def as_str(self) -> str:
+        """Its name, such as "cuda:0"."""
         return self.type.value + ("" if self.index is None else f":{self.index}")

@@ -15,3 +15,5 @@ __all__ = [
     "serialize",
     "serialize_file",
 ]
+
+safe_open.__module__ = TensorSpec.__module__ = __name__

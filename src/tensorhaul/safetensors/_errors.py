@@ -5,18 +5,19 @@ import os
 import sys
 from typing import Any
 
-from tensorhaul.errors import FormatError
+from tensorhaul._common.errors import Fault, FormatError
+from tensorhaul._common.messages import printable
 
 _PHRASES = {
-    "too small": "header too small",
-    "too large": "header too large",
-    "length": "invalid header length",
-    "utf-8": "invalid UTF-8 in header",
-    "json": "invalid JSON in header",
-    "size": "incomplete metadata, file not fully covered",
-    "shape": "invalid shape, data type, or offset for tensor",
-    "overflow": "overflow computing buffer size from shape and/or element type",
-    "partial byte": (
+    Fault.HEADER_TOO_SMALL: "header too small",
+    Fault.HEADER_TOO_LARGE: "header too large",
+    Fault.HEADER_LENGTH: "invalid header length",
+    Fault.UTF8: "invalid UTF-8 in header",
+    Fault.JSON: "invalid JSON in header",
+    Fault.DAMAGE: "incomplete metadata, file not fully covered",
+    Fault.SHAPE: "invalid shape, data type, or offset for tensor",
+    Fault.OVERFLOW: "overflow computing buffer size from shape and/or element type",
+    Fault.PARTIAL_BYTE: (
         "The slice is slicing for subbytes dtypes, and the slice does not end up at a byte "
         "boundary, this is invalid."
     ),
@@ -43,17 +44,15 @@ def _both(original: type) -> type[SafetensorError]:
     return type("SafetensorError", (SafetensorError, original), {"__module__": __package__})
 
 
-def phrase(fault: str) -> str:
-    kind, _, name = fault.partition(":")
-    if kind == "offset":
-        shown = name if name.isprintable() else repr(name)[1:-1]
-        return f"invalid offset for tensor `{shown[:200]}`"
-    return _PHRASES.get(kind, _PHRASES["size"])
+def phrase(fault: Fault, tensor: str = "") -> str:
+    if fault is Fault.OFFSET:
+        return f"invalid offset for tensor `{printable(tensor)[:200]}`"
+    return _PHRASES.get(fault, _PHRASES[Fault.DAMAGE])
 
 
 def reworded(error: FormatError, doing: str) -> SafetensorError:
     """The original's text first, then the diagnosis."""
-    return failure(f"Error while {doing}: {phrase(getattr(error, '_fault', ''))}: {error}")
+    return failure(f"Error while {doing}: {phrase(error._fault, error._tensor)}: {error}")
 
 
 def require(value: object, kind: type, argument: str) -> None:

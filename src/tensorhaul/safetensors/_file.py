@@ -2,18 +2,20 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tensorhaul._dtypes import byte_size
-from tensorhaul._engine.catalog import Catalog
-from tensorhaul._engine.read import about
-from tensorhaul._engine.reader import SMALL, Reader
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._catalog.files import AS_SAFETENSORS, read_table
+from tensorhaul._common.dtypes import byte_size
+from tensorhaul._common.errors import FormatError, UnsupportedError
+from tensorhaul._common.messages import near
+from tensorhaul._common.tensors import Bytes, Tensor
+from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import parse_device
-from tensorhaul._sources.files import AS_SAFETENSORS, join, read_table, spool_streams
+from tensorhaul._read.options import IoMode, ReadOptions
+from tensorhaul._read.request import about
+from tensorhaul._read.session import SMALL, LoadSession
 from tensorhaul._storage.base import Store
-from tensorhaul._tensors import Bytes, Tensor, TensorInfo
-from tensorhaul._text import near
-from tensorhaul.errors import FormatError, UnsupportedError
 from tensorhaul.safetensors._errors import failure, require, reworded
 
 _FRAMEWORKS = {
@@ -32,7 +34,7 @@ _ENGINE_SLICED = re.compile(r"F[468](_.*)?|U(32|64)")
 
 
 def device_of(spec: object, framework: str) -> object:
-    """The device for our own reader; None for the CPU."""
+    """The device for our own session; None for the CPU."""
     if spec is None or spec is Ellipsis or (isinstance(spec, str) and spec == "cpu"):
         return None
     try:
@@ -53,21 +55,26 @@ def device_of(spec: object, framework: str) -> object:
 
 def catalog_of(store: Store, doing: str) -> Catalog:
     try:
-        catalog = join(store.name, [read_table(store, AS_SAFETENSORS)], with_ties=False)
-        spool_streams(catalog)
+        return Catalog(store.name, [read_table(store, AS_SAFETENSORS)], with_ties=False)
     except FormatError as error:
         raise reworded(error, doing) from None
-    return catalog
 
 
-def by_offset(catalog: Catalog) -> list[TensorInfo]:
-    return sorted(catalog.info.values(), key=lambda info: (info.offset, info.nbytes))
+def by_offset(catalog: Catalog) -> list[StoredTensor]:
+    return sorted(catalog.tensors.values(), key=lambda stored: (stored.offset, stored.nbytes))
 
 
 class File:
     """What a handle and its slices share. It closes when the last of them lets go."""
 
-    def __init__(self, framework: str, device: object, backend: str) -> None:
+    def __init__(
+        self,
+        framework: str,
+        device: object,
+        backend: str,
+        open_store: Callable[[], Store],
+        doing: str,
+    ) -> None:
         require(framework, str, "framework")
         require(backend, str, "backend")
         if framework not in _FRAMEWORKS:
@@ -79,27 +86,21 @@ class File:
         # Whether the original would index a tensor of the framework's, by its rules.
         self.lenient = self.maps and self.framework in _MAPPED
         self._views = self.lenient and self.device is None
-        self._reader: Reader | None = None
         self._given: dict[str, object] = {}
-
-    def attach(self, store: Store, doing: str = "deserializing header") -> None:
-        self.catalog = catalog_of(store, doing)
-        self._store = self.catalog.stores[store.name]
+        self.catalog = catalog_of(open_store(), doing)
+        self._store = self.catalog.stores[self.catalog.name]
 
     @functools.cached_property
     def data_start(self) -> int:
-        return min(info.offset for info in self.catalog.info.values())
+        return min(stored.offset for stored in self.catalog.tensors.values())
 
-    @property
-    def reader(self) -> Reader:
+    @functools.cached_property
+    def session(self) -> LoadSession:
         """Made on first use, as the original reports an unusable device only then."""
-        if self._reader is None:
-            # MLX copies what it is given, so its results own their memory either way.
-            io = "auto" if self.maps and self.framework in (*_MAPPED, "mlx") else "read"
-            reader = Reader(self.framework, self.device, None, io, misaligned=self._views)
-            reader.catalog = self.catalog
-            self._reader = reader
-        return self._reader
+        # MLX copies what it is given, so its results own their memory either way.
+        io: IoMode = "auto" if self.maps and self.framework in (*_MAPPED, "mlx") else "read"
+        options = ReadOptions.parse(self.framework, self.device, io=io, misaligned=self._views)
+        return LoadSession(self.catalog, options)
 
     @functools.cached_property
     def _pages(self) -> Bytes | None:
@@ -108,71 +109,76 @@ class File:
             return self._store.map(0, self._store.size or 0)
         return None
 
-    def find(self, name: str) -> TensorInfo:
+    def find(self, name: str) -> StoredTensor:
         try:
-            return self.catalog.info[name]
+            return self.catalog.tensors[name]
         except (KeyError, TypeError):
             require(name, str, "name")
             error = failure(f"File does not contain tensor {name}")
-            if hint := near(name, self.catalog.info):
+            if hint := near(name, self.catalog.tensors):
                 error.add_note(hint.strip())
             raise error from None
 
-    def read(self, info: TensorInfo, index: object = ...) -> Tensor:
+    def read(self, stored: StoredTensor, index: object = ...) -> Tensor:
         try:
             if index is ...:
-                return self._whole(info)
-            if self._views and self._pages is not None and not _ENGINE_SLICED.fullmatch(info.dtype):
-                return self._indexed(info, index)
-            return self.reader.one(info, index)
+                return self._whole(stored)
+            if (
+                self._views
+                and self._pages is not None
+                and not _ENGINE_SLICED.fullmatch(stored.dtype)
+            ):
+                return self._indexed(stored, index)
+            return self.session.one(stored, index)
         except (FormatError, UnsupportedError) as error:
             raise failure(str(error)) from None
 
-    def read_all(self, infos: Sequence[TensorInfo]) -> dict[str, Tensor]:
+    def read_all(self, wanted: Sequence[StoredTensor]) -> dict[str, Tensor]:
         try:
-            tensors = self.reader.read(self.reader.wants(infos))
+            tensors = self.session.read(self.session.requests(wanted))
         except (FormatError, UnsupportedError) as error:
             raise failure(str(error)) from None
-        return {info.name: tensor for info, tensor in zip(infos, tensors, strict=True)}
+        return {stored.name: tensor for stored, tensor in zip(wanted, tensors, strict=True)}
 
     @functools.cached_property
     def _pristine(self) -> Bytes | None:
         """A second mapping, which is only ever copied from."""
         return self._store.map(0, self._store.size or 0)
 
-    def _indexed(self, info: TensorInfo, index: object) -> Tensor:
+    def _indexed(self, stored: StoredTensor, index: object) -> Tensor:
         """Indexed by the framework's own rules, in memory that was not given before."""
-        if info.name not in self._given:
-            return self._whole(info)[index]
-        wrap, dtype, shape = self.reader.framework.wrap, info.dtype, info.shape
+        if stored.name not in self._given:
+            return self._whole(stored)[index]
+        wrap, dtype, shape = self.session.options.framework.wrap, stored.dtype, stored.shape
         if self._pristine is None:
-            return self.reader.one(info, index)
-        part = wrap(self._pristine, info.offset, dtype, shape)[index]
+            return self.session.one(stored, index)
+        part = wrap(self._pristine, stored.offset, dtype, shape)[index]
         # Small parts are copied: a loop over rows would use up the process's mappings.
         if byte_size(dtype, part.shape) > SMALL:
-            pages = self._store.map(info.offset, info.offset + info.nbytes)
+            pages = self._store.map(stored.offset, stored.offset + stored.nbytes)
             if pages is not None:
                 return wrap(pages, 0, dtype, shape)[index]
         return part.clone()
 
-    def _whole(self, info: TensorInfo) -> Tensor:
-        reader = self._reader or self.reader
-        framework, pages, offset = reader.framework, self._pages, info.offset
+    def _whole(self, stored: StoredTensor) -> Tensor:
+        session = self.session
+        framework, pages, offset = session.options.framework, self._pages, stored.offset
         if (
             pages is None
-            or info.dtype not in framework.dtypes
-            or len(info.shape) > framework.max_rank
+            or not stored.is_plain
+            or stored.dtype not in framework.dtypes
+            or len(stored.shape) > framework.max_rank
         ):
-            return reader.one(info)
+            return session.one(stored)
         if self._views:
             # The handle's one mapping serves each name once, since the caller may write to it.
-            if self._given.setdefault(info.name, claim := object()) is not claim:
-                return reader.one(info)
-        elif info.nbytes > SMALL:
-            return reader.one(info)
+            if self._given.setdefault(stored.name, claim := object()) is not claim:
+                return session.one(stored)
+        elif stored.nbytes > SMALL:
+            return session.one(stored)
         elif self.framework != "mlx":
-            pages, offset = pages[offset : offset + info.nbytes].copy(), 0
+            pages, offset = pages[offset : offset + stored.nbytes].copy(), 0
         try:
-            return framework.wrap(pages, offset, info.dtype, info.shape)
+            return framework.wrap(pages, offset, stored.dtype, stored.shape)
         except UnsupportedError as error:
-            raise about(info, error) from None
+            raise about(stored, error) from None

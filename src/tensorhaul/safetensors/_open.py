@@ -2,55 +2,118 @@
 
 import errno
 import os
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeVar, overload
 
-from tensorhaul._engine.read import check
-from tensorhaul._engine.reader import Reader
-from tensorhaul._storage import local, opening
+from numpy.typing import NDArray
+
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.tensors import Tensor
+from tensorhaul._formats.stored_tensor import StoredTensor
+from tensorhaul._read.options import ReadOptions
+from tensorhaul._read.session import LoadSession
+from tensorhaul._storage import opening
 from tensorhaul._storage.base import Store
-from tensorhaul._tensors import Tensor, TensorInfo
-from tensorhaul.errors import UnsupportedError
+from tensorhaul._storage.local import local_store
 from tensorhaul.safetensors._errors import failure, path_of, require
 from tensorhaul.safetensors._file import File, by_offset, catalog_of, device_of
 from tensorhaul.safetensors._prefetch import PrefetchLoader
 from tensorhaul.safetensors._slices import check_index
 
+if TYPE_CHECKING:
+    import paddle
+    import torch
+
+T = TypeVar("T")
+
 
 class TensorMeta(NamedTuple):
+    """A tensor's entry in the header. Its offsets count from the start of the data."""
+
     dtype: str
     shape: list[int]
     data_offsets: tuple[int, int]
 
 
-class PySafeSlice:
+class PySafeSlice(Generic[T]):
     """A tensor that is read only as far as it is indexed."""
 
-    __slots__ = ("_file", "_info")
+    __slots__ = ("_file", "_stored")
 
-    def __init__(self, file: File, info: TensorInfo) -> None:
-        self._file, self._info = file, info
+    def __init__(self, file: File, stored: StoredTensor) -> None:
+        self._file, self._stored = file, stored
 
     def get_shape(self) -> list[int]:
-        return list(self._info.shape)
+        """The whole tensor's shape."""
+        return list(self._stored.shape)
 
     def get_dtype(self) -> str:
-        return self._info.dtype.value
+        """The stored dtype's code, such as "F32"."""
+        return self._stored.dtype.value
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: Any) -> T:
         if not self._file.lenient:
-            index = check_index(index, self._info.shape)
-        return self._file.read(self._info, index)
+            index = check_index(index, self._stored.shape)
+        part: T = self._file.read(self._stored, index)
+        return part
 
 
-class safe_open:
-    """Open a safetensors file, and read its tensors as they are asked for."""
+class safe_open(Generic[T]):
+    """Open a safetensors file, and read its tensors as they are asked for.
 
+    Args:
+        filename: The file's path.
+        framework: "pt", "np", "paddle", "flax", "tf" or "mlx".
+        device: Where torch's and Paddle's tensors go.
+        backend: "mmap" lets torch's and Paddle's tensors be views of the file; "pread" reads them.
+
+    Raises:
+        SafetensorError: The file is damaged, or an argument is not valid.
+        FileNotFoundError: There is no such file.
+    """
+
+    @overload
+    def __init__(
+        self: "safe_open[torch.Tensor]",
+        filename: Any,
+        framework: Literal["pt", "torch", "pytorch"],
+        device: Any = ...,
+        *,
+        backend: str = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "safe_open[NDArray[Any]]",
+        filename: Any,
+        framework: Literal["np", "numpy"],
+        device: Any = ...,
+        *,
+        backend: str = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "safe_open[paddle.Tensor]",
+        filename: Any,
+        framework: Literal["paddle"],
+        device: Any = ...,
+        *,
+        backend: str = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "safe_open[Any]",
+        filename: Any,
+        framework: str,
+        device: Any = ...,
+        *,
+        backend: str = ...,
+    ) -> None: ...
     def __init__(
         self, filename: Any, framework: str, device: Any = "cpu", *, backend: str = "mmap"
     ) -> None:
-        file = File(framework, device, backend)
-        file.attach(self._open(filename))
-        self._file: File | None = file
+        doing = "deserializing header"
+        self._file: File | None = File(
+            framework, device, backend, lambda: self._open(filename), doing
+        )
 
     @staticmethod
     def _open(filename: Any) -> Store:
@@ -70,59 +133,70 @@ class safe_open:
 
     def keys(self) -> list[str]:
         """The names, sorted."""
-        return sorted(self._opened().catalog.info)
+        return sorted(self._opened().catalog.tensors)
 
     def offset_keys(self) -> list[str]:
         """The names, in the order of their data."""
-        return [info.name for info in by_offset(self._opened().catalog)]
+        return [stored.name for stored in by_offset(self._opened().catalog)]
 
     def metadata(self) -> dict[str, str] | None:
+        """A copy of the header's metadata, or None if it has none."""
         metadata = self._opened().catalog.metadata
         return None if metadata is None else dict(metadata)
 
-    def get_tensor(self, name: str) -> Tensor:
+    def get_tensor(self, name: str) -> T:
+        """Read the tensor `name`. Raises `SafetensorError` if there is none."""
         file = self._file or self._opened()
-        return file.read(file.find(name))
+        tensor: T = file.read(file.find(name))
+        return tensor
 
-    def get_tensors(self) -> dict[str, Tensor]:
+    def get_tensors(self) -> dict[str, T]:
         """Every tensor, in the order of their data, through one plan."""
         file = self._opened()
         return file.read_all(by_offset(file.catalog))
 
-    def get_slice(self, name: str) -> PySafeSlice:
+    def get_slice(self, name: str) -> PySafeSlice[T]:
+        """A stand-in for the tensor `name`, which reads only the part that it is indexed for."""
         file = self._opened()
         return PySafeSlice(file, file.find(name))
 
     def get_tensor_meta(self, name: str) -> TensorMeta:
         """A tensor's entry in the header."""
         file = self._opened()
-        info = file.find(name)
-        begin = info.offset - file.data_start
-        return TensorMeta(info.dtype.value, list(info.shape), (begin, begin + info.nbytes))
+        stored = file.find(name)
+        begin = stored.offset - file.data_start
+        return TensorMeta(stored.dtype.value, list(stored.shape), (begin, begin + stored.nbytes))
 
     def prefetch(
         self, plan: dict[str, slice | None] | None = None, *, device: Any = None, threads: int = 8
     ) -> PrefetchLoader:
-        """Start loading tensors, or runs of their rows. `threads` is accepted and not used."""
+        """Start loading tensors in the background.
+
+        Args:
+            plan: For each name, a run of its rows, or None for all. By default, every tensor.
+            device: Where they go, if not to the handle's device.
+            threads: Accepted, and not used.
+        """
         file = self._opened()
         if file.framework != "pytorch":
             raise failure('prefetch requires framework="pt"')
         try:
             where = file.device if device is None else device_of(device, file.framework)
-            reader = Reader("torch", where, None, "read")
-            reader.catalog = file.catalog
-            wants = []
-            for name, rows in (dict.fromkeys(file.catalog.info) if plan is None else plan).items():
-                info = file.find(name)
+            session = LoadSession(file.catalog, ReadOptions.parse("torch", where))
+            requests = []
+            for name, rows in (
+                dict.fromkeys(file.catalog.tensors) if plan is None else plan
+            ).items():
+                stored = file.find(name)
                 if rows is not None and not (
-                    isinstance(rows, slice) and rows.step in (None, 1) and info.shape
+                    isinstance(rows, slice) and rows.step in (None, 1) and stored.shape
                 ):
                     raise failure(f"The plan for {name!r} must be None or a run of its rows")
-                wants.append(reader.want(info, ... if rows is None else rows))
-                check(wants[-1], reader.framework)
+                requests.append(session.request(stored, ... if rows is None else rows))
+                requests[-1].check(session.options.framework)
         except UnsupportedError as error:
             raise failure(str(error)) from None
-        return PrefetchLoader(reader, sorted(wants, key=lambda want: want.info.offset))
+        return PrefetchLoader(session, sorted(requests, key=lambda request: request.tensor.offset))
 
     def __enter__(self) -> Self:
         return self
@@ -131,7 +205,7 @@ class safe_open:
         self._file = None
 
 
-class _safe_open_handle(safe_open):
+class _safe_open_handle(safe_open[Any]):
     """As `safe_open`, for a file that is already open."""
 
     def __init__(
@@ -141,8 +215,8 @@ class _safe_open_handle(safe_open):
 
     @staticmethod
     def _open(filename: Any) -> Store:
-        descriptor = local.Descriptor(os.dup(filename.fileno()))
-        return local.LocalStore(
+        descriptor = local_store.Descriptor(os.dup(filename.fileno()))
+        return local_store.LocalStore(
             descriptor, opening.object_name(filename), os.fstat(descriptor.number)
         )
 
@@ -161,22 +235,21 @@ def _buffer(data: Any) -> Store:
 
 
 def load_bytes(data: Any, framework: str, device: object = None) -> dict[str, Tensor]:
-    file = File(framework, device, "pread")
-    file.attach(_buffer(data), "deserializing")
+    file = File(framework, device, "pread", lambda: _buffer(data), "deserializing")
     return file.read_all(by_offset(file.catalog))
 
 
 def deserialize(bytes: Any) -> list[tuple[str, dict[str, Any]]]:
-    """A file's tensors as `(name, {"shape", "dtype", "data"})`."""
+    """A file's tensors as `(name, {"shape", "dtype", "data"})`, from its `bytes`."""
     store = _buffer(bytes)
     return [
         (
-            info.name,
+            stored.name,
             {
-                "shape": list(info.shape),
-                "dtype": info.dtype.value,
-                "data": bytearray(memoryview(bytes).cast("B")[info.offset :][: info.nbytes]),
+                "shape": list(stored.shape),
+                "dtype": stored.dtype.value,
+                "data": bytearray(memoryview(bytes).cast("B")[stored.offset :][: stored.nbytes]),
             },
         )
-        for info in by_offset(catalog_of(store, "deserializing"))
+        for stored in by_offset(catalog_of(store, "deserializing"))
     ]

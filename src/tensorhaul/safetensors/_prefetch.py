@@ -5,11 +5,10 @@ import threading
 from collections.abc import Iterator
 from typing import Self
 
-from tensorhaul._engine.progress import Meter
-from tensorhaul._engine.read import Want
-from tensorhaul._engine.reader import Reader
-from tensorhaul._process import OneProcess
-from tensorhaul._tensors import Tensor
+from tensorhaul._common.process import OneProcess
+from tensorhaul._common.tensors import Tensor
+from tensorhaul._read.request import TensorRequest
+from tensorhaul._read.session import LoadSession
 from tensorhaul.safetensors._errors import failure
 
 _AHEAD = 512 << 20
@@ -23,14 +22,14 @@ class _Load:
         self.ready: dict[str, Tensor] = {}
         self.error: BaseException | None = None
 
-    def run(self, reader: Reader, wants: list[Want]) -> None:
+    def run(self, session: LoadSession, requests: list[TensorRequest]) -> None:
         try:
-            with contextlib.closing(reader.stream(wants, _AHEAD, Meter(0))) as tensors:
-                for want, tensor in zip(wants, tensors, strict=True):
+            with contextlib.closing(session.stream(requests, _AHEAD)) as tensors:
+                for name, tensor in tensors:
                     with self.changed:
                         if self.error is not None:
                             return
-                        self.ready[want.info.name] = tensor
+                        self.ready[name] = tensor
                         self.changed.notify_all()
         except BaseException as error:
             self.stop(error.with_traceback(None))
@@ -44,14 +43,15 @@ class _Load:
 class PrefetchLoader:
     """A file's tensors, loading in the background. Each is handed out once."""
 
-    def __init__(self, reader: Reader, wants: list[Want]) -> None:
-        self._names = [want.info.name for want in wants]
+    def __init__(self, session: LoadSession, requests: list[TensorRequest]) -> None:
+        self._names = [request.tensor.name for request in requests]
         self._left, self._load = set(self._names), _Load()
         self._process = OneProcess()
-        self._thread = threading.Thread(target=self._load.run, args=(reader, wants))
+        self._thread = threading.Thread(target=self._load.run, args=(session, requests))
         self._thread.start()
 
     def names(self) -> list[str]:
+        """The plan's names, in the order that they are loaded in."""
         return list(self._names)
 
     def __len__(self) -> int:

@@ -1,6 +1,5 @@
 """Writing, by the original's conventions: its order, its padding, and so its bytes."""
 
-import contextlib
 import errno
 import math
 import operator
@@ -8,23 +7,27 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorhaul import _frameworks, _memory
-from tensorhaul._dtypes import BY_LABEL, DType
-from tensorhaul._engine import outgoing, write
-from tensorhaul._engine.outgoing import Outgoing
-from tensorhaul._engine.progress import Meter
-from tensorhaul._formats import annotations, safetensors
+from tensorhaul._common import host_memory
+from tensorhaul._common.dtypes import BY_LABEL, DType
+from tensorhaul._common.errors import Fault, UnsupportedError
+from tensorhaul._common.progress import Meter
+from tensorhaul._common.tensors import RawTensor
+from tensorhaul._formats import annotations
+from tensorhaul._formats.base import Layout, TensorOutline
+from tensorhaul._formats.safetensors.writer import SafetensorsWriter, encode
+from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import UnknownDTypeError
-from tensorhaul._storage import opening
-from tensorhaul._storage.destination import FileDestination
-from tensorhaul._storage.local import anchored
-from tensorhaul._storage.sinks import BytesSink, Sink
-from tensorhaul._tensors import RawTensor
-from tensorhaul.errors import UnsupportedError
+from tensorhaul._storage.destination import file_destination
+from tensorhaul._storage.sinks import BytesSink
+from tensorhaul._write import tensor_source
+from tensorhaul._write.plan import SavePlan, SavePlanner
+from tensorhaul._write.session import run_plan
+from tensorhaul._write.tensor_source import TensorSource
 from tensorhaul.safetensors._errors import failure, path_of, phrase, require
 
 Metadata = dict[str, str] | None
 
+_WRITER = SafetensorsWriter()
 _RANK = {dtype: rank for rank, dtype in enumerate(DType)}
 _NAMES = (
     "bool, int8, uint8, int16, uint16, int32, uint32, int64, uint64, float16, float32, float64, "
@@ -46,7 +49,14 @@ def _unsigned(value: Any) -> int:
 
 
 class TensorSpec:
-    """A tensor by its address. The caller keeps that memory alive while it is serialized."""
+    """A tensor by its address. The caller keeps that memory alive while it is serialized.
+
+    Args:
+        dtype: A name such as "float32".
+        shape: The size of each dimension.
+        data_ptr: The address of its row-major bytes.
+        data_len: How many bytes there are.
+    """
 
     __slots__ = ("_data_len", "_data_ptr", "_dtype", "_shape")
 
@@ -61,18 +71,22 @@ class TensorSpec:
 
     @property
     def dtype(self) -> str:
+        """The format's code for it, such as "F32"."""
         return self._dtype.value
 
     @property
     def shape(self) -> list[int]:
+        """The shape as the header has it."""
         return list(self._shape)
 
     @property
     def data_ptr(self) -> int:
+        """The address of its bytes."""
         return self._data_ptr
 
     @property
     def data_len(self) -> int:
+        """How many bytes there are."""
         return self._data_len
 
     def __repr__(self) -> str:
@@ -84,11 +98,10 @@ class TensorSpec:
     def _tensor(self) -> RawTensor:
         bits = math.prod(self._shape) * self._dtype.bits
         if bits != self._data_len * 8 or (bits and not self._data_ptr):
-            raise failure(
-                f"Error while serializing: {phrase('partial byte' if bits % 8 else 'shape')}"
-            )
+            fault = Fault.PARTIAL_BYTE if bits % 8 else Fault.SHAPE
+            raise failure(f"Error while serializing: {phrase(fault)}")
         return RawTensor(
-            self._dtype, self._shape, _memory.view(self._data_ptr, self._data_len, self)
+            self._dtype, self._shape, host_memory.view(self._data_ptr, self._data_len, self)
         )
 
 
@@ -100,25 +113,25 @@ def _specified(tensor_dict: dict[str, TensorSpec]) -> dict[str, RawTensor]:
 
 
 def serialize(tensor_dict: dict[str, TensorSpec], metadata: Metadata = None) -> bytes:
-    """The bytes of a file that holds these tensors."""
+    """The bytes of a file that holds `tensor_dict` and the strings of `metadata`."""
     return save_bytes(_specified(tensor_dict), metadata)
 
 
 def serialize_file(
     tensor_dict: dict[str, TensorSpec], filename: Any, metadata: Metadata = None
 ) -> None:
-    """Write these tensors to a file."""
+    """Write `tensor_dict` and the strings of `metadata` to the path `filename`."""
     save_path(_specified(tensor_dict), filename, metadata)
 
 
-def _declared(name: str, tensor: Any) -> Outgoing:
+def _declared(name: str, tensor: Any) -> TensorSource:
     require(name, str, "tensor_dict")
-    framework = _frameworks.of(tensor)
+    framework = frameworks.of(tensor)
     if framework is None:
         raise AttributeError(f"'{type(tensor).__name__}' object has no attribute 'dtype'")
     try:
-        item = outgoing.from_tensor(name, tensor, framework)
-        safetensors.check(item)
+        item = tensor_source.from_tensor(name, tensor, framework)
+        _WRITER.check(item)
     except UnknownDTypeError:
         label = str(getattr(tensor.dtype, "name", tensor.dtype))
         raise _unknown_dtype(label.rpartition(".")[2].lower()) from None
@@ -127,7 +140,12 @@ def _declared(name: str, tensor: Any) -> Outgoing:
     return item
 
 
-def _prepare(tensors: Mapping[str, Any], metadata: Metadata) -> tuple[bytes, list[Outgoing]]:
+def _layout(tensors: Sequence[TensorOutline], metadata: Mapping[str, str] | None) -> Layout:
+    order = range(len(tensors))
+    return [encode(tensors, order, metadata, padding=8), *order]
+
+
+def _prepare(tensors: Mapping[str, Any], metadata: Metadata) -> tuple[SavePlan, list[TensorSource]]:
     items = [_declared(name, tensor) for name, tensor in tensors.items()]
     if metadata is not None:
         require(metadata, dict, "metadata")
@@ -136,37 +154,30 @@ def _prepare(tensors: Mapping[str, Any], metadata: Metadata) -> tuple[bytes, lis
         metadata = annotations.without_ours(metadata)  # they describe another file
     items.sort(key=lambda item: (_RANK[item.dtype], item.name))
     try:
-        return safetensors.encode(items, range(len(items)), metadata, 8), items
+        return SavePlanner(_layout, metadata, "", None).plan(items), items
     except UnicodeEncodeError:
         raise
     except ValueError as error:
-        raise failure(f"Error while serializing: {phrase('too large')}: {error}") from None
-
-
-def _write(header: bytes, items: list[Outgoing], sink: Sink) -> None:
-    write.fill([header, *range(len(items))], items, sink, Meter(0))
-    sink.commit()
+        raise failure(
+            f"Error while serializing: {phrase(Fault.HEADER_TOO_LARGE)}: {error}"
+        ) from None
 
 
 def save_bytes(tensors: Mapping[str, Any], metadata: Metadata = None) -> bytes:
-    _write(*_prepare(tensors, metadata), sink := BytesSink())
+    sink = BytesSink()
+    run_plan(*_prepare(tensors, metadata), lambda: file_destination(sink, durable=False), Meter())
     return sink.value()
 
 
 def save_path(tensors: Mapping[str, Any], filename: Any, metadata: Metadata = None) -> None:
     path = path_of(filename)
-    header, items = _prepare(tensors, metadata)
+    plan, items = _prepare(tensors, metadata)
     try:
         if not os.path.exists(os.path.dirname(path) or "."):  # the original makes no folders
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         if os.path.isdir(path):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-        if opening.is_special(path):
-            sink = opening.open_stream(path)
-        else:
-            sink = FileDestination(anchored(path), path, overwrite=True, durable=False).create(path)
-        with contextlib.closing(sink):
-            _write(header, items, sink)
+        run_plan(plan, items, lambda: file_destination(path, durable=False), Meter())
     except OSError as error:
         cause = f'{error.strerror} (os error {error.errno}) at path "{path}"'
         raise failure(f"Error while serializing: I/O error: {cause}") from error

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul import _memory
+from tensorhaul._common import host_memory
 
 _DOCS = "https://huggingface.co/docs/safetensors/torch_shared_tensors"
 
 
 def storage_ptr(tensor: Any) -> int:
+    """The address of `tensor`'s storage, or 0 if it has none."""
     try:
         return int(tensor.untyped_storage().data_ptr())
     except (NotImplementedError, RuntimeError):
@@ -20,6 +21,7 @@ def storage_ptr(tensor: Any) -> int:
 
 
 def storage_size(tensor: Any) -> int:
+    """The bytes in `tensor`'s storage."""
     try:
         return int(tensor.untyped_storage().nbytes())
     except (NotImplementedError, RuntimeError):
@@ -27,7 +29,7 @@ def storage_size(tensor: Any) -> int:
 
 
 def _end_ptr(tensor: Any) -> int:
-    extent = _memory.extent(tensor.shape, tensor.stride())
+    extent = host_memory.extent(tensor.shape, tensor.stride())
     return int(tensor.data_ptr() + extent * tensor.element_size())
 
 
@@ -58,7 +60,9 @@ def _find_shared_tensors(state_dict: dict[str, Any]) -> list[set[str]]:
 def _overlap(tensors: Iterable[Any]) -> bool:
     """Whether any two have an element in common. Only addresses are compared."""
     views = [
-        _memory.strided_view(t.data_ptr(), np.dtype(f"V{t.element_size()}"), t.shape, t.stride(), t)
+        host_memory.strided_view(
+            t.data_ptr(), np.dtype(f"V{t.element_size()}"), t.shape, t.stride(), t
+        )
         for t in tensors
     ]
     return any(np.shares_memory(a, b) for a, b in itertools.combinations(views, 2))

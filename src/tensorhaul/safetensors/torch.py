@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tensorhaul import _memory
-from tensorhaul._frameworks import torch as _adapter
+from tensorhaul._common import host_memory as _host_memory
+from tensorhaul._frameworks.torch import adapter as _adapter
 from tensorhaul.safetensors import (
     TensorSpec,
     _open,
@@ -65,10 +65,12 @@ def _to_ndarray(tensor: Any) -> tuple[NDArray[np.uint8], Any]:
     if tensor.device.type != "cpu":
         tensor = tensor.to("cpu")
     dense = tensor.as_subclass(torch.Tensor).detach().resolve_conj().resolve_neg().contiguous()
-    return _memory.view(dense.data_ptr(), dense.nbytes, dense), tensor
+    return _host_memory.view(dense.data_ptr(), dense.nbytes, dense), tensor
 
 
-def _checked(tensors: dict[str, Any], any_strides: bool = False) -> dict[str, Any]:
+def _checked(
+    tensors: dict[str, torch.Tensor], any_strides: bool = False
+) -> dict[str, torch.Tensor]:
     _serialize.check_tensors(tensors, torch.Tensor, "torch.Tensor")
     sparse = [name for name, tensor in tensors.items() if tensor.layout != torch.strided]
     if sparse:
@@ -89,28 +91,53 @@ def _checked(tensors: dict[str, Any], any_strides: bool = False) -> dict[str, An
     return tensors
 
 
-def save(tensors: dict[str, Any], metadata: dict[str, str] | None = None) -> bytes:
+def save(tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """The bytes of a file that holds `tensors`, by name, and the strings of `metadata`."""
     return _serialize.save_bytes(_checked(tensors), metadata)
 
 
 def save_file(
-    tensors: dict[str, Any], filename: Any, metadata: dict[str, str] | None = None
+    tensors: dict[str, torch.Tensor], filename: Any, metadata: dict[str, str] | None = None
 ) -> None:
+    """Write `tensors`, by name, and the strings of `metadata` to the path `filename`.
+
+    The file is replaced all or nothing. Raises `SafetensorError` if it cannot be written.
+    """
     _serialize.save_path(_checked(tensors), filename, metadata)
 
 
-def load(data: bytes) -> dict[str, Any]:
+def load(data: bytes) -> dict[str, torch.Tensor]:
+    """The tensors in `data`, a file's bytes, by name.
+
+    Raises `SafetensorError` if they are damaged.
+    """
     return _open.load_bytes(data, "pt")
 
 
-def load_file(filename: Any, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:
+def load_file(
+    filename: Any, device: Any = "cpu", *, backend: str = "mmap"
+) -> dict[str, torch.Tensor]:
+    """The tensors in the file `filename`, by name on `device`.
+
+    `backend` is "mmap" or "pread", as for `safe_open`. Raises `SafetensorError` for a damaged file.
+    """
     return _open.load_path(filename, "pt", device, backend)
 
 
 def save_model(
-    model: Any, filename: Any, metadata: dict[str, str] | None = None, force_contiguous: bool = True
+    model: torch.nn.Module,
+    filename: Any,
+    metadata: dict[str, str] | None = None,
+    force_contiguous: bool = True,
 ) -> None:
-    """Save a module, with one name for each group of tied tensors."""
+    """Save a module, with one name for each group of tied tensors.
+
+    Args:
+        model: The module.
+        filename: The path to write.
+        metadata: Strings to strings. The names that were left out are added to it.
+        force_contiguous: Whether to take tensors with any strides; else they raise `ValueError`.
+    """
     state = model.state_dict()
     for kept, names in _remove_duplicate_names(state).items():
         metadata = {**dict.fromkeys(names, kept), **(metadata or {})}
@@ -125,9 +152,22 @@ def save_model(
 
 
 def load_model(
-    model: Any, filename: Any, strict: bool = True, device: Any = "cpu", *, backend: str = "mmap"
+    model: torch.nn.Module,
+    filename: Any,
+    strict: bool = True,
+    device: Any = "cpu",
+    *,
+    backend: str = "mmap",
 ) -> tuple[set[str], list[str]]:
-    """Load what `save_model` wrote; give the missing and the unexpected names."""
+    """Load what `save_model` wrote, and give the missing and the unexpected names.
+
+    Args:
+        model: The module to fill.
+        filename: The path to read.
+        strict: Whether any such name raises `RuntimeError`.
+        device: Where the tensors are read to, before they are copied into the module.
+        backend: "mmap" or "pread", as for `safe_open`.
+    """
     state = load_file(filename, device, backend=backend)
     tied = _remove_duplicate_names(model.state_dict(), preferred_names=list(state))
     result = model.load_state_dict(state, strict=False)

@@ -1,0 +1,310 @@
+"""`open`, `load` and `stream`."""
+
+import contextlib
+from collections.abc import Generator, Iterable
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
+
+from numpy.typing import NDArray
+
+from tensorhaul._api.checkpoint import Checkpoint
+from tensorhaul._api.types import LoadOptions, OpenOptions, Source, Split, StreamOptions
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._catalog.sources import open_catalog
+from tensorhaul._common.messages import listing, parse_size, printable, warn
+from tensorhaul._common.patterns import Select, selected, settled
+from tensorhaul._common.progress import ProgressOption, check_progress
+from tensorhaul._common.tensors import RawTensor
+from tensorhaul._distributed.executor import ranks_of
+from tensorhaul._formats.registry import FormatName
+from tensorhaul._read.executor import Ranks
+from tensorhaul._read.options import IoMode, ReadOptions
+from tensorhaul._read.request import TensorRequest
+from tensorhaul._read.session import LoadSession
+
+if TYPE_CHECKING:
+    import jax
+    import paddle
+    import torch
+
+Numpy = Literal["numpy", "np"]
+Torch = Literal["torch", "pt", "pytorch"]
+Paddle = Literal["paddle"]
+Jax = Literal["jax", "flax"]
+Raw = Literal["raw"]
+
+
+@overload
+def open(
+    source: Source, framework: Numpy = ..., device: object = ..., **options: Unpack[OpenOptions]
+) -> Checkpoint[NDArray[Any]]: ...
+@overload
+def open(
+    source: Source, framework: Torch, device: object = ..., **options: Unpack[OpenOptions]
+) -> "Checkpoint[torch.Tensor]": ...
+@overload
+def open(
+    source: Source, framework: Paddle, device: object = ..., **options: Unpack[OpenOptions]
+) -> "Checkpoint[paddle.Tensor]": ...
+@overload
+def open(
+    source: Source, framework: Jax, device: object = ..., **options: Unpack[OpenOptions]
+) -> "Checkpoint[jax.Array]": ...
+@overload
+def open(
+    source: Source, framework: Raw, device: object = ..., **options: Unpack[OpenOptions]
+) -> Checkpoint[RawTensor]: ...
+@overload
+def open(
+    source: Source, framework: str, device: object = ..., **options: Unpack[OpenOptions]
+) -> Checkpoint[Any]: ...
+def open(
+    source: Source,
+    framework: str = "numpy",
+    device: object = None,
+    *,
+    dtype: object = None,
+    io: IoMode = "auto",
+    format: FormatName | None = None,
+    names: Iterable[str] | None = None,
+) -> Checkpoint[Any]:
+    """Read a checkpoint's headers, and leave its tensors until they are asked for.
+
+    A file object is read from its current position, and is not closed. One that cannot seek
+    is first copied to a temporary file; `load` needs no such copy.
+
+    Args:
+        source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
+            or a list of these.
+        framework: "numpy", "torch", "paddle", "jax", "tensorflow", "mlx", "raw", or a registered
+            name.
+        device: Such as "cuda:0", or the framework's own object. Also `{pattern: device}`.
+        dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
+            `{pattern: dtype}`, in which an exact name wins, and then the first glob.
+        io: "auto" maps local safetensors files and reads the rest. "map" always maps. "read" and
+            "direct" (past the page cache) give tensors that nothing done to the file can reach.
+            "gds" reads through GPUDirect Storage.
+        format: The format, where the file's suffix does not tell.
+        names: For a Paddle tensor stream, which stores none: one name for each record.
+
+    Returns:
+        A mapping that reads a tensor on each lookup, and has `metadata`, `info` and `slice`.
+
+    Raises:
+        FormatError: A file is damaged, or is not what its name says.
+        UnsupportedError: The framework or the device cannot hold a tensor.
+        OSError: A file or URL cannot be read.
+    """
+    options = ReadOptions.parse(framework, device, dtype, io)
+    return Checkpoint(LoadSession(open_catalog(source, format, names), options))
+
+
+@overload
+def load(
+    source: Source, framework: Numpy = ..., device: object = ..., **options: Unpack[LoadOptions]
+) -> dict[str, NDArray[Any]]: ...
+@overload
+def load(
+    source: Source, framework: Torch, device: object = ..., **options: Unpack[LoadOptions]
+) -> "dict[str, torch.Tensor]": ...
+@overload
+def load(
+    source: Source, framework: Paddle, device: object = ..., **options: Unpack[LoadOptions]
+) -> "dict[str, paddle.Tensor]": ...
+@overload
+def load(
+    source: Source, framework: Jax, device: object = ..., **options: Unpack[LoadOptions]
+) -> "dict[str, jax.Array]": ...
+@overload
+def load(
+    source: Source, framework: Raw, device: object = ..., **options: Unpack[LoadOptions]
+) -> dict[str, RawTensor]: ...
+@overload
+def load(
+    source: Source, framework: str, device: object = ..., **options: Unpack[LoadOptions]
+) -> dict[str, Any]: ...
+def load(
+    source: Source,
+    framework: str = "numpy",
+    device: object = None,
+    *,
+    dtype: object = None,
+    select: Select = None,
+    split: Split = None,
+    group: object = None,
+    io: IoMode = "auto",
+    format: FormatName | None = None,
+    names: Iterable[str] | None = None,
+    progress: ProgressOption = False,
+) -> dict[str, Any]:
+    """Read a checkpoint's tensors, or the selected ones.
+
+    >>> import numpy, tensorhaul
+    >>> data = tensorhaul.dumps({"w": numpy.ones(2), "step": numpy.array(7)})
+    >>> tensorhaul.load(data, dtype="float16")
+    {'w': array([1., 1.], dtype=float16), 'step': array(7)}
+
+    Args:
+        source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
+            or a list of these.
+        framework: "numpy", "torch", "paddle", "jax", "tensorflow", "mlx", "raw", or a registered
+            name.
+        device: Such as "cuda:0", or the framework's own object. Also `{pattern: device}`.
+        dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
+            `{pattern: dtype}`, in which an exact name wins, and then the first glob.
+        select: A glob, a list of names or globs, or a function of the name. The rest is not read.
+        split: `{pattern: dimension}`: read only this rank's part of these tensors.
+        group: A `Rank`, or a torch or Paddle process group, all of whose ranks make this call.
+        io: "auto" maps local safetensors files and reads the rest. "map" always maps. "read" and
+            "direct" (past the page cache) give tensors that nothing done to the file can reach.
+            "gds" reads through GPUDirect Storage.
+        format: The format, where the file's suffix does not tell.
+        names: For a Paddle tensor stream, which stores none: one name for each record.
+        progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+
+    Returns:
+        The tensors by name, in the header's order. Names that were saved as ties are one tensor.
+
+    Raises:
+        FormatError: A file is damaged, or is not what its name says.
+        UnsupportedError: The framework or the device cannot hold a tensor.
+        NoMatchError: A pattern of `select` matches nothing.
+        GroupError: Another rank failed, or asked for something else.
+        OSError: A file or URL cannot be read.
+    """
+    ranks = ranks_of(group)
+    with ranks.together():
+        check_progress(progress)
+        options = ReadOptions.parse(framework, device, dtype, io, split, ranks.rank)
+        session, requests = _begin(source, format, names, select, options, ranks)
+    with contextlib.closing(session.catalog) as catalog:
+        order = [request.tensor.name for request in requests]
+        if not catalog.ties:
+            return dict(zip(order, session.read(requests, progress), strict=True))
+        # Tied names that ask for the very same result are read once.
+        keys = [
+            (catalog.ties.get(n, n), r.dtype, repr(r.device), r.dim)
+            for n, r in zip(order, requests, strict=True)
+        ]
+        distinct: dict[object, TensorRequest] = {}
+        for key, request in zip(keys, requests, strict=True):
+            distinct.setdefault(key, request)
+        loaded = dict(zip(distinct, session.read(list(distinct.values()), progress), strict=True))
+        return {name: loaded[key] for name, key in zip(order, keys, strict=True)}
+
+
+@overload
+def stream(
+    source: Source, framework: Numpy = ..., device: object = ..., **options: Unpack[StreamOptions]
+) -> Generator[tuple[str, NDArray[Any]], None, None]: ...
+@overload
+def stream(
+    source: Source, framework: Torch, device: object = ..., **options: Unpack[StreamOptions]
+) -> "Generator[tuple[str, torch.Tensor], None, None]": ...
+@overload
+def stream(
+    source: Source, framework: Paddle, device: object = ..., **options: Unpack[StreamOptions]
+) -> "Generator[tuple[str, paddle.Tensor], None, None]": ...
+@overload
+def stream(
+    source: Source, framework: Jax, device: object = ..., **options: Unpack[StreamOptions]
+) -> "Generator[tuple[str, jax.Array], None, None]": ...
+@overload
+def stream(
+    source: Source, framework: Raw, device: object = ..., **options: Unpack[StreamOptions]
+) -> Generator[tuple[str, RawTensor], None, None]: ...
+@overload
+def stream(
+    source: Source, framework: str, device: object = ..., **options: Unpack[StreamOptions]
+) -> Generator[tuple[str, Any], None, None]: ...
+def stream(
+    source: Source,
+    framework: str = "numpy",
+    device: object = None,
+    *,
+    dtype: object = None,
+    select: Select = None,
+    split: Split = None,
+    group: object = None,
+    io: IoMode = "auto",
+    format: FormatName | None = None,
+    names: Iterable[str] | None = None,
+    progress: ProgressOption = False,
+    max_memory: int | str = "1GiB",
+) -> Generator[tuple[str, Any], None, None]:
+    """Yield a checkpoint's tensors one by one, reading ahead while the caller works.
+
+    Args:
+        source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
+            or a list of these.
+        framework: "numpy", "torch", "paddle", "jax", "tensorflow", "mlx", "raw", or a registered
+            name.
+        device: Such as "cuda:0", or the framework's own object. Also `{pattern: device}`.
+        dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
+            `{pattern: dtype}`, in which an exact name wins, and then the first glob.
+        select: A glob, a list of names or globs, or a function of the name. The rest is not read.
+        split: `{pattern: dimension}`: read only this rank's part of these tensors.
+        group: A `Rank`, or a torch or Paddle process group, all of whose ranks make this call.
+        io: As for `load`, except that "auto" reads, since a mapping is not read ahead.
+            "gds" reads through GPUDirect Storage.
+        format: The format, where the file's suffix does not tell.
+        names: For a Paddle tensor stream, which stores none: one name for each record.
+        progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+        max_memory: The most that is read and not yet yielded, unless one tensor is larger: a
+            number of bytes, or text such as "512MiB".
+
+    Returns:
+        `(name, tensor)` pairs in the header's order, which are the caller's for good. Closing or
+        dropping the iterator stops the reading and frees the rest.
+
+    Raises:
+        FormatError: A file is damaged, or is not what its name says.
+        UnsupportedError: The framework or the device cannot hold a tensor.
+        NoMatchError: A pattern of `select` matches nothing.
+        GroupError: Another rank failed, or asked for something else.
+        OSError: A file or URL cannot be read.
+    """
+    ranks = ranks_of(group)
+    with ranks.together():
+        budget = parse_size(max_memory, "max_memory")
+        check_progress(progress)
+        options = ReadOptions.parse(framework, device, dtype, io, split, ranks.rank)
+        session, requests = _begin(source, format, names, select, options.preferring_reads(), ranks)
+        for request in requests:
+            request.check(options.framework)
+    return _closing(session.catalog, session.stream(requests, budget, progress))
+
+
+def _closing(
+    catalog: Catalog, pairs: Iterable[tuple[str, Any]]
+) -> Generator[tuple[str, Any], None, None]:
+    with contextlib.closing(catalog):
+        yield from pairs
+
+
+def _begin(
+    source: Source,
+    format: str | None,
+    names: Iterable[str] | None,
+    select: Select,
+    options: ReadOptions,
+    ranks: Ranks,
+) -> tuple[LoadSession, list[TensorRequest]]:
+    select = settled(select)
+    catalog = open_catalog(source, format, names, select, one_pass=ranks.rank is None)
+    try:
+        session = LoadSession(catalog, options, ranks)
+        if select is not None:
+            chosen = selected(select, catalog.tensors, catalog.name)
+            return session, session.requests(map(catalog.find, chosen))
+        if lost := [tie.alias for _, tie in catalog.lost_ties]:
+            warn(f"{printable(catalog.name)}: {listing(lost)} are tied to tensors that it lacks")
+        if plain := [key for file in catalog.files for key in file.table.plain_values]:
+            warn(
+                f"{printable(catalog.name)}: {listing(plain)} are not tensors, and are not "
+                "loaded; find them in `tensorhaul.open(...).metadata`",
+                UserWarning,
+            )
+        return session, session.requests(catalog.tensors.values())
+    except BaseException:
+        catalog.close()
+        raise

@@ -1,0 +1,254 @@
+"""`save`, `dumps`, `Writer` and `update_metadata`."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+from tensorhaul._api.checkpoint import Checkpoint
+from tensorhaul._api.types import Path, Target, Tensors
+from tensorhaul._catalog.catalog import Catalog, OpenFile
+from tensorhaul._catalog.sources import open_catalog
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.messages import check_text, printable, quote
+from tensorhaul._common.process import ProcessLock
+from tensorhaul._common.progress import Meter, ProgressOption
+from tensorhaul._formats import annotations
+from tensorhaul._formats.base import FormatWriter
+from tensorhaul._formats.registry import FormatName
+from tensorhaul._storage import opening
+from tensorhaul._storage.destination import file_destination
+from tensorhaul._storage.sinks import BytesSink
+from tensorhaul._write import tensor_source
+from tensorhaul._write.inputs import checked_metadata, pairs_of
+from tensorhaul._write.plan import SavePlanner
+from tensorhaul._write.session import SaveSession, run_plan
+from tensorhaul._write.target import SaveTarget
+
+
+def save(
+    tensors: Tensors,
+    target: Target,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    dtype: object = None,
+    max_shard_size: int | str | None = None,
+    dedupe: bool = False,
+    checksums: bool = False,
+    overwrite: bool = True,
+    durable: bool | None = None,
+    format: FormatName | None = None,
+    progress: ProgressOption = False,
+) -> None:
+    """Write a checkpoint. For a path this is all or nothing, also when it is sharded.
+
+    An iterator of pairs is consumed one at a time, and a `Checkpoint` is copied piece by
+    piece, so neither has to fit in memory. Equal input gives equal bytes either way.
+
+    Args:
+        tensors: A mapping, an iterable of `(name, tensor)` pairs, or a `Checkpoint`, whose
+            metadata is then the default. Frameworks may be mixed, and a value may be a `Slice`.
+        target: A file, a folder or a binary file object. Parent folders are made.
+        metadata: Strings to strings. Keys that begin with "tensorhaul." are dropped.
+        dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
+            `{pattern: dtype}`.
+        max_shard_size: Bytes of data in a shard: a number, or text such as "5GB".
+        dedupe: Whether to store tied tensors once. `load` restores the ties.
+        checksums: Whether to store a hash of each tensor, for `verify`.
+        overwrite: Whether an existing checkpoint may be replaced.
+        durable: Whether to sync to disk first. By default, when a checkpoint is being replaced.
+        format: The format, where the target's suffix does not tell.
+        progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+
+    Raises:
+        UnsupportedError: The format cannot hold a tensor.
+        ValueError: A name, the metadata or an option is not valid.
+        FileExistsError: There is a checkpoint, and `overwrite` is false.
+        OSError: The target cannot be written. It is whole: the old version, or the new one.
+    """
+    if isinstance(tensors, Checkpoint):
+        metadata = tensors.metadata if metadata is None else metadata
+        tensors = {name: tensors.slice(name) for name in tensors}
+    pairs = pairs_of(tensors)
+    where = SaveTarget(target, format, max_shard_size, overwrite, durable)
+    session = SaveSession(where, metadata, dtype, dedupe, checksums, progress)
+    with contextlib.closing(session):
+        # Another kind of mapping may make its tensors on demand.
+        if isinstance(tensors, dict | list | tuple):
+            session.save_all(pairs)
+            return
+        session.start()
+        for name, tensor in pairs:
+            session.add(session.inputs.take(name, tensor))
+            del tensor
+        session.commit()
+
+
+def dumps(
+    tensors: Tensors, *, metadata: Mapping[str, str] | None = None, dtype: object = None
+) -> bytes:
+    """The bytes that `save` would write to a safetensors file.
+
+    Args:
+        tensors: A mapping, an iterable of `(name, tensor)` pairs, or a `Checkpoint`, whose
+            metadata is then the default. Frameworks may be mixed, and a value may be a `Slice`.
+        metadata: Strings to strings. Keys that begin with "tensorhaul." are dropped.
+        dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
+            `{pattern: dtype}`.
+
+    Raises:
+        UnsupportedError: The format cannot hold a tensor.
+        ValueError: A name, the metadata or an option is not valid.
+    """
+    save(tensors, sink := BytesSink(), metadata=metadata, dtype=dtype)
+    return sink.value()
+
+
+class Writer:
+    """Saves tensors as they come, with no shapes declared ahead.
+
+    Use it in a `with` block. The target changes when the block ends without an error, and
+    not otherwise.
+
+    Args:
+        target: A file, a folder or a binary file object. Parent folders are made.
+        metadata: Strings to strings. Keys that begin with "tensorhaul." are dropped.
+        dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
+            `{pattern: dtype}`.
+        max_shard_size: Bytes of data in a shard: a number, or text such as "5GB".
+        dedupe: Whether to store tied tensors once. `load` restores the ties.
+        checksums: Whether to store a hash of each tensor, for `verify`.
+        overwrite: Whether an existing checkpoint may be replaced.
+        durable: Whether to sync to disk first. By default, when a checkpoint is being replaced.
+        format: The format, where the target's suffix does not tell.
+        progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+
+    Raises:
+        UnsupportedError: The format cannot hold a tensor.
+        ValueError: A name, the metadata or an option is not valid.
+        FileExistsError: There is a checkpoint, and `overwrite` is false.
+        OSError: The target cannot be written. It is whole: the old version, or the new one.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        dtype: object = None,
+        max_shard_size: int | str | None = None,
+        dedupe: bool = False,
+        checksums: bool = False,
+        overwrite: bool = True,
+        durable: bool | None = None,
+        format: FormatName | None = None,
+        progress: ProgressOption = False,
+    ) -> None:
+        where = SaveTarget(target, format, max_shard_size, overwrite, durable)
+        self._session = SaveSession(where, metadata, dtype, dedupe, checksums, progress)
+        self._lock = ProcessLock()
+        self._state = "new"
+
+    def __enter__(self) -> Self:
+        if self._state != "new":
+            raise ValueError("a Writer is used once; make a new one")
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._session.close)
+            self._session.start()
+            undo.pop_all()
+        self._state = "open"
+        return self
+
+    def add(self, name: str, tensor: Any) -> None:
+        """Write one tensor, which the caller may then change or drop. Thread-safe.
+
+        Args:
+            name: A name that was not added before.
+            tensor: A tensor of any framework, or a `Slice`.
+
+        Raises:
+            UnsupportedError: The format cannot hold it. Other tensors may still be added.
+            ValueError: The name is taken, or the `Writer` is not open.
+        """
+        with self._lock():
+            self._check_open()
+            item = self._session.inputs.take(name, tensor)
+            self._state = "adding"
+            self._session.add(item)
+            self._state = "open"
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        with self._lock():
+            try:
+                if kind is None:
+                    self._check_open()
+                    self._state = "closed"
+                    self._session.commit()
+            finally:
+                self._state = "closed"
+                self._session.close()
+
+    def _check_open(self) -> None:
+        if self._state == "adding":
+            raise ValueError(
+                "an earlier `add` failed midway, or a signal handler interrupted it, so nothing is "
+                "saved; start again"
+            )
+        if self._state != "open":
+            raise ValueError("a Writer takes tensors only inside its `with` block")
+
+
+def update_metadata(
+    path: Path, changes: Mapping[str, str | None], *, format: FormatName | None = None
+) -> None:
+    """Set metadata keys, or remove those whose value is None.
+
+    The file is written anew and then renamed, so it is never at risk. Ties and checksums are
+    kept. For a sharded checkpoint, each shard is replaced in turn.
+
+    Args:
+        path: A local safetensors file, index or folder.
+        changes: The new value of each key, or None.
+        format: The format, where the file's suffix does not tell.
+
+    Raises:
+        UnsupportedError: It is not a local safetensors checkpoint.
+        ValueError: A key begins with "tensorhaul.".
+        OSError: A file cannot be written, or was replaced meanwhile.
+    """
+    if opening.as_path(path) is None or not isinstance(changes, Mapping):
+        raise TypeError("update_metadata takes a path and a mapping of changes")
+    for key in changes:
+        check_text(key, "a metadata key")
+        if key.startswith(annotations.PREFIX):
+            raise ValueError(f"{quote(key)} is tensorhaul's own key, and cannot be changed")
+    updates = checked_metadata({key: value for key, value in changes.items() if value is not None})
+    with contextlib.closing(open_catalog(path, format, one_pass=True)) as catalog:
+        for file in catalog.files:
+            _metadata_writer(file)  # before the first is changed
+        for file in catalog.files:
+            old = file.table.metadata or {}
+            metadata = {key: value for key, value in old.items() if key not in changes} | updates
+            if metadata != old:
+                _rewrite(catalog, file, metadata)
+
+
+def _metadata_writer(file: OpenFile) -> FormatWriter:
+    writer, name = file.format.writer(), file.store.name
+    if writer is None or not writer.holds_metadata or not os.path.isfile(name):
+        raise UnsupportedError(
+            f"{printable(name)}: only local safetensors files have metadata to update"
+        )
+    return writer
+
+
+def _rewrite(catalog: Catalog, file: OpenFile, metadata: dict[str, str]) -> None:
+    def check_unchanged() -> None:
+        if not file.store.is_current():
+            raise OSError(errno.EBUSY, "The file was replaced meanwhile; try again", path)
+
+    path, stored = file.store.name, file.table.tensors.values()
+    tensors = [tensor_source.from_catalog(tensor.name, catalog, tensor) for tensor in stored]
+    plan = SavePlanner(_metadata_writer(file).layout, metadata, path, None).plan(tensors)
+    run_plan(plan, tensors, lambda: file_destination(path, durable=None), Meter(), check_unchanged)

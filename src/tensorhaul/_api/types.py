@@ -1,0 +1,49 @@
+"""What the public functions take."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypedDict
+
+from tensorhaul._common.patterns import Select
+from tensorhaul._common.progress import ProgressOption
+from tensorhaul._formats.registry import FormatName
+from tensorhaul._read.options import IoMode
+
+
+class _Readable(Protocol):
+    def read(self, size: int, /) -> bytes | None: ...
+
+
+class _Writable(Protocol):
+    def write(self, data: Any, /) -> object: ...
+
+
+class _Buffer(Protocol):
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+
+Path = str | os.PathLike[str]
+_OneSource = Path | bytes | _Buffer | _Readable
+Source = _OneSource | Sequence[_OneSource]
+Target = Path | _Writable
+Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
+Split = int | Mapping[str, int | None] | None
+
+
+# The keywords of `open`, `load` and `stream`, for the overloads that type their tensors.
+class OpenOptions(TypedDict, total=False):
+    dtype: object
+    io: IoMode
+    format: FormatName | None
+    names: Iterable[str] | None
+
+
+class LoadOptions(OpenOptions, total=False):
+    select: Select
+    split: Split
+    group: object
+    progress: ProgressOption
+
+
+class StreamOptions(LoadOptions, total=False):
+    max_memory: int | str

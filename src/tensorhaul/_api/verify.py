@@ -1,0 +1,181 @@
+"""`verify`."""
+
+import contextlib
+import dataclasses
+import os
+import zlib
+from collections import defaultdict
+
+import numpy as np
+import xxhash
+
+from tensorhaul._api.types import Source
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._catalog.shards import MissingShardError
+from tensorhaul._catalog.sources import open_catalog
+from tensorhaul._common.dtypes import MAY_BE_NAN, NUMPY
+from tensorhaul._common.errors import Fault, FormatError
+from tensorhaul._common.messages import printable, quote
+from tensorhaul._common.progress import Meter, ProgressOption, metering
+from tensorhaul._common.threads import for_each
+from tensorhaul._formats import annotations, shard_index
+from tensorhaul._formats.annotations import Checksum
+from tensorhaul._formats.base import Table
+from tensorhaul._formats.registry import FormatName
+from tensorhaul._formats.stored_tensor import Crc, StoredTensor
+from tensorhaul._read.pieces import range_pieces, tensor_pieces
+from tensorhaul._storage.base import cores
+
+
+@dataclasses.dataclass(frozen=True)
+class VerifyReport:
+    """What `verify` found. It is true if nothing is wrong.
+
+    Attributes:
+        tensors: How many the checkpoint has.
+        checksummed: How many had a checksum to compare. In the others, changed values cannot show.
+        problems: A sentence for each fault.
+        damaged: The names of the tensors that `problems` speak of.
+    """
+
+    tensors: int
+    checksummed: int
+    problems: list[str]
+    damaged: list[str]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there are no problems."""
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(
+    source: Source,
+    *,
+    finite: bool = False,
+    format: FormatName | None = None,
+    progress: ProgressOption = False,
+) -> VerifyReport:
+    """Check a checkpoint's structure, its shards and its checksums, in bounded memory.
+
+    Args:
+        source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
+            or a list of these.
+        finite: Whether NaN and infinity count as damage too.
+        format: The format, where the file's suffix does not tell.
+        progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+
+    Returns:
+        A report of the damage, which is not raised.
+
+    Raises:
+        FormatError: The source is sound, and still cannot be read as one checkpoint.
+        OSError: A file or URL cannot be read.
+    """
+    try:
+        catalog = open_catalog(source, format)
+    except (FormatError, MissingShardError) as error:
+        if isinstance(error, FormatError) and error._fault is Fault.NOT_DAMAGE:
+            raise
+        return VerifyReport(0, 0, [str(error)], [])
+    with contextlib.closing(catalog):
+        return _Verification(catalog, finite).run(progress)
+
+
+class _Verification:
+    def __init__(self, catalog: Catalog, finite: bool) -> None:
+        self._catalog, self._finite = catalog, finite
+        self._crcs = 0
+        self._problems: list[str] = []
+        self._damage: dict[str, list[str]] = {}
+        self._sums: dict[str, Checksum] = {}
+
+    def run(self, progress: ProgressOption) -> VerifyReport:
+        catalog = self._catalog
+        for opened in catalog.files:
+            self._collect(opened.store.name, opened.table)
+        for file, tie in catalog.lost_ties:
+            if len(catalog.files) > 1 or not shard_index.shard_of(os.path.basename(file)):
+                self._blame(file, tie.alias, f"is tied to {quote(tie.target)}, which is not there")
+        # Compressed or encoded data shows its damage only when it is decoded.
+        to_read = [
+            tensor
+            for name, tensor in catalog.tensors.items()
+            if name in self._sums
+            or (name not in catalog.ties and (self._scans(tensor) or _is_encoded(tensor)))
+        ]
+        with metering(progress, sum(tensor.nbytes for tensor in to_read), "Verifying") as meter:
+            self._check_crcs()
+            stores = {catalog.store_of(chunk) for tensor in to_read for chunk in tensor.chunks}
+            threads = min(cores(), 4, *(store.tuning().threads for store in stores))
+            for_each(
+                to_read, lambda: lambda tensor: self._check(tensor, meter), threads, meter.report
+            )
+        order = {name: number for number, name in enumerate(catalog.tensors)}
+        damaged = sorted(self._damage, key=lambda name: order.get(name, len(order)))
+        problems = self._problems + [text for name in damaged for text in self._damage[name]]
+        return VerifyReport(len(catalog.tensors), len(self._sums) + self._crcs, problems, damaged)
+
+    def _collect(self, file: str, table: Table) -> None:
+        try:
+            sums = annotations.checksums(table.metadata, file)
+        except FormatError as error:
+            self._problems.append(str(error))
+            return
+        if sums is None:
+            return
+        for name in table.tensors:
+            if name not in sums:
+                self._blame(file, name, "has no checksum, though the others do")
+        for name, recorded in sums.items():
+            tensor = table.tensors.get(name)
+            if tensor is None:
+                self._blame(file, name, "has a checksum, but is not in the file")
+            elif (tensor.dtype, tensor.shape) != (recorded.dtype, recorded.shape):
+                self._blame(file, name, f"was saved as {recorded.dtype} {recorded.shape}")
+            else:
+                self._sums[name] = recorded
+
+    def _scans(self, tensor: StoredTensor) -> bool:
+        return self._finite and tensor.dtype in MAY_BE_NAN
+
+    def _check(self, tensor: StoredTensor, meter: Meter) -> None:
+        state, bad = xxhash.xxh3_64(), 0
+        try:
+            for piece in tensor_pieces(self._catalog, tensor):
+                state.update(piece.data)
+                if self._scans(tensor):
+                    with np.errstate(all="ignore"):
+                        bad += int(np.count_nonzero(~np.isfinite(piece.view(NUMPY[tensor.dtype]))))
+                meter.add(len(piece))
+        except FormatError as error:
+            self._blame(tensor.file, tensor.name, f"cannot be read: {error}")
+            return
+        if tensor.name in self._sums and state.hexdigest() != self._sums[tensor.name].xxh3:
+            self._blame(tensor.file, tensor.name, "does not match its checksum")
+        if bad:
+            self._blame(tensor.file, tensor.name, f"has {bad} values that are not finite")
+
+    def _check_crcs(self) -> None:
+        covered: dict[tuple[str, Crc], list[str]] = defaultdict(list)
+        for tensor in self._catalog.tensors.values():
+            for chunk in tensor.chunks:
+                if chunk.crc is not None:
+                    covered[chunk.file, chunk.crc].append(tensor.name)
+        self._crcs = len({name for names in covered.values() for name in names})
+        for (file, recorded), names in covered.items():
+            crc = 0
+            for piece in range_pieces(self._catalog.stores[file], recorded.offset, recorded.nbytes):
+                crc = zlib.crc32(piece.data, crc)
+            for name in names if crc != recorded.value else ():
+                self._blame(file, name, "does not match the archive's checksum")
+
+    def _blame(self, file: str, name: str, fault: str) -> None:
+        self._damage.setdefault(name, []).append(f"{printable(file)}: tensor {quote(name)} {fault}")
+
+
+def _is_encoded(tensor: StoredTensor) -> bool:
+    return not tensor.is_plain and any(chunk.codec for chunk in tensor.chunks)

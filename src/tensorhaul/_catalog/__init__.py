@@ -1,0 +1,1 @@
+"""From whatever names a checkpoint to a catalog of its stored tensors."""

@@ -1,0 +1,133 @@
+"""An opened checkpoint: its stored tensors, and the stores that hold their chunks."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from tensorhaul._common.dtypes import DType
+from tensorhaul._common.messages import printable, quote, unknown_name
+from tensorhaul._formats import annotations
+from tensorhaul._formats.base import Format, Table, bad_file, wrong_size
+from tensorhaul._formats.stored_tensor import Chunk, Codec, StoredTensor
+from tensorhaul._storage.base import Store
+from tensorhaul._storage.decoded import DecodedStore, LastDecoded
+
+
+class OpenFile(msgspec.Struct, frozen=True):
+    store: Store
+    table: Table
+    format: Format
+
+
+class Catalog:
+    def __init__(
+        self,
+        name: str,
+        files: Sequence[OpenFile],
+        *,
+        with_ties: bool = True,
+        unique: bool = True,
+        one_pass: bool = False,
+    ) -> None:
+        """Unless `unique`, a name may be in several files, and means the first.
+
+        With `one_pass`, streams are left as they are, for a single load that may not need a copy.
+        """
+        self.name, self.files, self.is_closed = name, files, False
+        self.stores = {file.store.name: file.store for file in files}
+        self.mappable = {file.store for file in files if file.format.is_mappable}
+        self.streams = [name for name, store in self.stores.items() if not store.seekable]
+        self.metadata: dict[str, str] | None = None
+        self.implied_metadata: dict[str, str] = {}
+        self.ties: dict[str, str] = {}  # each alias, and the name whose bytes it shares
+        self.lost_ties: list[tuple[str, annotations.Tie]] = []  # aliases of what is not here
+        self._decoded: dict[Codec, Store] = {}
+        for file in files:
+            self.ties.update(file.table.ties)
+            self.implied_metadata.update(file.format.implied_metadata)
+            if file.table.metadata is not None:
+                self.metadata = {**file.table.metadata, **(self.metadata or {})}
+        self.tensors = files[0].table.tensors if len(files) == 1 else self._joined(unique)
+        if with_ties and annotations.TIES in (self.metadata or ()):
+            self.tensors = self._with_aliases(self.tensors)
+        if not one_pass:
+            self.spool_streams()
+
+    def find(self, name: str) -> StoredTensor:
+        try:
+            return self.tensors[name]
+        except KeyError:
+            raise unknown_name(name, self.tensors, self.name) from None
+
+    def dtype_of(self, name: str) -> DType | None:
+        return self.tensors[name].dtype if name in self.tensors else None
+
+    def store_of(self, chunk: Chunk) -> Store:
+        """The store in which the chunk's offset counts."""
+        store, codec = self.stores[chunk.file], chunk.codec
+        if codec is None:
+            return store
+        decode = functools.partial(codec.decode, store)
+        decoded = DecodedStore(chunk.file, codec.nbytes, decode, self._last_decoded)
+        return self._decoded.setdefault(codec, decoded)
+
+    @functools.cached_property
+    def _last_decoded(self) -> LastDecoded:
+        return LastDecoded()
+
+    def spool_streams(self) -> None:
+        """Copy streams to temporary files, for reads that are not one pass in file order."""
+        while self.streams:
+            stream = self.stores[file := self.streams.pop(0)]
+            store = self.stores[file] = stream.spooled()
+            self.mappable.add(store)
+            expected, actual = stream.size or 0, store.size or 0
+            if actual != expected:
+                raise wrong_size(file, expected, actual if actual < expected else None)
+
+    def finish_streams(self) -> None:
+        """A stream's length can only be checked at its end."""
+        for file in self.streams:
+            if not self.stores[file].ends_in_time():
+                raise wrong_size(file, self.stores[file].size or 0, None)
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise ValueError(f"{printable(self.name)} is closed; open it again")
+
+    def close(self) -> None:
+        self.is_closed = True
+        for store in (*self.stores.values(), *self._decoded.values()):
+            store.close()
+
+    def _joined(self, unique: bool) -> Mapping[str, StoredTensor]:
+        tensors: dict[str, StoredTensor] = {}
+        for file in self.files:
+            for tensor in file.table.tensors.values():
+                first = tensors.setdefault(tensor.name, tensor)
+                if unique and first is not tensor:
+                    both = f"{printable(first.file)} and {printable(tensor.file)}"
+                    cause = f"tensor {quote(tensor.name)} is in both {both}. Keep one."
+                    raise bad_file(self.name, cause)
+        return tensors
+
+    def _with_aliases(self, stored: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
+        tensors: dict[str, StoredTensor] = {}
+        for file in self.files:
+            ties = annotations.ties(file.table.metadata, file.store.name)
+            names, start = iter(file.table.tensors), len(tensors)
+            # Another tool may have kept the record while it added or dropped tensors.
+            aliases = [tie for tie in ties if tie.alias not in stored]
+            for tie in sorted(aliases, key=lambda tie: tie.position):
+                if tie.target not in stored:
+                    self.lost_ties.append((file.store.name, tie))
+                    continue
+                while (
+                    len(tensors) - start < tie.position and (name := next(names, None)) is not None
+                ):
+                    tensors[name] = stored[name]
+                tensors[tie.alias] = msgspec.structs.replace(stored[tie.target], name=tie.alias)
+                self.ties[tie.alias] = tie.target
+            tensors.update((name, stored[name]) for name in names)
+        return tensors

@@ -1,0 +1,95 @@
+"""From whatever names a checkpoint to an open catalog."""
+
+from collections.abc import Iterable, Sequence
+
+from tensorhaul._catalog.catalog import Catalog, OpenFile
+from tensorhaul._catalog.files import Hints, read_table
+from tensorhaul._catalog.shards import MissingShardError, open_folder
+from tensorhaul._common.messages import quote
+from tensorhaul._common.patterns import Select
+from tensorhaul._common.threads import for_each
+from tensorhaul._formats import registry as formats
+from tensorhaul._formats import shard_index
+from tensorhaul._storage import opening
+from tensorhaul._storage.folder import is_url, locate
+
+
+def open_catalog(
+    source: object,
+    format: str | None,
+    names: Iterable[str] | None = None,
+    select: Select = None,
+    one_pass: bool = False,
+) -> Catalog:
+    """With `select`, shards that hold none of it may stay unopened.
+
+    `one_pass` says that the catalog is for a single read, which may spare streams a copy.
+    """
+    hints = Hints(formats.by_name(format), None if names is None else _checked(names))
+    if isinstance(source, list | tuple):
+        name, files = _open_list(source, hints)
+    else:
+        name, files = _open(source, hints, select)
+    return Catalog(name, files, one_pass=one_pass)
+
+
+def _checked(names: Iterable[str]) -> list[str]:
+    listed = [None] if isinstance(names, str) else list(names)
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError("names is a list of strings, one for each of the file's tensors")
+    if len(set(listed)) < len(listed):
+        raise ValueError("names has a duplicate; give each tensor its own")
+    return listed  # type: ignore[return-value]
+
+
+def _open_list(sources: Sequence[object], hints: Hints) -> tuple[str, list[OpenFile]]:
+    if not sources:
+        raise ValueError("the list of sources is empty; if a glob made it, check its pattern")
+    opened: dict[int, list[OpenFile]] = {}
+
+    def open_one(number: int) -> None:
+        opened[number] = _open(sources[number], hints, None, f" (source {number + 1})")[1]
+        for file in opened[number]:
+            file.store.share_descriptors(len(sources))
+
+    for number, source in enumerate(sources):
+        if not is_url(source):  # a file object may belong to this thread
+            open_one(number)
+    for_each([n for n in range(len(sources)) if n not in opened], lambda: open_one, 32)
+    files: dict[str, OpenFile] = {}
+    for number in range(len(sources)):
+        for file in opened[number]:
+            if files.setdefault(file.store.name, file) is not file:
+                raise ValueError(f"the list of sources has {quote(file.store.name)} twice")
+    first = next(iter(files), "")
+    return first if len(files) < 2 else f"{first} and {len(files) - 1} more", list(files.values())
+
+
+def _open(
+    source: object, hints: Hints, select: Select, suffix: str = ""
+) -> tuple[str, list[OpenFile]]:
+    path = opening.as_path(source)
+    if path is None:
+        store = opening.open_object(source, suffix)
+        return store.name, [read_table(store, hints, None, opening.object_name(source))]
+    shown, parent, name = locate(path)
+    try:
+        if shard_index.is_index(name):
+            return shown, open_folder(parent, name, hints, select)
+        return shown, [read_table(parent.open(name), hints, parent, name)]
+    except MissingShardError:
+        raise
+    except (IsADirectoryError, PermissionError, FileNotFoundError) as error:
+        single = shard_index.indexed_name(name) or name
+        index, folder = None, parent.subfolder(name)
+        if isinstance(error, FileNotFoundError) and formats.by_suffix(single):
+            # A save with `max_shard_size` to this name leaves an index in its place.
+            others = [other for other in shard_index.index_names(single) if other != name]
+            index, folder = next(filter(parent.has, others), None), parent
+            if index is None:
+                raise
+        elif folder is None:
+            raise
+        elif is_url(path) and name and (formats.by_suffix(single) or not folder.names()):
+            raise  # on a server, only a failed request tells a folder from a file
+    return shown, open_folder(folder, index, hints, select)

@@ -1,0 +1,214 @@
+"""Pages from the operating system, as NumPy byte arrays.
+
+Python's `mmap` keeps a descriptor open before 3.13, so mappings come from libc.
+"""
+
+import ctypes
+import gc
+import mmap
+import os
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorhaul._common.tensors import Bytes, Shape
+
+PAGE = mmap.PAGESIZE
+HUGE_PAGE = 2 << 20
+BLOCK = 4096  # direct reads need offset, length and address to be multiples of this
+LINUX = sys.platform == "linux"
+
+# A process may hold about 65,000 mappings, and malloc needs its share.
+_MAX_MAPPINGS = 16_000
+_MAP_NORESERVE = 0x4000 if LINUX else 0  # lets a file larger than memory be mapped
+_MADV_DONTFORK = 10
+_MADV_HUGEPAGE = 14
+_MADV_POPULATE_READ = 22
+_MADV_POPULATE_WRITE = 23
+
+
+def _load_libc() -> ctypes.CDLL | None:
+    if os.name != "posix" or sys.maxsize < 2**32:
+        return None
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, int32, int64 = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int64
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.mmap.argtypes = [pointer, size, int32, int32, int32, int64]
+    libc.munmap.argtypes = [pointer, size]
+    libc.madvise.argtypes = [pointer, size, int32]
+    if LINUX:
+        libc.fallocate.argtypes = [int32, int32, int64, int64]
+        libc.sync_file_range.argtypes = [int32, int64, int64, ctypes.c_uint]
+    return libc
+
+
+libc: Any = _load_libc()
+_mappings: dict[int, "weakref.ref[_Mapping]"] = {}
+
+
+class _Foreign:
+    """Shows memory to NumPy, and keeps its owner alive."""
+
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (nbytes,),
+            "data": (address, False),
+        }
+
+
+class _Mapping(_Foreign):
+    __slots__ = ("__weakref__", "address", "nbytes", "origin", "unmap")
+
+    def __init__(self, address: int, nbytes: int) -> None:
+        self.address, self.nbytes, self.unmap = address, nbytes, libc.munmap
+        self.origin: tuple[os.stat_result, int] | None = None  # the file, and the offset in it
+        super().__init__(address, nbytes, _mappings)
+        _mappings[address] = weakref.ref(self)
+
+    def __del__(self) -> None:
+        self.owner.pop(self.address, None)  # type: ignore[attr-defined]
+        self.unmap(self.address, self.nbytes)
+
+
+class _Lease(_Foreign):
+    __slots__ = ("advise", "pages")
+
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        first, last = -(-address // PAGE) * PAGE, (address + nbytes) // PAGE * PAGE
+        self.advise, self.pages = libc.madvise, (first, max(0, last - first), mmap.MADV_DONTNEED)
+        super().__init__(address, nbytes, owner)
+
+    def __del__(self) -> None:
+        self.advise(*self.pages)
+
+
+def address_of(array: NDArray[Any]) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def view(address: int, nbytes: int, owner: object) -> Bytes:
+    """The memory at `address`, which stays valid while `owner` lives."""
+    return np.asarray(_Foreign(address, nbytes, owner)) if nbytes else np.empty(0, np.uint8)
+
+
+def strided_view(
+    address: int, dtype: np.dtype[Any], shape: Shape, strides: Shape, owner: object
+) -> NDArray[Any]:
+    """As `view`, for a tensor whose `strides` count elements."""
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    width = dtype.itemsize
+    behind = width * sum((1 - n) * s for n, s in zip(shape, strides, strict=True) if s < 0)
+    memory = view(address - behind, extent(shape, strides) * width, owner)
+    return np.ndarray(shape, dtype, memory, behind, [stride * width for stride in strides])
+
+
+def extent(shape: Shape, strides: Shape) -> int:
+    """Elements from a strided tensor's first to its last, both included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((n - 1) * abs(stride) for n, stride in zip(shape, strides, strict=True))
+
+
+def map_file(descriptor: int, status: os.stat_result, offset: int, nbytes: int) -> Bytes | None:
+    """A private, writable mapping, or None where the system gives none."""
+    if libc is None:
+        return None
+    mapping = _map(nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE, descriptor, offset, nbytes)
+    if mapping is None:
+        return None
+    mapping.origin = status, offset
+    return np.asarray(mapping)
+
+
+def mappings_of(file: os.stat_result) -> list[tuple[int, Bytes]]:
+    """A file's live mappings, each with its offset."""
+    live = (reference() for reference in list(_mappings.values()))
+    return [
+        (mapping.origin[1], np.asarray(mapping))
+        for mapping in live
+        if mapping and mapping.origin and os.path.samestat(mapping.origin[0], file)
+    ]
+
+
+def allocate(nbytes: int, alignment: int = 64) -> Bytes:
+    """Uninitialised memory, in huge pages when large: their first touch is far cheaper."""
+    if nbytes >= HUGE_PAGE and libc is not None:
+        size = -(-nbytes // HUGE_PAGE) * HUGE_PAGE
+        # A huge page for a short tail would waste most of it.
+        huge = (nbytes + HUGE_PAGE // 16) // HUGE_PAGE * HUGE_PAGE
+        pages = _map(size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0, huge)
+        if pages is not None:
+            return np.asarray(pages)[:nbytes]
+    if alignment <= 8:
+        return np.empty(nbytes, np.uint8)
+    spare = np.empty(nbytes + alignment, np.uint8)
+    start = -address_of(spare) % alignment
+    return spare[start : start + nbytes]
+
+
+def lease(block: Bytes, start: int, nbytes: int) -> Bytes:
+    """Part of an allocated block, whose pages are given back as soon as the part dies."""
+    if libc is None or not LINUX:
+        return block[start : start + nbytes]
+    return np.asarray(_Lease(address_of(block) + start, nbytes, block))
+
+
+def populate(mapped: Bytes) -> None:
+    """Fault in a file's mapping with one call, where the system can."""
+    _advise(mapped, _MADV_POPULATE_READ)
+
+
+def prefault(fresh: Bytes) -> None:
+    """The same for memory that another allocator gave, in huge pages."""
+    _advise(fresh, _MADV_HUGEPAGE)
+    _advise(fresh, _MADV_POPULATE_WRITE)
+
+
+def keep_from_children(memory: Bytes) -> None:
+    """After a fork, copy-on-write could move the pages away from under a device that uses them."""
+    _advise(memory, _MADV_DONTFORK)
+
+
+def _advise(memory: Bytes, advice: int) -> None:
+    if libc is not None and LINUX:
+        address = address_of(memory)
+        libc.madvise(address - address % PAGE, len(memory) + address % PAGE, advice)
+
+
+def _map(nbytes: int, flags: int, descriptor: int, offset: int, huge: int) -> _Mapping | None:
+    if len(_mappings) >= _MAX_MAPPINGS:
+        return None
+    address = libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset)
+    if address == -1:
+        return None
+    pages = _Mapping(address, nbytes)
+    if LINUX and huge >= HUGE_PAGE:
+        libc.madvise(address, huge, _MADV_HUGEPAGE)
+    return pages
+
+
+class paused_collector:
+    """Holds off Python's cycle collector, whose passes double the cost of making many objects."""
+
+    __slots__ = ("_paused",)
+
+    def __init__(self, worthwhile: bool) -> None:
+        self._paused = worthwhile and gc.isenabled()
+
+    def __enter__(self) -> None:
+        if self._paused:
+            gc.disable()
+
+    def __exit__(self, *_: object) -> None:
+        if self._paused:
+            gc.enable()

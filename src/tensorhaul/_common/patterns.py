@@ -1,0 +1,129 @@
+"""Names and globs: `select=`, and the options that take `{pattern: value}`."""
+
+import collections
+import fnmatch
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Generic, TypeVar
+
+from tensorhaul._common.errors import NoMatchError
+from tensorhaul._common.messages import near, printable, quote
+
+T = TypeVar("T")
+Select = str | Iterable[str] | Callable[[str], object] | None
+_GLOB = re.compile(r"[*?\[]")
+_WILD = re.compile(r"(?s)\[.*\]|[*?\[]")  # it may take in too much, but never too little
+_FEW = 8
+
+
+class Globs:
+    """Finds the patterns that match a name, at a cost that hardly grows with their number.
+
+    Each is filed under the literal text in it that the fewest others have, and is tried only on
+    names that hold this text.
+    """
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._matchers = list(map(_matcher, patterns))
+        self._always: list[int] = []
+        # By where the text lies and its length, and then by the text.
+        self._filed: dict[tuple[str, int], dict[str, list[int]]] = {}
+        literals = [_literals(pattern) if len(patterns) > _FEW else [] for pattern in patterns]
+        counts = collections.Counter(itertools.chain(*literals))
+        for number, own in enumerate(literals):
+            if own:
+                place, text = min(own, key=lambda literal: (counts[literal], -len(literal[1])))
+                self._filed.setdefault((place, len(text)), {}).setdefault(text, []).append(number)
+            else:
+                self._always.append(number)
+
+    def matching(self, name: str) -> list[int]:
+        """The positions of the patterns that match."""
+        likely = self._always.copy()
+        for (place, length), filed in self._filed.items():
+            last = max(0, len(name) - length)
+            for start in {"start": (0,), "end": (last,)}.get(place) or range(last + 1):
+                likely += filed.get(name[start : start + length], ())
+        return [number for number in likely if self._matchers[number](name)]
+
+
+def _literals(pattern: str) -> list[tuple[str, str]]:
+    first, *rest = _WILD.split(pattern)
+    found = [
+        ("start", first),
+        *(("inside", text) for text in rest[:-1]),
+        ("end", (rest or [""])[-1]),
+    ]
+    return [literal for literal in found if literal[1]]
+
+
+def _matcher(pattern: str) -> Callable[[str], object]:
+    return re.compile(fnmatch.translate(pattern)).match
+
+
+class Rule(Generic[T]):
+    """One value for every tensor, or one by name: an exact name wins, then the first glob."""
+
+    def __init__(self, option: str, spec: object, parse: Callable[[object], T]) -> None:
+        self.exact: dict[str, T] = {}
+        self._patterns: list[str] = []
+        if spec is not None and isinstance(spec, Mapping):
+            for pattern, value in spec.items():
+                if not isinstance(pattern, str):
+                    raise TypeError(f"{option}'s keys are names or globs, not {quote(pattern)}")
+                self.exact[pattern] = parse(value)
+            self._patterns, spec = list(filter(_GLOB.search, self.exact)), None
+        self._globs = Globs(self._patterns) if self._patterns else None
+        self.default = parse(spec)
+        self.is_set = self.default is not None or any(v is not None for v in self.exact.values())
+
+    def __call__(self, name: str) -> T:
+        if name in self.exact:
+            return self.exact[name]
+        if self._globs is not None and (found := self._globs.matching(name)):
+            return self.exact[self._patterns[min(found)]]
+        return self.default
+
+
+def settled(select: Select) -> Select:
+    """`select`, checked, and safe to use more than once."""
+    if select is None or callable(select):
+        return select
+    patterns = [select] if isinstance(select, str | bytes) else select
+    if isinstance(patterns, Iterable):
+        patterns = list(patterns)
+        if all(isinstance(pattern, str) for pattern in patterns):
+            return patterns
+    raise TypeError("select is a glob, a list of names or globs, or a function of the name")
+
+
+def selected(select: Select, names: Collection[str], source: str) -> list[str]:
+    """The chosen names, in the order of `names`."""
+    if select is None:
+        return list(names)
+    if callable(select):
+        chosen = set(filter(select, names))
+    else:
+        chosen, unmatched = matches(select, names)
+        if unmatched:
+            raise NoMatchError(
+                f"{printable(source)} has no tensor that matches {quote(unmatched[0])}."
+                f"{near(unmatched[0], names)}"
+            )
+    if not chosen:
+        raise NoMatchError(f"select matches no tensor of {printable(source)}")
+    return [name for name in names if name in chosen]
+
+
+def matches(patterns: Iterable[str], names: Collection[str]) -> tuple[set[str], list[str]]:
+    """The names that any name or glob picks, and the patterns that pick none."""
+    patterns = list(patterns)
+    chosen = {pattern for pattern in patterns if pattern in names}
+    others = [pattern for pattern in patterns if pattern not in chosen]
+    globs, used = Globs(others), set()
+    for name in names if others else ():
+        if found := globs.matching(name):
+            chosen.add(name)
+            used.update(found)
+    return chosen, [pattern for number, pattern in enumerate(others) if number not in used]

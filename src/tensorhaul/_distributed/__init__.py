@@ -1,0 +1,1 @@
+"""Reads that the ranks of a process group share."""

@@ -1,1 +1,0 @@
-"""The one planner and the one writer, and what runs them."""

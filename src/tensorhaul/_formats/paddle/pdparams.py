@@ -1,0 +1,126 @@
+"""What `paddle.save` writes: one pickle of NumPy arrays."""
+
+import dataclasses
+import math
+import pickle
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorhaul._common.dtypes import CARRIERS, CASTABLE, DType
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.messages import option, quote
+from tensorhaul._common.tensors import shape_overflows
+from tensorhaul._formats.base import FormatWriter, Layout, Table, TensorOutline, bad_file
+from tensorhaul._formats.paddle.paddle_program import PADDLE_RANK
+from tensorhaul._formats.pickle.state import COMMON, MAX_TEXT, Array, Data, Flattener, allow, sizes
+from tensorhaul._formats.pickle.unpickler import LONG_TEXT, MAX_OPCODES, Unpickler
+from tensorhaul._formats.stored_tensor import ByteSource
+
+_NAMES = "StructuredToParameterName@@"
+_PIECES = "UnpackBigParamInfor@@"
+# Paddle reads any other dtype back as something else, or not at all.
+_WRITTEN = CASTABLE | {DType.I64, DType.I32, DType.I16, DType.I8, DType.U8, DType.BOOL, DType.C64}
+
+
+def _dense(source: Any, scope: Any) -> Any:
+    """Paddle pickles a bare DenseTensor as `eval("data", {"data": array})`."""
+    if source != "data" or type(scope) is not dict or type(scope.get("data")) is not Array:
+        raise ValueError("it calls 'builtins.eval', and nothing in a file is ever run")
+    return scope["data"]
+
+
+_ALLOWED = COMMON | allow({"builtins.eval": _dense, "__builtin__.eval": _dense})
+
+
+def _as_tensor(value: Any) -> Array | None:
+    # Outside a flat state dict, a tensor is the pair of its internal name and its values.
+    if type(value) is tuple and len(value) == 2 and isinstance(value[0], str):
+        value = value[1]
+    if type(value) is not Array:
+        return None
+    return dataclasses.replace(value, dtype=DType.BF16) if value.dtype is DType.U16 else value
+
+
+def parse(reader: ByteSource) -> Table:
+    unpickler = Unpickler(reader, _ALLOWED)
+    root = unpickler.load()
+    if unpickler.position != reader.size:
+        cause = "there are trailing bytes after its pickle. If torch wrote it, pass "
+        raise bad_file(reader.name, cause + option("format", "torch") + ".")
+    if type(root) is dict:
+        root.pop(_NAMES, None)
+        try:
+            root = _join_pieces(root, root.pop(_PIECES, {}), unpickler.position)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            cause = "the pieces of a large parameter do not fit together. Save it again."
+            raise bad_file(reader.name, cause) from None
+    return Flattener(reader, _as_tensor).table(root)
+
+
+def _join_pieces(state: dict[Any, Any], records: Any, file_size: int) -> dict[Any, Any]:
+    """Before protocol 4, an array over 1 GiB is stored as flat pieces."""
+    used: set[Data] = set()
+    for name, record in records.items():
+        if not all(isinstance(key, str) for key in record["slices"]):
+            raise TypeError
+        parts = [state.pop(key) for key in record["slices"]]
+        dtype, shape = parts[0].dtype, sizes(record["OriginShape"])
+        datas = [part.data for part in parts]
+        nbytes = sum(data.nbytes for data in datas)
+        if len(set(datas) - used) < len(datas) or nbytes > file_size:
+            raise ValueError
+        alike = all(part.dtype == dtype and len(part.shape) == 1 for part in parts)
+        if not alike or nbytes * 8 != math.prod(shape) * dtype.bits:
+            raise ValueError
+
+        def decode(reader: ByteSource, datas: list[Data] = datas) -> bytes:
+            return b"".join(data.get(reader) for data in datas)
+
+        whole = Data(nbytes, datas[0].offset, decode)
+        used.update(datas, [whole])
+        state[name] = Array(dtype, shape, whole)
+    return state
+
+
+def _string(text: str) -> bytes:
+    return pickle.BINUNICODE + struct.pack("<I", len(text.encode())) + text.encode()
+
+
+class PdparamsWriter(FormatWriter):
+    def check(self, tensor: TensorOutline) -> None:
+        if tensor.name in (_NAMES, _PIECES):
+            raise ValueError(f"{quote(tensor.name)} is reserved by Paddle; rename that tensor")
+        if len(tensor.name.encode()) >= LONG_TEXT or shape_overflows(tensor.shape):
+            raise UnsupportedError(
+                "its name or shape is too large for pdparams; save it as safetensors"
+            )
+        if tensor.dtype not in _WRITTEN or len(tensor.shape) > PADDLE_RANK:
+            raise UnsupportedError(
+                f"paddle.load would not give back {tensor.dtype} of rank {len(tensor.shape)}; "
+                "save it as safetensors"
+            )
+
+    def layout(
+        self, tensors: Sequence[TensorOutline], metadata: Mapping[str, str] | None
+    ) -> Layout:
+        """`{name: numpy.ndarray(shape, dtype, bytes)}` in protocol 4, with the data aligned."""
+        opcodes = 3 + sum(11 + len(tensor.shape) for tensor in tensors)
+        if opcodes > MAX_OPCODES or sum(len(tensor.name) for tensor in tensors) > MAX_TEXT:
+            raise ValueError(
+                "there are too many tensors or names for pdparams; save as safetensors"
+            )
+        parts: list[bytes | int] = []
+        text, position = pickle.PROTO + b"\4" + pickle.EMPTY_DICT, 0
+        for number, tensor in enumerate(tensors):
+            code = CARRIERS[tensor.dtype].str
+            shape = b"".join(pickle.LONG1 + struct.pack("<Bq", 8, size) for size in tensor.shape)
+            text += _string(tensor.name) + pickle.GLOBAL + b"numpy\nndarray\n"
+            text += pickle.MARK + shape + pickle.TUPLE + _string(code)
+            opening = pickle.POP + pickle.BINBYTES8 + struct.pack("<Q", tensor.nbytes)
+            padding = -(position + len(text) + 2 + len(opening)) % 64
+            text += pickle.SHORT_BINBYTES + bytes([padding]) + bytes(padding) + opening
+            parts += [text, number]
+            position += len(text) + tensor.nbytes
+            text = pickle.TUPLE3 + pickle.REDUCE + pickle.SETITEM
+        return [*parts, text + pickle.STOP]

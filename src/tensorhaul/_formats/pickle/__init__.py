@@ -1,0 +1,1 @@
+"""What torch's and Paddle's pickles share."""

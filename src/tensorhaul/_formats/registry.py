@@ -1,0 +1,49 @@
+"""The formats, by name and by suffix. Their parsers are imported on first use."""
+
+from typing import Literal
+
+from tensorhaul._common.errors import FormatError
+from tensorhaul._common.messages import printable, quote
+from tensorhaul._formats import paddle, safetensors, torch
+from tensorhaul._formats.base import Format
+
+FormatName = Literal["safetensors", "pdiparams", "pdparams", "torch"]
+DEFAULT: Format = safetensors.Safetensors()
+ALL = (DEFAULT, paddle.Pdiparams(), paddle.Pdparams(), torch.Torch())
+
+_BY_NAME = {format.name: format for format in ALL}
+_BY_SUFFIX = {suffix: format for format in ALL for suffix in format.suffixes}
+_FOREIGN_SUFFIXES = (
+    *(".gguf", ".ggml", ".onnx", ".npz", ".npy", ".h5", ".hdf5", ".keras", ".pb", ".tflite"),
+    *(".pkl", ".pickle", ".joblib", ".msgpack", ".mlmodel", ".pdmodel", ".distcp", ".nemo"),
+    *(".th", ".pt2", ".pte", ".tar", ".tgz", ".zip", ".gz", ".bz2", ".xz", ".zst"),
+)
+
+
+def by_name(name: object) -> Format | None:
+    """The format that a `format=` asks for."""
+    if name is None:
+        return None
+    if not isinstance(name, str) or name not in _BY_NAME:
+        raise ValueError(f"unknown format {quote(name)}; use one of {', '.join(_BY_NAME)}")
+    return _BY_NAME[name]
+
+
+def by_suffix(file: str) -> Format | None:
+    return _BY_SUFFIX.get(file[file.rfind(".") :].lower())
+
+
+def is_foreign(file: str) -> bool:
+    """Whether its suffix promises a format that is not one of ours."""
+    return file.lower().endswith(_FOREIGN_SUFFIXES)
+
+
+def for_file(file: str, asked: Format | None) -> Format:
+    """The one asked for, else the suffix's, else the default. Safetensors is never unpickled."""
+    promised = by_suffix(file)
+    if asked and promised and promised.is_trusted and asked is not promised:
+        raise FormatError(
+            f"{printable(file)}: a file named {promised.suffixes[0]} is never read as "
+            f"{asked.name}; give it another name"
+        )
+    return asked or promised or DEFAULT

@@ -1,0 +1,209 @@
+"""PyTorch."""
+
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tensorhaul._common import host_memory
+from tensorhaul._common.dtypes import CARRIERS, LABELS, STANDARD, DType
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.tensors import Bytes, Shape, Tensor
+from tensorhaul._frameworks.base import (
+    INTEGERS,
+    Device,
+    FillTarget,
+    GpuFramework,
+    GpuMemory,
+    no_code_for,
+    no_such_device,
+    parse_device,
+)
+from tensorhaul._frameworks.torch.holder import TorchTarget
+
+NATIVE: dict[DType, torch.dtype] = {
+    dtype: getattr(torch, label)
+    for dtype, label in {**LABELS, DType.F4: "float4_e2m1fn_x2"}.items()
+    if hasattr(torch, label)
+}
+CODES = {native: dtype for dtype, native in NATIVE.items()}
+# The dtypes that `from_numpy` takes as they are; the rest travel as integers.
+_SHARED = {dtype: STANDARD[dtype] for dtype in NATIVE if dtype in STANDARD}
+
+
+def _stored_shape(dtype: DType, shape: Shape) -> Shape:
+    """torch counts F4 values in pairs."""
+    return (*shape[:-1], shape[-1] // 2) if dtype is DType.F4 else shape
+
+
+def _outline(tensor: Tensor) -> tuple[DType, Shape]:
+    dtype, shape = CODES.get(tensor.dtype), tuple(tensor.shape)
+    if dtype is None:
+        raise no_code_for(tensor.dtype)
+    if dtype is DType.F4:
+        shape = (*shape[:-1], shape[-1] * 2) if shape else (2,)
+    return dtype, shape
+
+
+def _makes_own_values(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that says it is elsewhere, and gives its values through `to`."""
+    kind = type(tensor)
+    if kind is torch.Tensor or kind is torch.nn.Parameter or tensor.device.type == "cpu":
+        return False
+    return tensor.is_cpu or kind.to is not torch.Tensor.to or kind.device is not torch.Tensor.device
+
+
+def _host_view(tensor: Tensor) -> NDArray[Any] | None:
+    if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+        return None
+    # Not `.numpy()`, which would forbid resizing the caller's storage for good.
+    item, storage = CARRIERS[CODES[tensor.dtype]], tensor.untyped_storage()
+    address = storage.data_ptr() + tensor.storage_offset() * item.itemsize
+    return host_memory.strided_view(address, item, tensor.shape, tensor.stride(), storage)
+
+
+def _check_storage(tensor: Tensor) -> None:
+    if tensor.is_cpu or tensor.is_cuda:
+        needed = host_memory.extent(tensor.shape, tensor.stride())
+        needed = needed and (needed + tensor.storage_offset()) * tensor.element_size()
+        if tensor.untyped_storage().nbytes() < needed:
+            raise UnsupportedError("its storage was freed or shrunk; gather it again first")
+
+
+class Adapter(GpuFramework):
+    name = "torch"
+    dtypes = frozenset(NATIVE) - {DType.F4}
+
+    def owns(self, tensor: object) -> bool:
+        return isinstance(tensor, torch.Tensor)
+
+    def check(self, dtype: DType, shape: Shape) -> None:
+        if dtype is not DType.F4 or dtype not in NATIVE:
+            super().check(dtype, shape)
+        elif not shape or shape[-1] % 2:
+            raise UnsupportedError(
+                f"torch holds F4 values in pairs, so shape {shape} needs an even last dimension; "
+                'use framework="numpy"'
+            )
+
+    def device(self, spec: object) -> Device | None:
+        if spec is None:
+            return None
+        if type(spec) is int:
+            with contextlib.suppress(RuntimeError):  # if there is none, the error speaks of CUDA
+                spec = torch.device(spec)  # a number means the accelerator that torch has
+        kind, index = parse_device(spec)
+        if kind == "cpu":
+            return None
+        try:
+            native = torch.device(kind, index)
+        except RuntimeError as error:
+            raise ValueError(f"torch has no device {spec!r}: {error}") from None
+        backend: Any = getattr(torch, kind, None)
+        if hasattr(backend, "device_count"):
+            count = backend.device_count()
+            if (index or 0) >= count:
+                raise no_such_device(spec, f"torch sees {count} {kind} devices")
+            if index is None and hasattr(backend, "current_device"):
+                native = torch.device(kind, backend.current_device())
+        return Device("hip" if torch.version.hip and kind == "cuda" else kind, native.index, native)
+
+    def wrap(self, memory: Bytes, offset: int, dtype: DType, shape: Shape) -> Tensor:
+        shared = _SHARED.get(dtype)
+        if shared is not None:
+            return torch.from_numpy(np.ndarray(shape, shared, memory, offset))
+        array = np.ndarray(
+            _stored_shape(dtype, shape), INTEGERS[max(8, dtype.bits)], memory, offset
+        )
+        return torch.from_numpy(array).view(NATIVE[dtype])
+
+    def move(
+        self, memory: Bytes, offset: int, dtype: DType, shape: Shape, device: Device
+    ) -> Tensor:
+        return self.wrap(memory, offset, dtype, shape).to(device.native)
+
+    def empty(self, dtype: DType, shape: Shape, device: Device) -> Tensor:
+        return torch.empty(_stored_shape(dtype, shape), dtype=NATIVE[dtype], device=device.native)
+
+    def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
+        if not tensor.is_cuda or torch.version.hip or _makes_own_values(tensor):
+            return None
+        alias = tensor.data
+        if not alias.numel() or not alias.is_contiguous() or alias.is_conj() or alias.is_neg():
+            return None
+        _check_storage(alias)
+        return GpuMemory(alias.device.index, alias.data_ptr(), alias)
+
+    def synchronize(self, gpu: int) -> None:
+        torch.cuda.current_stream(gpu).synchronize()
+
+    def identity(self, tensor: Tensor) -> tuple[Hashable, object]:
+        if _makes_own_values(tensor):
+            return id(tensor), tensor
+        flags = tensor.is_conj(), tensor.is_neg()
+        return (tensor.device, tensor.data_ptr(), tensor.stride(), flags), tensor.untyped_storage()
+
+    def assign(self, tensor: Tensor, values: Tensor) -> None:
+        with torch.no_grad():
+            tensor.copy_(values)
+
+    def group(self, group: object) -> Any:
+        if not (
+            torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)
+        ):
+            return None
+        from tensorhaul._frameworks.torch.group import TorchGroup
+
+        return TorchGroup(group)
+
+    def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> FillTarget | None:
+        fits = tensors is not None or isinstance(target, torch.nn.Module)
+        return TorchTarget(self, target, tensors, _outline) if fits else None
+
+    def hold(self, tensor: Tensor) -> Tensor:
+        is_odd = torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided
+        return tensor if is_odd or tensor.is_nested or _makes_own_values(tensor) else tensor.data
+
+    def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise UnsupportedError("it is sparse or nested; save `.to_dense()`, or its parts")
+        if _makes_own_values(tensor):
+            return _outline(tensor)
+        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+            raise UnsupportedError("it is a meta or lazy tensor, with no values; fill it first")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise UnsupportedError(
+                f"it is a {type(tensor).__name__}, which keeps its values elsewhere; "
+                "save a plain tensor, such as a DTensor's `.full_tensor()`"
+            )
+        _check_storage(tensor)
+        return _outline(tensor)
+
+    def view(self, tensor: Tensor) -> NDArray[Any] | None:
+        return None if _makes_own_values(tensor) else _host_view(tensor)
+
+    def arrays(self, tensor: Tensor, limit: int) -> Iterator[NDArray[Any]]:
+        if _makes_own_values(tensor):
+            made = tensor.to("cpu")
+            if (made.dtype, made.shape) != (tensor.dtype, tensor.shape):
+                raise UnsupportedError("its `.to` gives another dtype or shape; save that result")
+            tensor = made.as_subclass(torch.Tensor)
+            self.describe(tensor)
+        # Holding a storage does not stop its owner from resizing it, as FSDP does.
+        address = tensor.data_ptr() if tensor.is_cpu else None
+        _check_storage(tensor)
+        for array in super().arrays(tensor, limit):
+            if address is not None and address != tensor.data_ptr():
+                raise UnsupportedError("its storage was resized during the save; save it again")
+            yield array
+
+    def fetch(self, tensor: Tensor, index: tuple[int | slice, ...]) -> NDArray[Any]:
+        block = tensor.detach()[index].resolve_conj().resolve_neg()
+        if block.element_size() == 1:  # not every small float can be copied with strides
+            block = block.view(torch.uint8).cpu().view(tensor.dtype)
+        array = _host_view(block.cpu())
+        assert array is not None
+        return array

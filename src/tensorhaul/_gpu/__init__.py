@@ -1,0 +1,1 @@
+"""CUDA: the driver, pinned memory and GPUDirect Storage."""

@@ -1,0 +1,1 @@
+"""Code that runs over every value: C where it was built, with NumPy twins."""

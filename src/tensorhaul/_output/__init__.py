@@ -1,1 +1,0 @@
-"""From a caller's tensors to committed files."""

@@ -1,0 +1,1 @@
+"""From requests for tensors to byte ranges, and from those to tensors."""

@@ -1,0 +1,126 @@
+"""Runs requests: all at once, or in bounded batches, each read while the one before is used."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._common import cancellation
+from tensorhaul._common.progress import Meter
+from tensorhaul._common.tensors import Tensor
+from tensorhaul._common.threads import Background
+from tensorhaul._gpu.gds import GdsSession
+from tensorhaul._read.batch import ReadBatch
+from tensorhaul._read.options import ReadOptions
+from tensorhaul._read.partition import Rank
+from tensorhaul._read.request import TensorRequest
+
+Requests = Sequence[TensorRequest]
+_MOST_BYTES = 256 << 20
+_MOST_TENSORS = 4096
+_IN_TRANSIT = 256 << 20  # host memory for tensors that the framework moves itself
+
+
+class Executor(abc.ABC):
+    def __init__(self, catalog: Catalog, options: ReadOptions, gds: GdsSession | None) -> None:
+        self.catalog, self.options, self.gds = catalog, options, gds
+
+    def agree(self, requests: Requests, budget: int | None) -> None:  # noqa: B027
+        """Make sure that the other ranks, if there are any, are about to do the same."""
+
+    @abc.abstractmethod
+    def read(self, requests: Requests, meter: Meter) -> list[Tensor]: ...
+
+    @abc.abstractmethod
+    def stream(
+        self, requests: Requests, budget: int, meter: Meter
+    ) -> Generator[Tensor, None, None]:
+        """The tensors in order. What is read and not yet yielded stays within `budget`."""
+
+
+class LocalExecutor(Executor):
+    def prepare(self, requests: Requests) -> ReadBatch:
+        return ReadBatch(self.catalog, self.options, requests, self.gds)
+
+    def read(self, requests: Requests, meter: Meter) -> list[Tensor]:
+        framework, on_devices = self.options.framework, self.options.device.is_set
+        if on_devices and len(requests) > 1 and any(r.is_moved(framework) for r in requests):
+            return list(self.stream(requests, _IN_TRANSIT, meter))
+        batch = self.prepare(requests)
+        batch.run(meter)
+        return batch.tensors()
+
+    def stream(
+        self, requests: Requests, budget: int, meter: Meter
+    ) -> Generator[Tensor, None, None]:
+        parts = list(in_batches(requests, min(budget // 2, _MOST_BYTES)))
+        behind = Background[ReadBatch](lambda batch: batch.run(meter, cancellation.check), depth=1)
+
+        def begin(part: Requests) -> ReadBatch:
+            batch = self.prepare(part)
+            if batch.any_thread:
+                behind.submit(batch)
+            else:
+                batch.run(meter)
+            return batch
+
+        ahead = None
+        try:
+            for number, (part, size) in enumerate(parts):
+                batch, ahead = ahead or begin(part), None
+                behind.wait()
+                meter.report()
+                for following, its_size in parts[number + 1 : number + 2]:
+                    ahead = begin(following) if size + its_size <= budget else None
+                tensors = batch.tensors()
+                del batch
+                yield from handed_over(tensors)
+        finally:
+            behind.abandon()
+
+
+class Ranks:
+    """Who takes part in a load: here, this process alone. A group's steps are collective."""
+
+    def __init__(self, rank: Rank | None = None) -> None:
+        self.rank = rank
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Around a step that does not communicate. If it fails on one rank, all raise."""
+        return contextlib.nullcontext()
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's plain value."""
+        return [value]
+
+    def agree(self, claims: dict[str, str]) -> None:
+        """Each claim is a digest, under the words for a rank whose digest differs."""
+
+    def executor(self, catalog: Catalog, options: ReadOptions, gds: GdsSession | None) -> Executor:
+        return LocalExecutor(catalog, options, gds)
+
+
+def in_batches(
+    requests: Requests, limit: int, weigh: Callable[[TensorRequest], int] = attrgetter("footprint")
+) -> Iterator[tuple[Requests, int]]:
+    """Runs of requests with their size, which is at most `limit` unless one alone is larger."""
+    batch: list[TensorRequest] = []
+    size = 0
+    for request in requests:
+        weight = weigh(request)
+        if batch and (size + weight > limit or len(batch) >= _MOST_TENSORS):
+            yield batch, size
+            batch, size = [], 0
+        batch.append(request)
+        size += weight
+    if batch:
+        yield batch, size
+
+
+def handed_over(tensors: list[Tensor]) -> Generator[Tensor, None, None]:
+    """Each in turn, and no longer held here, so that it is freed when the caller drops it."""
+    tensors.reverse()
+    while tensors:
+        yield tensors.pop()

@@ -1,0 +1,50 @@
+"""The choices of one call, checked before any file is opened."""
+
+from typing import Literal, get_args
+
+import msgspec
+
+from tensorhaul._common.dtypes import DType
+from tensorhaul._common.messages import quote
+from tensorhaul._common.patterns import Rule
+from tensorhaul._frameworks import registry as frameworks
+from tensorhaul._frameworks.base import Device, Framework
+from tensorhaul._kernels.cast import cast_target
+from tensorhaul._read.partition import Partitioner, Rank
+
+IoMode = Literal["auto", "map", "read", "direct", "gds"]
+_IO_MODES = get_args(IoMode)
+
+
+class ReadOptions(msgspec.Struct, frozen=True):
+    framework: Framework
+    device: Rule[Device | None]
+    dtype: Rule[DType | None]
+    io: IoMode
+    partitioner: Partitioner | None
+    misaligned: bool  # whether a tensor may be mapped at any address
+
+    @classmethod
+    def parse(
+        cls,
+        framework: object,
+        device: object = None,
+        dtype: object = None,
+        io: IoMode = "read",
+        split: object = None,
+        rank: Rank | None = None,
+        misaligned: bool = False,
+    ) -> "ReadOptions":
+        if split is not None and rank is None:
+            raise ValueError(
+                "split needs a group: pass group=Rank(index, size), or a process group"
+            )
+        if io not in _IO_MODES:
+            raise ValueError(f"unknown io {quote(io)}; use one of {', '.join(_IO_MODES)}")
+        found = frameworks.get(framework)
+        dtypes, devices = Rule("dtype", dtype, cast_target), Rule("device", device, found.device)
+        partitioner = None if rank is None else Partitioner(split, rank)
+        return cls(found, devices, dtypes, io, partitioner, misaligned)
+
+    def preferring_reads(self) -> "ReadOptions":
+        return msgspec.structs.replace(self, io="read") if self.io == "auto" else self

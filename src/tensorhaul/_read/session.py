@@ -1,0 +1,144 @@
+"""The one load sequence: make requests, agree on them, run them, and report."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator
+
+import msgspec
+
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._common import host_memory
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.progress import Meter, ProgressOption, metering
+from tensorhaul._common.tensors import Tensor
+from tensorhaul._formats.stored_tensor import StoredTensor
+from tensorhaul._gpu.gds import GdsSession
+from tensorhaul._kernels.cast import warn_overflow
+from tensorhaul._read.cast_rule import CastRule
+from tensorhaul._read.executor import Ranks, Requests, handed_over
+from tensorhaul._read.options import ReadOptions
+from tensorhaul._read.request import TensorRequest, about
+from tensorhaul._read.selection import select
+
+SMALL = 128 << 10  # up to here, a copy is cheaper than a mapping or a plan
+ALONE = Ranks()
+
+
+class LoadSession:
+    """With a process group, `read` and `stream` are collective. The catalog stays the caller's."""
+
+    def __init__(self, catalog: Catalog, options: ReadOptions, ranks: Ranks = ALONE) -> None:
+        self.catalog, self.options, self.casts = catalog, options, CastRule(options.dtype)
+        self._gds = GdsSession() if options.io == "gds" else None
+        self._executor = ranks.executor(catalog, options, self._gds)
+        self._has_small_reads = options.io in ("auto", "read") and not (
+            options.dtype.is_set or options.framework.views_buffers
+        )
+
+    def request(self, tensor: StoredTensor, index: object = ...) -> TensorRequest:
+        """Without an index, for the whole tensor, or this rank's part of it."""
+        options, dim = self.options, None
+        if alias := options.framework.aliases.get(tensor.dtype):
+            tensor = msgspec.structs.replace(tensor, dtype=alias)
+        if index is ... and options.partitioner is not None:
+            dim = options.partitioner.dimension(tensor)
+            index = ... if dim is None else options.partitioner.index(tensor, dim)
+        selection = None if index is ... and tensor.is_plain else select(tensor, index)
+        dtype = self.casts.result(tensor.name, tensor.dtype, self.catalog.dtype_of)
+        device = options.device(tensor.name)
+        return TensorRequest(tensor, dtype, device, selection, index is not ..., dim)
+
+    def requests(self, tensors: Iterable[StoredTensor]) -> list[TensorRequest]:
+        options, device = self.options, self.options.device.default
+        if options.dtype.is_set or options.device.exact or options.partitioner is not None:
+            return list(map(self.request, tensors))
+        return [
+            TensorRequest(t, t.dtype, device) if t.is_plain else self.request(t) for t in tensors
+        ]
+
+    def read(self, requests: Requests, progress: ProgressOption = False) -> list[Tensor]:
+        self._executor.agree(requests, None)
+        with self._running(requests, progress, batched=False) as meter:
+            return self._executor.read(requests, meter)
+
+    def stream(
+        self, requests: Requests, budget: int | None, progress: ProgressOption | Meter = False
+    ) -> Generator[tuple[str, Tensor], None, None]:
+        """Names and tensors in order. What is read and not yet yielded stays within `budget`.
+
+        Without one, all are read when the first is asked for. A `Meter` as `progress` is that of
+        a larger call, which does the reporting.
+        """
+        self._executor.agree(requests, budget)
+
+        def named_tensors() -> Generator[tuple[str, Tensor], None, None]:
+            with self._running(requests, progress, batched=budget is not None) as meter:
+                if budget is None:
+                    tensors = handed_over(self._executor.read(requests, meter))
+                else:
+                    tensors = self._executor.stream(requests, budget, meter)
+                with contextlib.closing(tensors):
+                    for request in requests:  # `zip` would keep the last tensor alive
+                        yield request.tensor.name, next(tensors)
+
+        return named_tensors()
+
+    def one(self, tensor: StoredTensor, index: object = ...) -> Tensor:
+        """One tensor or slice. A small plain range is its own plan."""
+        request, framework = self.request(tensor, index), self.options.framework
+        offset, nbytes, shape = request.plain_offset, request.stored, request.shape
+        if (
+            not self._has_small_reads
+            or offset is None
+            or nbytes > SMALL
+            or request.device is not None
+            or request.dtype not in framework.dtypes
+            or len(shape) > framework.max_rank
+        ):
+            return self.read([request])[0]
+        memory = host_memory.allocate(nbytes, framework.alignment)
+        self.catalog.stores[tensor.file].read_into(offset, memory)
+        try:
+            return framework.wrap(memory, 0, request.dtype, shape)
+        except UnsupportedError as error:
+            raise about(tensor, error) from None
+
+    @contextlib.contextmanager
+    def _running(
+        self, requests: Requests, progress: ProgressOption | Meter, batched: bool
+    ) -> Iterator[Meter]:
+        catalog = self.catalog
+        if catalog.streams and not _is_one_pass(requests, batched):
+            catalog.spool_streams()
+        self.casts.report(catalog.name)
+        if isinstance(progress, Meter):
+            yield progress
+        else:
+            with loading_meter(progress, requests, catalog.name) as meter:
+                yield meter
+        if self._gds is not None:
+            self._gds.report(catalog.name)
+        catalog.finish_streams()
+
+
+@contextlib.contextmanager
+def loading_meter(progress: ProgressOption, requests: Requests, source: str) -> Iterator[Meter]:
+    total = sum(request.stored for request in requests) if progress else 0
+    with metering(progress, total, "Loading") as meter:
+        try:
+            yield meter
+        finally:  # a stream may be left early
+            warn_overflow(meter.overflowed, source)
+
+
+def _is_one_pass(requests: Requests, batched: bool) -> bool:
+    """Whether each file is read forwards and once. One batch is read in the file's order."""
+    offsets = defaultdict(list)
+    for request in requests:
+        if request.device is not None or request.selection is not None:
+            return False
+        if request.stored:
+            offsets[request.tensor.file].append(request.tensor.offset)
+    runs = offsets.values() if batched else map(sorted, offsets.values())
+    return all(a < b for run in runs for a, b in itertools.pairwise(run))

@@ -1,0 +1,1 @@
+"""Files on a mounted file system."""

@@ -1,0 +1,1 @@
+"""From a caller's tensors to a plan of files, and from that to a destination."""

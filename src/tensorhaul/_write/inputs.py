@@ -1,0 +1,186 @@
+"""Checks what is handed to a save, and finds its ties."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from tensorhaul._common.dtypes import DType
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.host_memory import address_of
+from tensorhaul._common.messages import check_text, listing, printable, quote, warn
+from tensorhaul._common.patterns import Rule
+from tensorhaul._formats import annotations
+from tensorhaul._frameworks import registry as frameworks
+from tensorhaul._kernels.cast import cast_target, warn_overflow
+from tensorhaul._read.cast_rule import CastRule, is_scale
+from tensorhaul._read.slices import Slice
+from tensorhaul._write import tensor_source
+from tensorhaul._write.plan import Alias
+from tensorhaul._write.tensor_source import TensorSource
+
+
+def pairs_of(tensors: object) -> Iterator[tuple[str, Any]]:
+    if isinstance(tensors, Mapping):
+        return iter(tensors.items())
+    if hasattr(tensors, "state_dict"):
+        raise TypeError(
+            f"pass the {type(tensors).__name__}'s `state_dict()`, not the object itself"
+        )
+    if isinstance(tensors, str | bytes) or not isinstance(tensors, Iterable):
+        raise TypeError(
+            "tensors is a mapping, an iterable of (name, tensor) pairs or a Checkpoint, "
+            f"not {type(tensors).__name__}"
+        )
+    return map(_pair, tensors)
+
+
+def _pair(item: Any) -> tuple[str, Any]:
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise TypeError(f"tensors must give (name, tensor) pairs, not a {type(item).__name__}")
+    return item[0], item[1]
+
+
+def checked_metadata(metadata: object) -> dict[str, str]:
+    """A copy without our own keys, which would describe another file."""
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata maps strings to strings; it is a {type(metadata).__name__}")
+    for key, value in metadata.items():
+        check_text(key, "a metadata key")
+        check_text(value, f"metadata {quote(key)}")
+    return annotations.without_ours(metadata)
+
+
+class _Described(msgspec.Struct, gc=False):
+    """A tensor as it was handed over, before the save's own cast."""
+
+    tensor: TensorSource
+    identity: Callable[[], tuple[Hashable, object]]
+    may_change: bool  # whether the caller can refill it
+
+
+class SaveInputs:
+    def __init__(
+        self,
+        target: str,
+        check: Callable[[TensorSource], None],
+        dtype: object,
+        dedupe: bool,
+        lost: list[range],
+    ) -> None:
+        """`lost` has the addresses that no longer hold values."""
+        self._lost = lost
+        self._overflowed: set[str] = set()
+        self._target, self._check, self._dedupe = target, check, dedupe
+        self._casts = CastRule(Rule("dtype", dtype, cast_target))
+        self._cast_early: list[str] = []  # before all the other names were known
+        self._dtypes: dict[str, DType] = {}
+        # The first name of each memory, what keeps that memory from being reused, and its hash.
+        self._seen: dict[Hashable, tuple[str, Callable[[], object], str | None]] = {}
+
+    def take_all(self, pairs: Iterable[tuple[str, Any]]) -> list[TensorSource | Alias]:
+        """For tensors that all stay alive and unchanged until the save ends."""
+        described = [self._describe(name, tensor) for name, tensor in pairs]
+        return [self._accept(item, held=True) for item in described]
+
+    def take(self, name: str, tensor: Any) -> TensorSource | Alias:
+        described = self._describe(name, tensor)
+        try:
+            item = self._accept(described, held=False)
+        except BaseException:
+            del self._dtypes[name]  # a `Writer` may be given it again
+            raise
+        recast = isinstance(item, TensorSource) and item.dtype is not described.tensor.dtype
+        if recast and name not in self._casts.wanted.exact:
+            self._cast_early.append(name)
+        return item
+
+    def report(self) -> None:
+        """Warn of what the casts did, once all data has passed."""
+        self._casts.report(self._target)
+        if rounded := [name for name in self._cast_early if is_scale(name, self._dtypes.get)]:
+            warn(
+                f"{printable(self._target)}: {listing(rounded)} came before their quantised "
+                "weights, and were cast; give the weights first, or give these the dtype None"
+            )
+        warn_overflow(self._overflowed, self._target)
+
+    def _describe(self, name: str, tensor: Any) -> _Described:
+        check_text(name, "a tensor's name")
+        if name in self._dtypes:
+            raise ValueError(f"{printable(self._target)}: duplicate tensor name {quote(name)}")
+        try:
+            is_stored = isinstance(tensor, Slice)
+            described = self._stored(name, tensor) if is_stored else self._in_memory(name, tensor)
+        except UnsupportedError as error:
+            raise self._about(name, error) from None
+        self._dtypes[name] = described.tensor.dtype
+        return described
+
+    def _accept(self, described: _Described, held: bool) -> TensorSource | Alias:
+        item, name = described.tensor, described.tensor.name
+        dtype = self._casts.result(name, item.dtype, self._dtypes.get)
+        result = tensor_source.converted(item, dtype, self._overflowed)
+        try:
+            self._check(result)
+        except UnsupportedError as error:
+            raise self._about(name, error) from None
+        if not (self._dedupe and item.nbytes):
+            return result
+        memory, anchor = described.identity()
+        key = memory, item.dtype, item.shape, dtype
+        # A caller that hands over tensors one by one may refill a buffer between them.
+        content = tensor_source.checksum(item) if described.may_change and not held else None
+        if key in self._seen:
+            first, alive, before = self._seen[key]
+            if alive() is not None and before == content:
+                return Alias(name, first)
+        self._seen[key] = name, _reference(anchor, held), content
+        return result
+
+    def _about(self, name: str, error: UnsupportedError) -> UnsupportedError:
+        return UnsupportedError(f"{printable(self._target)}: tensor {quote(name)}: {error}")
+
+    def _stored(self, name: str, part: Slice[Any]) -> _Described:
+        session, tensor, dtype = part._session, part._tensor, part.dtype
+        session.catalog.check_open()
+        if dtype is not tensor.dtype or self._casts.wanted(name) is not None:
+            request = session.request(tensor)  # for a cast, it is what the handle's framework sees
+            tensor, dtype = request.tensor, request.dtype
+        catalog, io = (
+            session.catalog,
+            "direct" if session.options.io in ("direct", "gds") else "read",
+        )
+        session.casts.report(catalog.name)
+        stored = tensor_source.from_catalog(name, catalog, tensor, io)
+        key = id(catalog), catalog.ties.get(tensor.name, tensor.name)
+        item = tensor_source.converted(stored, dtype, self._overflowed)
+        return _Described(item, lambda: (key, catalog), may_change=False)
+
+    def _in_memory(self, name: str, tensor: Any) -> _Described:
+        framework = frameworks.of(tensor)
+        if framework is None:
+            raise TypeError(
+                f"{printable(self._target)}: {quote(name)} is a {type(tensor).__name__}, not a "
+                "tensor; convert it, put it in metadata, or see `register_framework`"
+            )
+        item = tensor_source.from_tensor(name, tensor, framework)
+        view = framework.view(tensor) if self._lost else None
+        if view is not None and any(address_of(view) in span for span in self._lost):
+            raise ValueError(
+                f"{printable(self._target)}: {quote(name)} was mapped from this file, and opening "
+                'the file emptied it. Save to its path instead, or load with io="read".'
+            )
+        return _Described(item, lambda: framework.identity(tensor), may_change=True)
+
+
+def _reference(anchor: object, held: bool) -> Callable[[], object]:
+    if not held:
+        try:
+            return weakref.ref(anchor)
+        except TypeError:
+            return lambda: None  # its life cannot be followed, so it ties with nothing
+    return lambda: anchor

@@ -1,0 +1,104 @@
+"""A save as plain data: which tensors go in which file, and every other byte of those files.
+
+Nothing here reads a tensor or touches storage.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import msgspec
+
+from tensorhaul._common.messages import option
+from tensorhaul._formats import annotations, shard_index
+from tensorhaul._formats.base import Layout, TensorOutline
+
+
+class Alias(msgspec.Struct):
+    """A name that is tied to an earlier one, and has no data."""
+
+    name: str
+    target: str
+    nbytes = 0
+
+
+class FilePlan(msgspec.Struct, frozen=True):
+    """`layout` has literal bytes, and positions in `tensors` where their data comes."""
+
+    tensors: list[str]
+    layout: list[bytes | int]
+    nbytes: int  # of the tensors' data
+    ties: list[annotations.Tie]
+
+
+class SavePlan(msgspec.Struct, frozen=True):
+    files: list[FilePlan]
+    names: list[str]
+    has_index: bool
+
+    def index_maker(self) -> Callable[[Sequence[str]], bytes] | None:
+        """For `Destination.publish`. Raises at once if readers would refuse the index."""
+        if not self.has_index:
+            return None
+        final = self._index(self.names)
+        return lambda names: final if names == self.names else self._index(names)
+
+    def _index(self, names: Sequence[str]) -> bytes:
+        """The index, were the files to have these names."""
+        placed = zip(self.files, names, strict=True)
+        shards = {tensor: name for file, name in placed for tensor in file.tensors}
+        ties = [tie for file in self.files for tie in file.ties]
+        return shard_index.encode(shards, sum(file.nbytes for file in self.files), ties)
+
+
+class SavePlanner(msgspec.Struct, frozen=True):
+    """`single` names the checkpoint as one file. Without it, each tensor is a file of its name."""
+
+    layout: Callable[[Sequence[TensorOutline], Mapping[str, str] | None], Layout]
+    metadata: dict[str, str] | None
+    single: str | None
+    shard_size: int | None
+
+    def plan(self, items: Iterable[TensorOutline | Alias]) -> SavePlan:
+        """The whole plan, for tensors that are known ahead. It is made of the steps below."""
+        files: list[list[TensorOutline | Alias]] = [[]]
+        nbytes = 0
+        for item in items:
+            if files[-1] and self.is_full(nbytes, item):
+                files.append([])
+                nbytes = 0
+            files[-1].append(item)
+            nbytes += item.nbytes
+        return self.complete([self.file(items) for items in files])
+
+    def is_full(self, nbytes: int, item: TensorOutline | Alias) -> bool:
+        """Whether `item` begins a new file, after one with so many bytes of data."""
+        if self.shard_size is None:
+            return self.single is None
+        return bool(nbytes and item.nbytes) and nbytes + item.nbytes > self.shard_size
+
+    def file(
+        self,
+        items: Sequence[TensorOutline | Alias],
+        checksums: dict[str, annotations.Checksum] | None = None,
+    ) -> FilePlan:
+        tensors = [item for item in items if not isinstance(item, Alias)]
+        ties = [
+            annotations.Tie(item.name, item.target, position)
+            for position, item in enumerate(items if len(tensors) < len(items) else ())
+            if isinstance(item, Alias)
+        ]
+        ours = annotations.encode(ties, checksums)
+        layout = self.layout(tensors, (self.metadata or {}) | ours if ours else self.metadata)
+        names, nbytes = [tensor.name for tensor in tensors], sum(t.nbytes for t in tensors)
+        return FilePlan(names, list(layout), nbytes, ties)
+
+    def complete(self, files: list[FilePlan]) -> SavePlan:
+        if self.single is None:
+            return SavePlan(files, [file.tensors[0] for file in files], has_index=False)
+        count = len(files)
+        if count == 1:
+            return SavePlan(files, [self.single], has_index=False)
+        if count > shard_index.MAX_SHARDS:
+            cause = f"{count} shards are over the limit of {shard_index.MAX_SHARDS}; raise "
+            raise ValueError(cause + option("max_shard_size"))
+        names = [shard_index.shard_name(self.single, number + 1, count) for number in range(count)]
+        return SavePlan(files, names, has_index=True)

@@ -1,0 +1,131 @@
+"""One save, from its options to its commit."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tensorhaul._common.messages import listing, option, printable, warn
+from tensorhaul._common.process import OneProcess
+from tensorhaul._common.progress import Meter, ProgressOption, check_progress, metering
+from tensorhaul._storage.destination import Destination
+from tensorhaul._storage.local import in_place
+from tensorhaul._write import writer
+from tensorhaul._write.file_builder import FileBuilder
+from tensorhaul._write.inputs import SaveInputs, checked_metadata
+from tensorhaul._write.plan import Alias, FilePlan, SavePlan, SavePlanner
+from tensorhaul._write.target import SaveTarget
+from tensorhaul._write.tensor_source import TensorSource
+
+
+def run_plan(
+    plan: SavePlan,
+    tensors: Iterable[TensorSource],
+    open_destination: Callable[[], Destination],
+    meter: Meter,
+    before_publishing: Callable[[], None] = lambda: None,
+) -> None:
+    """Write every file of a plan, and publish them. `before_publishing` may still stop that."""
+    by_name, index = {tensor.name: tensor for tensor in tensors}, plan.index_maker()
+    with contextlib.closing(open_destination()) as destination, contextlib.ExitStack() as latest:
+        for file, name in zip(plan.files, plan.names, strict=True):
+            latest.close()
+            sink = latest.enter_context(contextlib.closing(destination.create(name)))
+            writer.fill(file.layout, [by_name[tensor] for tensor in file.tensors], sink, meter)
+            destination.finish(sink)
+        before_publishing()
+        destination.publish(plan.names, index)
+
+
+class SaveSession:
+    """Creation checks the options and touches nothing.
+
+    Then either `save_all`, or `start`, `add` and `commit`; and `close` in any case.
+    """
+
+    def __init__(
+        self,
+        target: SaveTarget,
+        metadata: object,
+        dtype: object,
+        dedupe: bool,
+        checksums: bool,
+        progress: ProgressOption,
+    ) -> None:
+        self._target, self._checksums, self._progress = target, checksums, progress
+        checked = checked_metadata(metadata)
+        check_progress(progress)
+        name, format = printable(target.name), target.format.name
+        if not target.writer.holds_metadata:
+            asked = {"max_shard_size": target.shard_size, "dedupe": dedupe, "checksums": checksums}
+            if refused := [key for key, value in asked.items() if value]:
+                cause = f" is for safetensors, not {format}; leave it out"
+                raise ValueError(option(refused[0]) + cause)
+            if lost := sorted(checked.keys() - {"format"}):
+                warn(f"{name}: {format} holds no metadata, so {listing(lost)} is left out")
+        target.warn_if_misleading()
+        single = None if target.has_loose_files else target.file
+        self._planner = SavePlanner(target.writer.layout, checked, single, target.shard_size)
+        self.inputs = SaveInputs(
+            target.name, target.check, dtype, dedupe, in_place.lost(target.given)
+        )
+        self._files: list[FilePlan] = []
+        self._builder: FileBuilder | None = None
+        self._process = OneProcess()
+        self._cleanup = contextlib.ExitStack()
+
+    def save_all(self, pairs: Iterable[tuple[str, Any]]) -> None:
+        """For tensors that are all at hand, and so are checked before anything is touched."""
+        items = self.inputs.take_all(pairs)
+        tensors = [item for item in items if not isinstance(item, Alias)]
+        total = sum(tensor.nbytes for tensor in tensors)
+        # The old bytes may be what is being saved, so all are read before any is replaced.
+        if in_place.prepare(self._target.given) or self._checksums:
+            self.start(total)
+            for item in items:
+                self.add(item)
+            self.commit()
+            return
+        self._target.check_fit(tensors)
+        with metering(self._progress, total, "Saving") as meter:
+            run_plan(
+                self._planner.plan(items), tensors, self._target.open, meter, self.inputs.report
+            )
+
+    def start(self, total: int = 0) -> None:
+        in_place.prepare(self._target.given)
+        self._meter = self._cleanup.enter_context(metering(self._progress, total, "Saving"))
+        self._destination = self._cleanup.enter_context(contextlib.closing(self._target.open()))
+        self._builder = self._new_builder()
+
+    def add(self, item: TensorSource | Alias) -> None:
+        """Write a tensor now, so that the caller may change or drop it."""
+        self._process.check(self._target.name)
+        assert self._builder is not None
+        if self._builder.items and self._planner.is_full(self._builder.nbytes, item):
+            self._finish_file(self._builder)
+            self._builder.close()
+            self._builder = self._new_builder()
+        self._builder.add(item)
+
+    def commit(self) -> None:
+        self._process.check(self._target.name)
+        assert self._builder is not None
+        self._target.check_fit(self._builder.tensors)
+        self._finish_file(self._builder)
+        plan = self._planner.complete(self._files)
+        self.inputs.report()  # a warning that is an error still stops the save
+        self._destination.publish(plan.names, plan.index_maker())
+
+    def close(self) -> None:
+        if not self._process.is_current():  # the files are the parent's
+            return
+        with self._cleanup:
+            if self._builder is not None:
+                self._builder.close()
+
+    def _new_builder(self) -> FileBuilder:
+        return FileBuilder(self._destination, self._target.writer, self._checksums, self._meter)
+
+    def _finish_file(self, builder: FileBuilder) -> None:
+        self._files.append(self._planner.file(builder.items, builder.checksums))
+        builder.finish(self._files[-1])

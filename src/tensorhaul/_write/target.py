@@ -1,0 +1,149 @@
+"""What a save's target means: a stream, a file or a folder, and in which format."""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Sequence
+from typing import Any
+
+from tensorhaul._catalog.files import context_of
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.messages import Advice, listing, option, parse_size, printable, quote, warn
+from tensorhaul._formats import registry as formats
+from tensorhaul._formats import shard_index
+from tensorhaul._formats.base import TensorOutline
+from tensorhaul._storage import opening
+from tensorhaul._storage.destination import Destination, FileDestination, StreamDestination
+from tensorhaul._storage.folder import LocalFolder, is_url
+from tensorhaul._storage.local import disk
+from tensorhaul._storage.local.folder_destination import FolderDestination
+from tensorhaul._storage.local.local_store import anchored
+from tensorhaul._storage.sinks import Sink
+from tensorhaul._write import replaced
+
+
+class SaveTarget:
+    """Creation checks the options and touches nothing."""
+
+    def __init__(
+        self,
+        given: Any,
+        format: str | None,
+        max_shard_size: object,
+        overwrite: bool,
+        durable: bool | None,
+    ) -> None:
+        self.given, self._overwrite, self._durable = given, overwrite, durable
+        self._format_given = format is not None
+        self.name = "<bytes>" if isinstance(given, Sink) else opening.check_target(given)
+        path = opening.as_path(given)
+        if is_url(path):
+            raise UnsupportedError("URLs are read, not written; save to a path, and upload that")
+        if path is not None and opening.is_special(path):
+            path = None
+        self.shard_size = None
+        if max_shard_size is not None:
+            self.shard_size = parse_size(max_shard_size, "max_shard_size")
+            if path is None:
+                raise ValueError(
+                    option("max_shard_size") + " needs a path as the target, not a stream"
+                )
+        self.is_folder = path is not None and self._means_folder(path)
+        self.format = formats.for_file("" if self.is_folder else self.name, formats.by_name(format))
+        writer = self.format.writer()
+        if writer is None:
+            raise UnsupportedError(
+                f"{printable(self.name)}: the {self.format.name} format is read, not written; "
+                "end the name in .safetensors, or pass " + option("format", "safetensors", "--to")
+            )
+        self.writer = writer
+        self.has_loose_files = self.is_folder and writer.writes_loose_files
+        self._shown_folder, self.file = os.path.split(path or "")
+        if self.is_folder:
+            self._shown_folder = self.name
+            self.file = "" if self.has_loose_files else "model" + self.format.suffixes[0]
+        self.folder = None if path is None else anchored(self._shown_folder)  # None for a stream
+        shown = os.path.join(self._shown_folder, self.file)
+        if not overwrite and path is not None and os.path.isfile(shown):
+            raise disk.exists_error(shown)
+
+    def _means_folder(self, path: str) -> bool:
+        status = disk.status_of(path)
+        return (
+            (status is not None and stat.S_ISDIR(status.st_mode))
+            or os.path.basename(path) in ("", os.curdir, os.pardir)
+            or (self.shard_size is not None and formats.by_suffix(path) is None)
+        )
+
+    def check(self, tensor: TensorOutline) -> None:
+        """Raise if the tensor cannot be saved here so that it loads again."""
+        self.writer.check(tensor)
+        name, promised = (
+            tensor.name,
+            formats.by_suffix(tensor.name) if self.has_loose_files else None,
+        )
+        if self.has_loose_files and (
+            not re.fullmatch(r"[^./\\:\0][^/\\:\0]{0,200}", name)
+            or not self.format.loose_files([name])
+            or shard_index.is_index(name)
+            or (promised is not None and (promised.is_trusted or promised is self.format))
+        ):
+            raise ValueError(
+                f"{quote(name)} cannot be a variable's file name; save one combined file"
+            )
+
+    def check_fit(self, tensors: Sequence[TensorOutline]) -> None:
+        if not self.has_loose_files:
+            folder = None if self.folder is None else LocalFolder(self.folder)
+            self.writer.check_fit(tensors, context_of(folder, self.file))
+
+    def open(self) -> Destination:
+        """The first step that touches anything."""
+        if self.folder is None:
+            return StreamDestination(self.given)
+        options = self._overwrite, self._durable
+        if self.has_loose_files:
+            return FolderDestination(self.folder, self._shown_folder, None, *options)
+        if self.writer.holds_metadata and formats.by_suffix(self.file):
+            old = replaced.ShardedFiles(self.file)
+            indexes = (os.path.join(self.folder, index) for index in old.indexes)
+            if self.shard_size is not None or self.is_folder or any(map(disk.is_taken, indexes)):
+                return FolderDestination(self.folder, self._shown_folder, old, *options)
+        shown = os.path.join(self._shown_folder, self.file)
+        return FileDestination(os.path.join(self.folder, self.file), shown, *options)
+
+    def warn_if_misleading(self) -> None:
+        """Say so if readers would look elsewhere, or expect another format."""
+        name = printable(self.name)
+        if not (self._format_given or self.is_folder) and formats.is_foreign(self.name):
+            warn(
+                f"{name}: it is written as safetensors, which its suffix does not say; end the "
+                "name in .safetensors, or pass " + option("format", "safetensors", "--to")
+            )
+        if self.folder is None:
+            return
+        folder = LocalFolder(self.folder)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            if self.is_folder:
+                self._warn_of_rivals(folder)
+            elif (
+                (promised := formats.by_suffix(self.file))
+                and not promised.is_trusted
+                and (others := replaced.rivals_for_file(folder, self.file))
+            ):
+                warn(f"{name}: readers of its folder take {listing(others)}; remove what is older")
+
+    def _warn_of_rivals(self, folder: LocalFolder) -> None:
+        name, single = printable(self.name), self.file or "__model__"  # which is no variable
+        others = replaced.rivals_for_folder(folder, single, self.format)
+        if others := [other for other in others if self.file or formats.by_suffix(other)]:
+            warn(
+                f"{name}: this folder also holds {listing(others)}, so readers may take that, "
+                "or refuse to choose; remove what is older, or save to another folder"
+            )
+        elif not self.format.is_trusted and (
+            others := replaced.rivals_for_folder(folder, single, formats.DEFAULT)
+        ):
+            cure = Advice(f"format={self.format.name!r}", f"--format {self.format.name}")
+            warn(f"{name}: a load of this folder takes {listing(others)}, unless " + cure)

@@ -1,0 +1,107 @@
+"""Tensors on their way into a file, as bounded pieces of row-major little-endian bytes."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Generator
+
+import msgspec
+import numpy as np
+import xxhash
+
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._common import packing
+from tensorhaul._common.dtypes import DType, byte_size
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.messages import quote
+from tensorhaul._common.tensors import Bytes, Shape, Tensor, flat_bytes
+from tensorhaul._formats.stored_tensor import StoredTensor
+from tensorhaul._frameworks.base import Framework
+from tensorhaul._gpu import pinned_pool
+from tensorhaul._kernels.cast import cast
+from tensorhaul._read.pieces import tensor_pieces
+
+PIECE = 4 << 20
+
+
+class TensorSource(msgspec.Struct, gc=False):
+    name: str
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    pieces: Callable[[], Generator[Bytes, None, None]]
+    # Whether pieces take work to make, and stay valid while the next ones are made.
+    computed: bool = False
+
+
+def from_tensor(name: str, tensor: Tensor, framework: Framework) -> TensorSource:
+    tensor = framework.hold(tensor)
+    dtype, shape = framework.describe(tensor)
+    if dtype.bits < 8 and math.prod(shape) * dtype.bits % 8:
+        raise UnsupportedError(f"{dtype} values of shape {shape} do not fill whole bytes; pad it")
+    nbytes = byte_size(dtype, shape)
+    pieces = functools.partial(_pieces, name, tensor, framework, dtype, nbytes)
+    return TensorSource(name, dtype, shape, nbytes, pieces)
+
+
+def from_catalog(
+    name: str, catalog: Catalog, tensor: StoredTensor, io: str = "read"
+) -> TensorSource:
+    """A stored tensor, read a piece at a time."""
+    pieces = functools.partial(tensor_pieces, catalog, tensor, io)
+    return TensorSource(name, tensor.dtype, tensor.shape, tensor.nbytes, pieces, computed=True)
+
+
+def _pieces(
+    name: str, tensor: Tensor, framework: Framework, dtype: DType, nbytes: int
+) -> Generator[Bytes, None, None]:
+    try:
+        yield from _framework_pieces(tensor, framework, dtype, nbytes)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"tensor {quote(name)}: {error}") from None
+
+
+def _framework_pieces(
+    tensor: Tensor, framework: Framework, dtype: DType, nbytes: int
+) -> Generator[Bytes, None, None]:
+    if (on_gpu := pinned_pool.reachable_memory(framework, tensor)) is not None:
+        yield from pinned_pool.download(on_gpu, nbytes)
+        return
+    left = None
+    for array in framework.arrays(tensor, PIECE * 8 // max(8, dtype.bits)):
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder())
+        data = flat_bytes(array)
+        if dtype.bits >= 8 or array.dtype == np.uint8:
+            yield data
+            continue
+        # Four packed values fill whole bytes; any left over wait for the next block.
+        data = data if left is None else np.concatenate([left, data])
+        data, left = np.split(data, [len(data) - len(data) % 4])
+        yield packing.pack(data, dtype.bits)
+    if left is not None:
+        yield packing.pack(left, dtype.bits)
+
+
+def converted(tensor: TensorSource, dtype: DType, overflowed: set[str]) -> TensorSource:
+    """The tensor in another float dtype. Its name joins `overflowed` if a value does."""
+    if dtype is tensor.dtype:
+        return tensor
+
+    def pieces() -> Generator[Bytes, None, None]:
+        with contextlib.closing(tensor.pieces()) as source:
+            for piece in source:
+                out = np.empty(len(piece) * dtype.bits // tensor.dtype.bits, np.uint8)
+                if cast(piece, tensor.dtype, out, dtype):
+                    overflowed.add(tensor.name)
+                yield out
+
+    nbytes = byte_size(dtype, tensor.shape)
+    return TensorSource(tensor.name, dtype, tensor.shape, nbytes, pieces, computed=True)
+
+
+def checksum(tensor: TensorSource) -> str:
+    state = xxhash.xxh3_64()
+    for piece in tensor.pieces():
+        state.update(piece.data)
+    return state.hexdigest()

@@ -1,0 +1,81 @@
+"""The one writer: fills a declared layout, piece by piece."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+from tensorhaul._common.errors import Error
+from tensorhaul._common.messages import quote
+from tensorhaul._common.progress import Meter
+from tensorhaul._common.threads import Background
+from tensorhaul._formats.base import Layout
+from tensorhaul._storage.sinks import Sink
+from tensorhaul._write.tensor_source import TensorSource
+
+_SMALL = 128 << 10
+_BATCH = 1 << 20
+
+
+class PieceWriter:
+    """Gathers small pieces into large writes, and writes one piece while the next is computed."""
+
+    def __init__(self, sink: Sink, meter: Meter) -> None:
+        self._sink, self._meter = sink, meter
+        self._small = bytearray()
+        self._behind = Background(sink.write, depth=2)
+
+    def __enter__(self) -> "PieceWriter":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                self._flush()
+                self._behind.finish()
+        finally:
+            self._behind.abandon()
+
+    def tensor(
+        self, tensor: TensorSource, observe: Callable[[memoryview], object] | None = None
+    ) -> None:
+        written = 0
+        with contextlib.closing(tensor.pieces()) as pieces:
+            for piece in pieces:
+                written += len(piece)
+                if written > tensor.nbytes:
+                    break
+                self.put(piece.data, tensor.computed)
+                if observe is not None:
+                    observe(piece.data)
+                self._meter.add(len(piece))
+                self._meter.report()
+        if written != tensor.nbytes:
+            raise Error(f"tensor {quote(tensor.name)} changed size during the save; save it again")
+
+    def put(self, data: memoryview, lasting: bool = False) -> None:
+        if len(data) < _SMALL:
+            self._small += data
+            if len(self._small) >= _BATCH:
+                self._flush()
+            return
+        self._flush()
+        if lasting and self._sink.any_thread:
+            self._behind.submit(data)
+        else:
+            self._behind.wait()
+            self._sink.write(data)
+
+    def _flush(self) -> None:
+        if self._small:
+            small, self._small = self._small, bytearray()
+            self._behind.wait()
+            self._sink.write(memoryview(small))
+
+
+def fill(layout: Layout, tensors: Sequence[TensorSource], sink: Sink, meter: Meter) -> None:
+    sink.reserve(sum(tensors[p].nbytes if isinstance(p, int) else len(p) for p in layout))
+    with PieceWriter(sink, meter) as writer:
+        for part in layout:
+            if isinstance(part, int):
+                writer.tensor(tensors[part])
+            else:
+                writer.put(memoryview(part))

@@ -1,0 +1,177 @@
+"""Seeds and targets for each parser. The only outcomes are a right result or one of our errors.
+
+`make fuzz` runs this file, which drives one target with atheris.
+"""
+
+import contextlib
+import json
+import random
+import re
+import sys
+import warnings
+from pathlib import Path
+
+if __name__ == "__main__":
+    import atheris
+
+    with atheris.instrument_imports(include=["tensorhaul"]):
+        import tensorhaul._formats.paddle.pdiparams
+        import tensorhaul._formats.paddle.pdparams
+        import tensorhaul._formats.torch.archive
+
+        tensorhaul.load, tensorhaul.verify  # noqa: B018
+
+import numpy as np
+import safetensors
+
+import tensorhaul
+from tensorhaul._formats import shard_index
+from tensorhaul._formats.paddle import paddle_program
+from tensorhaul._kernels import cast
+from tensorhaul._storage.buffer import BufferStore
+
+DATA = Path(__file__).parents[1] / "data"
+# The differences that docs/switching.md lists, and ties, which the original does not know.
+ONLY_WE_REFUSE = re.compile(
+    r"duplicate name|limit of 64|tensorhaul\.ties|Expected `object`, got `array`\."
+    r"|got `object` - at `\$\.dtype|\b0\b.*\)\) has a size that overflows"
+)
+ONLY_THEY_REFUSE = re.compile(r"number out of range|recursion limit")
+VALUES = [None, True, -1, 0, 1, 2, 8, 2.0, 2**32, 2**61, 2**63 - 1, 2**63, 2**64, "", "U8", "F4"]
+
+
+def _read(data, format):
+    with tensorhaul.open(data, "raw", format=format) as checkpoint:
+        tensors = {n: checkpoint[n] for n, info in checkpoint.info.items() if info.nbytes < 1 << 20}
+        for name, tensor in tensors.items():
+            info = checkpoint.info[name]
+            assert (tensor.dtype, tensor.shape) == (info.dtype, info.shape)
+    with contextlib.suppress(tensorhaul.UnsupportedError):
+        tensorhaul.load(data, "numpy", format=format, select=list(tensors) or None)
+        tensorhaul.verify(data, format=format)
+    return tensors
+
+
+def _header(data):
+    try:
+        theirs = dict(safetensors.deserialize(data))
+    except safetensors.SafetensorError as error:
+        if ONLY_THEY_REFUSE.search(str(error)):
+            _read(data, "safetensors")
+            return
+        theirs = None
+    try:
+        ours = _read(data, "safetensors")
+    except tensorhaul.Error as error:
+        assert theirs is None or ONLY_WE_REFUSE.search(str(error)), "only the original takes it"
+        raise
+    assert theirs is not None, "only we take it"
+    assert set(ours) == set(theirs) or b"ties" in data
+    for name, item in theirs.items():
+        assert ours[name] == tensorhaul.RawTensor(item["dtype"], item["shape"], item["data"])
+
+
+def _index(data):
+    for shard in shard_index.parse(BufferStore(data, "index")).files.values():
+        assert Path("/folder") in Path("/folder", shard).resolve().parents
+
+
+def _program(data):
+    paddle_program.parameters(BufferStore(data, "m.json" if data[:1] == b"{" else "m.pdmodel"))
+
+
+def _kernels(data):
+    """The first bytes choose the dtypes, the alignment, and sizes that may not fit."""
+    kinds, skew, repeats, error = data[:4].ljust(4, b"\0")
+    source, dtype = list(cast.KINDS)[kinds & 3], list(cast.KINDS)[kinds >> 2 & 3]
+    count = len(data[4:]) * 8 // source.bits * (1 + repeats % 16)
+    # Each ends where its allocation does, so that AddressSanitizer sees one byte too many.
+    values = np.empty(skew % 8 + count * source.bits // 8, np.uint8)[skew % 8 :]
+    values[:] = np.resize(np.frombuffer(data[4:], np.uint8), len(values))
+    size = max(0, count * dtype.bits // 8 + (error - 252 if error > 248 else 0))
+    out, expected = np.empty(skew // 32 + size, np.uint8)[skew // 32 :], np.empty(size, np.uint8)
+    fits = source != dtype and size == count * dtype.bits // 8
+    try:
+        overflowed = cast.kernels.cast(values, kinds & 3, out, kinds >> 2 & 3, kinds & 16)
+    except ValueError as refusal:
+        assert not fits
+        raise tensorhaul.Error from refusal
+    assert fits and overflowed == cast.cast_with_numpy(values.copy(), source, expected, dtype)
+    assert np.array_equal(out, expected)
+
+
+TARGETS = {
+    "header": (_header, "release-0.1/*.safetensors"),
+    "index": (_index, "release-0.1/*/*.json"),
+    "stream": (lambda data: _read(data, "pdiparams"), "seeds/*.pdiparams"),
+    "program": (_program, "seeds/program.*"),
+    "pdparams": (lambda data: _read(data, "pdparams"), "seeds/*.pdparams"),
+    "torch": (lambda data: _read(data, "torch"), "seeds/*.pt"),
+    "kernels": (_kernels, "seeds/*.cast"),
+}
+
+
+def seeds(name):
+    return [file.read_bytes() for file in sorted(DATA.glob(TARGETS[name][1]))]
+
+
+def attempt(name, data):
+    """Whether the parser took the data."""
+    with warnings.catch_warnings(), contextlib.suppress(tensorhaul.Error):
+        warnings.simplefilter("ignore")
+        TARGETS[name][0](data)
+        return True
+    return False
+
+
+def _changed(value, rng):
+    """Decoded JSON, with one part of it replaced, removed or repeated."""
+    keys = list(
+        value if isinstance(value, dict) else range(len(value)) if type(value) is list else ()
+    )
+    if not keys or rng.random() < 0.1:
+        other = rng.choice(VALUES)
+        return rng.choice([other, other, other, [value], {str(value): other}, [0, other], {}])
+    key, chance = rng.choice(keys), rng.random()
+    if chance < 0.1:
+        del value[key]
+    elif chance < 0.2 and type(value) is list:
+        value.append(rng.choice([value[key], *VALUES]))
+    elif chance < 0.2:
+        value[str(rng.choice(VALUES))] = value[key]
+    else:
+        value[key] = _changed(value[key], rng)
+    return value
+
+
+def mutate_json(text, rng):
+    """Changes that keep the text valid, which blind ones seldom do. None if it is not JSON."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.dumps(_changed(json.loads(text), rng), separators=(",", ":")).encode()
+
+
+def mutate(name, data, rng, blindly):
+    end = 8 + int.from_bytes(data[:8], "little")
+    if name == "header" and end <= len(data) and rng.random() < 0.9:  # keep its length right
+        header = mutate("json", data[8:end], rng, blindly)
+        return len(header).to_bytes(8, "little") + header + data[end:]
+    return (data[:1] == b"{" and rng.random() < 0.5 and mutate_json(data, rng)) or blindly(data)
+
+
+def _fuzz(name, folder, *flags):
+    corpus = Path(folder, name)
+    corpus.mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(seeds(name)):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    flags = [f"-artifact_prefix={corpus}-", f"-dict={DATA / 'seeds/words.dict'}", *flags]
+
+    def mutator(data, most, seed):
+        return mutate(name, data, random.Random(seed), lambda d: atheris.Mutate(d, most))[:most]
+
+    arguments = [sys.argv[0], str(corpus), *flags]
+    atheris.Setup(arguments, lambda data: attempt(name, data), custom_mutator=mutator)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    _fuzz(*sys.argv[1:])

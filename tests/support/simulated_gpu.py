@@ -1,0 +1,153 @@
+"""A GPU that does nothing until it is awaited, so that any missing wait gives wrong bytes."""
+
+import contextlib
+import ctypes
+import threading
+
+import numpy as np
+
+from tensorhaul._common.dtypes import NUMPY
+from tensorhaul._frameworks.base import Device, GpuFramework, GpuMemory, numpy_dtype, parse_device
+
+
+class Driver:
+    """Stands in for `cuda.Driver`."""
+
+    def __init__(self):
+        self.streams, self.pinned, self.copies = [], 0, 0
+        self.fail_at_copy, self.room_to_pin = None, 1 << 40
+        self._lock, self._current = threading.Lock(), threading.local()
+
+    @contextlib.contextmanager
+    def device(self, index):
+        before, self._current.index = getattr(self._current, "index", None), index
+        try:
+            yield
+        finally:
+            self._current.index = before
+
+    def pin(self, address, nbytes):
+        assert self._current.index is not None
+        if self.pinned + nbytes > self.room_to_pin:
+            raise MemoryError("cannot pin")
+        self.pinned += nbytes
+
+    def new_stream(self):
+        self.streams.append(stream := (self._current.index, []))
+        return stream
+
+    def upload(self, device, host, nbytes, stream):
+        self._queue(stream, (device, host, nbytes, True))
+
+    def download(self, host, device, nbytes, stream):
+        ctypes.memset(host, 0xEE, nbytes)
+        self._queue(stream, (host, device, nbytes, False))
+
+    def _queue(self, stream, copy):
+        assert stream[0] == self._current.index
+        with self._lock:
+            self.copies += 1
+            if self.copies == self.fail_at_copy:
+                raise MemoryError("device is out of memory")
+            stream[1].append(copy)
+
+    def wait(self, stream):
+        with self._lock:
+            for target, source, nbytes, _ in stream[1]:
+                ctypes.memmove(target, source, nbytes)
+            for _, source, nbytes, is_upload in stream[1]:
+                if is_upload:
+                    ctypes.memset(source, 0xEE, nbytes)  # the slot is released
+            stream[1].clear()
+
+    def in_flight(self):
+        return sum(len(copies) for _, copies in self.streams)
+
+
+class Tensor:
+    def __init__(self, array, index, kernels):
+        self.array, self.index, self.shape, self._kernels = array, index, array.shape, kernels
+
+    def numpy(self):
+        self._kernels.run()
+        return self.array.copy()
+
+    def fill_later(self, array):
+        self._kernels.append(lambda: np.copyto(self.array, array))
+
+
+class Kernels(list):
+    """The work queued on the framework's own stream."""
+
+    def run(self):
+        while self:
+            self.pop(0)()
+
+
+class Adapter(GpuFramework):
+    name = "simulated"
+
+    def __init__(self):
+        self.kernels, self.room = Kernels(), 1 << 40
+
+    def owns(self, tensor):
+        return isinstance(tensor, Tensor)
+
+    def device(self, spec):
+        return None if spec is None else Device("cuda", parse_device(spec)[1] or 0)
+
+    def empty(self, dtype, shape, device):
+        tensor = Tensor(np.zeros(shape, NUMPY[dtype]), device.index, self.kernels)
+        self.room -= tensor.array.nbytes
+        if self.room < 0:
+            raise MemoryError("device is out of memory")
+        # The block's last user still has a kernel queued.
+        tensor.fill_later(np.ones((), NUMPY[dtype]))
+        return tensor
+
+    def move(self, memory, offset, dtype, shape, device):
+        array = np.ndarray(shape, NUMPY[dtype], memory, offset).copy()
+        return Tensor(array, device.index, self.kernels)
+
+    def gpu_memory(self, tensor):
+        return (
+            GpuMemory(tensor.index, tensor.array.ctypes.data, tensor) if tensor.array.size else None
+        )
+
+    def synchronize(self, gpu):
+        self.kernels.run()
+
+    def describe(self, tensor):
+        return numpy_dtype(tensor.array.dtype), tensor.shape
+
+    def fetch(self, tensor, index):
+        return tensor.numpy()[index]
+
+    def wrap(self, memory, offset, dtype, shape):
+        return self.move(memory, offset, dtype, shape, Device("cpu"))
+
+    def assign(self, tensor, values):
+        tensor.fill_later(values.array)
+
+
+class CuFile:
+    """Stands in for `gds.CuFile`. `counts` are the next reads' results; then all succeed."""
+
+    def __init__(self, direct=True, counts=()):
+        self.direct, self.counts, self.handles, self.bytes_read = direct, list(counts), set(), 0
+
+    def register(self, descriptor):
+        self.handles.add(descriptor)
+        return descriptor
+
+    def deregister(self, handle):
+        self.handles.remove(handle)
+
+    def read(self, handle, offset, address, position, nbytes):
+        count = min(self.counts.pop(0), nbytes) if self.counts else nbytes
+        if count > 0:
+            with open(f"/proc/self/fd/{handle}", "rb") as file:
+                file.seek(offset)
+                ctypes.memmove(address + position, file.read(count), count)
+            self.bytes_read += count
+        return count

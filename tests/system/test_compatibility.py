@@ -1,0 +1,112 @@
+"""What a release promised: its signatures, and the files that it wrote. Add; never change."""
+
+import dataclasses
+import importlib
+import inspect
+import pickle
+import pkgutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer.main
+
+import tensorhaul
+from tensorhaul._cli import app
+
+from support import assert_same
+
+DATA = Path(__file__).parents[1] / "data"
+WEIGHT = np.arange(12, dtype="f4").reshape(3, 4)
+TENSORS = {"w": WEIGHT, "flags": np.array([True, False, True]), "tie": WEIGHT}
+TENSORS |= {"half": WEIGHT.astype("bfloat16"), "step": np.array(7, "i8")}
+
+
+@pytest.mark.parametrize(
+    "name", ["plain.safetensors", "tied.safetensors", "summed.safetensors", "sharded"]
+)
+def test_files_of_the_first_release(name):
+    path = DATA / "release-0.1" / name
+    assert_same(loaded := tensorhaul.load(path), TENSORS)
+    assert (loaded["tie"] is loaded["w"]) == (name in ("tied.safetensors", "sharded"))
+    assert tensorhaul.open(path).metadata == {"k": "v"}
+    report = tensorhaul.verify(path)
+    assert report and report.checksummed == {"summed.safetensors": 5, "sharded": 4}.get(name, 0)
+
+
+def _parameters(owner, function):
+    for position, p in enumerate(inspect.signature(function).parameters.values()):
+        if p.name != "self" and not p.name.startswith("_"):
+            place = "keyword" if p.kind is p.KEYWORD_ONLY else f"at {position}"
+            yield f"{owner} {p.name} {place}" + (
+                "" if p.default is p.empty else f" = {p.default!r}"
+            )
+
+
+def _described(name, value):
+    yield name
+    if inspect.isfunction(value):
+        yield from _parameters(name, value)
+    if not inspect.isclass(value):
+        return
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    for member in sorted({*vars(value), *(field.name for field in fields)}):
+        if not member.startswith("_"):
+            yield f"{name}.{member}"
+        function = vars(value).get(member)
+        if inspect.isfunction(function) and (member[0] != "_" or member == "__init__"):
+            yield from _parameters(f"{name}.{member}", function)
+
+
+def public_modules():
+    yield tensorhaul
+    for found in pkgutil.walk_packages(tensorhaul.__path__, "tensorhaul."):
+        if "._" not in found.name:
+            yield importlib.import_module(found.name)
+
+
+def surface():
+    seen = set()
+    for module in public_modules():
+        prefix = f"{module.__name__}.".removeprefix("tensorhaul.")
+        for name in module.__all__:
+            value = getattr(module, name)
+            yield from [prefix + name] if id(value) in seen else _described(prefix + name, value)
+            seen.add(id(value))
+    # Classes that are returned, and not exported.
+    from tensorhaul import Slice
+    from tensorhaul.safetensors._open import PySafeSlice, TensorMeta
+    from tensorhaul.safetensors._prefetch import PrefetchLoader
+
+    for kind in (Slice, PySafeSlice, TensorMeta, PrefetchLoader):
+        yield from (line for line in _described(f"<{kind.__name__}>", kind) if "__" not in line)
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from (
+            f"$ {name} {option}" for parameter in command.params for option in parameter.opts
+        )
+
+
+def test_the_public_surface_is_the_recorded_one():
+    assert set(surface()) == set((DATA / "surface.txt").read_text().splitlines())
+
+
+def test_no_helper_of_ours_is_public_by_accident():
+    exported = [getattr(module, name) for module in public_modules() for name in module.__all__]
+    for module in public_modules():
+        for name, value in vars(module).items():
+            if name[0] == "_" or any(value is known for known in exported):
+                continue
+            origin = value.__name__ if inspect.ismodule(value) else value.__module__
+            assert "tensorhaul._" not in origin and "safetensors._" not in origin, name
+
+
+def test_pickles_of_the_first_release():
+    """They name the modules that define these classes, so those paths have to stay."""
+    assert pickle.loads((DATA / "release-0.1" / "objects.pickle").read_bytes()) == [
+        tensorhaul.RawTensor("U8", [2], b"ab"),
+        tensorhaul.Rank(1, 2),
+        tensorhaul.TensorInfo("w", tensorhaul.DType.F32, (3,), 12, "file", 64),
+        tensorhaul.LoadReport(["a"], []),
+        tensorhaul.VerifyReport(1, 0, [], []),
+        tensorhaul.DiffReport(1, [], [], {}, {}),
+    ]

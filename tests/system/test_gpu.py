@@ -1,0 +1,319 @@
+"""The GPU pipeline: on a simulated device always, and on real ones with `pytest -m cuda`."""
+
+import concurrent.futures
+import logging
+import os
+import warnings
+
+import numpy as np
+import pytest
+
+import tensorhaul
+from tensorhaul import FormatError
+from tensorhaul._frameworks import registry as frameworks
+from tensorhaul._gpu import gds, pinned_pool
+
+import support
+from support import assert_same, floats, handmade, sample, simulated_gpu
+
+ARRAYS = {
+    "odd": sample("U8", (3,)),
+    "big": floats(2500, 2001),
+    "empty": floats(0, 2),
+    "s": floats(),
+}
+ARRAYS |= {f"expert.{i}": floats(33, 100 * i + 1, seed=i) for i in range(40)}
+ARRAYS |= {
+    d.value: sample(d, (5, 7)) for d in support.WHOLE if d in ("BOOL", "I64", "F8_E4M3", "C64")
+}
+
+
+class Simulated:
+    name = "simulated"
+
+    def __init__(self, monkeypatch):
+        self.driver, self.adapter = simulated_gpu.Driver(), simulated_gpu.Adapter()
+        pool = pinned_pool.PinnedPool(self.driver)
+        monkeypatch.setattr(pinned_pool, "current_pool", lambda: pool)
+        monkeypatch.setattr(pinned_pool, "SLOT", 1 << 20)
+        monkeypatch.setattr(pinned_pool, "SLOTS", 3)
+        monkeypatch.setattr(frameworks, "_registered", {self.name: self.adapter})
+
+    def host(self, tensor):
+        return tensor.numpy()
+
+    def fill_later(self, tensor, array):
+        tensor.fill_later(array)
+
+
+class Torch:
+    name = "torch"
+
+    def host(self, tensor):
+        assert tensor.is_cuda
+        return tensor.cpu()
+
+    def fill_later(self, tensor, array):
+        import torch
+
+        values = torch.from_numpy(array).cuda()
+        torch.cuda._sleep(200_000_000)
+        tensor.copy_(values)
+
+
+class Paddle:
+    name = "paddle"
+
+    def host(self, tensor):
+        assert tensor.place.is_gpu_place()
+        return tensor.cpu()
+
+    def fill_later(self, tensor, array):
+        tensor.set_value(array)
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    gpu = Simulated(monkeypatch)
+    yield gpu
+    assert gpu.driver.in_flight() == 0
+    assert gpu.driver.pinned <= 3 * ((1 << 20) + 4096)
+
+
+REAL = [
+    pytest.param(name, marks=pytest.mark.cuda)
+    for name in ("torch", "paddle")
+    if name in support.FRAMEWORKS
+]
+
+
+@pytest.fixture(params=["simulated", *REAL])
+def gpu(request):
+    if request.param == "simulated":
+        return request.getfixturevalue("simulated")
+    return Torch() if request.param == "torch" else Paddle()
+
+
+@pytest.fixture
+def saved(path):
+    path.write_bytes(handmade(ARRAYS, start=3))
+    return path
+
+
+def on_host(gpu, tensors):
+    return {name: gpu.host(tensor) for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16", "float64"])
+def test_loads(gpu, saved, io, dtype):
+    loaded = tensorhaul.load(saved, gpu.name, "cuda", io=io, dtype=dtype)
+    assert_same(on_host(gpu, loaded), tensorhaul.load(saved, dtype=dtype))
+
+
+def test_shards_buffers_and_streams(gpu, tmp_path):
+    tensorhaul.save(ARRAYS, tmp_path, max_shard_size="3MB")
+    assert_same(on_host(gpu, tensorhaul.load(tmp_path, gpu.name, 0)), ARRAYS)
+    assert_same(on_host(gpu, tensorhaul.load(tensorhaul.dumps(ARRAYS), gpu.name, "cuda:0")), ARRAYS)
+    assert_same(
+        on_host(gpu, dict(tensorhaul.stream(tmp_path, gpu.name, 0, max_memory="2MB"))), ARRAYS
+    )
+
+
+def test_slices_from_many_threads(gpu, saved):
+    indices = [
+        np.s_[5:],
+        np.s_[:, 1000:],
+        np.s_[::-2],
+        np.s_[[3, 2000]],
+        np.s_[7, 7],
+        np.s_[:0],
+    ] * 3
+    with (
+        tensorhaul.open(saved, gpu.name, "cuda") as c,
+        concurrent.futures.ThreadPoolExecutor(6) as pool,
+    ):
+        parts = list(pool.map(c.slice("big").__getitem__, indices))
+    for index, part in zip(indices, parts, strict=True):
+        assert_same({"": gpu.host(part)}, {"": ARRAYS["big"][index]})
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float16"}, {"checksums": True, "dedupe": True}])
+def test_saves_wait_for_queued_work(gpu, saved, tmp_path, options):
+    loaded = tensorhaul.load(saved, gpu.name, "cuda")
+    gpu.fill_later(loaded["big"], changed := ARRAYS["big"] + 1)
+    tensorhaul.save(loaded, tmp_path / "gpu", **options)
+    tensorhaul.save(ARRAYS | {"big": changed}, tmp_path / "host", **options)
+    assert (tmp_path / "gpu").read_bytes() == (tmp_path / "host").read_bytes()
+
+
+def test_load_into_waits_for_queued_work(gpu, saved):
+    zeros = tensorhaul.dumps({name: np.zeros_like(array) for name, array in ARRAYS.items()})
+    target = tensorhaul.load(zeros, gpu.name, "cuda", dtype={"expert.*": "f16"})
+    gpu.fill_later(target["big"], ARRAYS["big"] + 1)
+    tensorhaul.load_into(target, saved)
+    assert_same(on_host(gpu, target), tensorhaul.load(saved, dtype={"expert.*": "f16"}))
+
+
+def test_a_short_file_fails_cleanly(gpu, saved):
+    with tensorhaul.open(saved, gpu.name, "cuda") as checkpoint:
+        os.truncate(saved, 15 << 20)
+        with pytest.raises(FormatError, match="cut off"):
+            checkpoint["big"]
+    assert_same(on_host(gpu, tensorhaul.load(tensorhaul.dumps(ARRAYS), gpu.name, 0)), ARRAYS)
+
+
+def test_gds_gives_the_right_bytes_and_says_what_ran(gpu, saved, caplog):
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        caplog.at_level(logging.INFO, "tensorhaul"),
+    ):
+        warnings.simplefilter("always")
+        loaded = tensorhaul.load(saved, gpu.name, "cuda", io="gds")
+    assert_same(on_host(gpu, loaded), ARRAYS)
+    (said,) = [str(warning.message) for warning in caught] + caplog.messages
+    assert "GPUDirect Storage" in said
+    print(said)
+
+
+def test_two_devices(simulated, saved):
+    loaded = tensorhaul.load(saved, simulated.name, {"expert.*": 1, "*": 0})
+    assert_same(on_host(simulated, loaded), ARRAYS)
+    assert (loaded["big"].index, loaded["expert.3"].index) == (0, 1)
+
+
+def test_without_a_driver_the_framework_moves_the_tensors(simulated, saved, monkeypatch):
+    monkeypatch.setattr(pinned_pool, "current_pool", lambda: None)
+    loaded = tensorhaul.load(saved, simulated.name, "cuda")
+    tensorhaul.load_into(loaded, saved)
+    assert tensorhaul.dumps(loaded) == tensorhaul.dumps(ARRAYS)
+
+
+@pytest.mark.parametrize("fault", ["allocation", "copy"])
+def test_out_of_memory_leaves_no_copy_in_flight(simulated, saved, fault):
+    driver, adapter = simulated.driver, simulated.adapter
+    changes = {"allocation": (adapter, "room", 1 << 20)}
+    owner, attribute, value = changes.get(fault, (driver, "fail_at_copy", 7))
+    before = getattr(owner, attribute)
+    setattr(owner, attribute, value)
+    with pytest.raises(MemoryError):
+        tensorhaul.load(saved, simulated.name, "cuda")
+    assert driver.in_flight() == 0
+    setattr(owner, attribute, before)
+    assert_same(on_host(simulated, tensorhaul.load(saved, simulated.name, "cuda")), ARRAYS)
+
+
+def test_little_room_to_pin_means_fewer_slots(simulated, saved):
+    simulated.driver.room_to_pin = 2 << 20
+    loaded = tensorhaul.load(saved, simulated.name, "cuda")
+    assert tensorhaul.dumps(loaded) == tensorhaul.dumps(ARRAYS) and simulated.driver.copies > 40
+
+
+@pytest.mark.parametrize("fault", ["pin", "error", "upload", "download"])
+def test_a_ring_that_fails_its_test_is_not_used(simulated, saved, monkeypatch, fault):
+    changes = {"pin": ("room_to_pin", 0), "error": ("fail_at_copy", 1)}
+    monkeypatch.setattr(simulated.driver, *changes.get(fault, (fault, lambda *_: None)))
+    with pytest.warns(RuntimeWarning, match="its own transfers are used") as caught:
+        loaded = tensorhaul.load(saved, simulated.name, "cuda")
+        tensorhaul.load_into(loaded, saved)
+        assert tensorhaul.dumps(loaded) == tensorhaul.dumps(ARRAYS)
+    assert len(caught) == 1 and simulated.driver.copies <= 2
+
+
+def test_the_ring_passes_its_test(gpu):
+    assert pinned_pool.checked_pool(frameworks.get(gpu.name), 0) is not None
+
+
+def test_a_failed_save_gives_its_slots_back(simulated, saved):
+    class Full:
+        def write(self, data):
+            raise OSError("full")
+
+    loaded = tensorhaul.load(saved, simulated.name, "cuda", select="big")
+    for _ in range(4):
+        with pytest.raises(OSError, match="full"):
+            tensorhaul.save(loaded, Full())
+        assert simulated.driver.in_flight() == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        ({}, None),
+        ({"counts": [4096, 1, 70_000]}, None),
+        ({"direct": False}, "compatibility mode"),
+        ({"counts": [4096, -5027]}, "-5027"),
+        ({"counts": [-1]}, "gave -1"),
+        ({"counts": [100, 0]}, "gave 0"),
+    ],
+)
+def test_cufile_counts_and_codes(simulated, saved, monkeypatch, options, phrase):
+    cufile = simulated_gpu.CuFile(**options)
+    monkeypatch.setattr(gds, "cufile", lambda: cufile)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with tensorhaul.open(saved, simulated.name, "cuda", io="gds") as checkpoint:
+            loaded = dict(checkpoint)
+    assert_same(on_host(simulated, loaded), ARRAYS)
+    assert [phrase in str(warning.message) for warning in caught] == [True] * bool(phrase)
+    assert not cufile.handles and (phrase or cufile.bytes_read >= ARRAYS["big"].nbytes)
+
+
+def test_gds_on_the_cpu_falls_back(saved):
+    with pytest.warns(RuntimeWarning, match="needs a CUDA device") as caught:
+        assert_same(tensorhaul.load(saved, io="gds"), ARRAYS)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def test_the_drop_in_and_its_prefetch(saved, device):
+    from tensorhaul.safetensors import SafetensorError, safe_open
+    from tensorhaul.safetensors.torch import load_file, save
+
+    loaded = load_file(saved, device)
+    assert_same(loaded, tensorhaul.load(saved, select=list(loaded)))
+    assert str(loaded["big"].device) == device
+    assert save(loaded) == save({name: tensor.cpu() for name, tensor in loaded.items()})
+    with safe_open(saved, "pt", device) as file:
+        assert_same({"": file.get_slice("big")[:, 5:9]}, {"": ARRAYS["big"][:, 5:9]})
+        with file.prefetch({"s": None, "big": slice(3, 9), "odd": None}) as loader:
+            assert (loader.names(), len(loader)) == (["odd", "big", "s"], 3)
+            assert_same({"": loader.take("big")}, {"": ARRAYS["big"][3:9]})
+            with pytest.raises(SafetensorError, match="already taken"):
+                loader.take("big")
+            assert_same(dict(loader), {"odd": ARRAYS["odd"], "s": ARRAYS["s"]})
+        assert_same(dict(file.prefetch()), loaded)
+        for plan in ({"big": slice(None, None, 2)}, {"s": slice(1)}, {"no": None}):
+            with pytest.raises(SafetensorError):
+                file.prefetch(plan)
+
+
+@pytest.mark.cuda
+def test_torch_modules_streams_and_views_on_cuda(path):
+    import torch
+
+    source = torch.nn.Linear(1000, 3000).cuda()
+    views = {"t": source.weight.T, "z": torch.complex(source.weight, source.weight).conj()}
+    assert tensorhaul.dumps(views) == tensorhaul.dumps({k: v.cpu() for k, v in views.items()})
+    tensorhaul.save(source.state_dict(), path)
+    with torch.device("meta"):
+        target = torch.nn.Linear(1000, 3000)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensorhaul.load_into(target, path, device="cuda")
+        assert torch.equal(target.weight, source.weight)
+    strided = {"weight": torch.zeros(1000, 3000, device="cuda").T}
+    tensorhaul.load_into(strided, path, strict=False)
+    assert torch.equal(strided["weight"], source.weight)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", [name for name in ("jax",) if name in support.FRAMEWORKS])
+def test_frameworks_that_move_their_own_tensors(name, saved):
+    for device in (None, "cuda:0"):
+        loaded = tensorhaul.load(saved, name, device, select=lambda key: key != "I64")
+        assert {d.platform for d in loaded["big"].devices()} == {"gpu"}
+        assert tensorhaul.dumps(loaded) == tensorhaul.dumps({key: ARRAYS[key] for key in loaded})
+
+
+def test_gds_says_so_when_a_cast_keeps_it_out(simulated, saved):
+    with pytest.warns(RuntimeWarning, match="casts"):
+        tensorhaul.load(saved, simulated.name, "cuda", io="gds", dtype="f16", select="big")
