@@ -2,6 +2,7 @@
 
 import sys
 
+from tensorhaul import errors as errors
 from tensorhaul._api.checkpoint import Checkpoint
 from tensorhaul._api.diff import DiffReport, diff
 from tensorhaul._api.load import load, open, stream

@@ -54,6 +54,15 @@ def test_index_arrays_read_what_they_name(path, dtype, index):
     assert_same({"": part}, {"": array[index]})
 
 
+def test_column_views_of_one_storage_share_their_reads(tmp_path):
+    views = dict(zip("abcdefgh", torch.randn(2048, 2048).chunk(8, 1), strict=True))
+    torch.save(views, source := tmp_path / "m.pt")
+    before = bytes_read()
+    loaded = tensorhaul.load(source)
+    assert bytes_read() - before < 2.5 * source.stat().st_size
+    assert_same(loaded, views)
+
+
 def test_a_diagonal_of_a_transposed_tensor():
     array = floats(300, 9000)
     torch.save({"w": torch.from_numpy(array).T}, file := io.BytesIO())

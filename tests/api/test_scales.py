@@ -13,6 +13,7 @@ SCHEMES = {
     "fp8": {"l.weight": "F8_E4M3", "l.weight_scale_inv": "F32", "l.input_scale": "F32"},
     "another shard": {"l.weight_scale": "F32"},
     "experts": {"e.up_proj": "F8_E4M3", "e.up_proj_scale": "F32"},
+    "fused": {"e.w13_weight": "F8_E4M3", "e.w13_input_scale": "F32"},
     "gptq": {"l.qweight": "I32", "l.qzeros": "I32", "l.scales": "F16"},
     "mlx": {"l.weight": "U32", "l.scales": "F16", "l.biases": "F16"},
     "packed": {"l.weight_packed": "U8", "l.weight_global_scale": "F32"},
@@ -49,6 +50,13 @@ def test_scales_stay_and_the_rest_is_cast(scheme, route):
         got = ROUTES[route](tensorhaul.dumps(kept | plain))
     assert len(caught) == 1
     assert_same(got, kept | {name: array.astype("bfloat16") for name, array in plain.items()})
+
+
+def test_a_selected_scale_is_known_by_its_weight_in_another_shard(tmp_path):
+    tensors = {"l.qweight": sample("I32", (2,)), "l.scales": floats(2)}
+    tensorhaul.save(tensors, tmp_path, max_shard_size=1)
+    with pytest.warns(RuntimeWarning, match="quantised"):
+        assert tensorhaul.load(tmp_path, dtype="f16", select="*.scales")["l.scales"].dtype == "f4"
 
 
 def test_an_exact_name_casts_a_scale():

@@ -49,7 +49,9 @@ def store(request, path, system, server):
             "file": lambda: opening.open_object(file),
             "BytesIO": lambda: opening.open_object(io.BytesIO(DATA)),
             "dribble": lambda: opening.open_object(Dribble(DATA)),
-            "decoded": lambda: DecodedStore("decoded", len(DATA), lambda: DATA, LastDecoded()),
+            "decoded": lambda: DecodedStore(
+                opening.open_object(b""), len(DATA), lambda: DATA, LastDecoded()
+            ),
             "spooled pipe": lambda: opening.open_object(pipe).spooled(),
             "url": lambda: locate(f"{server.url}/data")[1].open("data"),
         }[request.param]()

@@ -1,6 +1,7 @@
 """Forks and signal handlers: everything works or raises at once."""
 
 import io
+import os
 import subprocess
 import threading
 
@@ -103,6 +104,15 @@ def test_a_pipe_among_files_is_read_in_order(tmp_path, call):
         with subprocess.Popen(["cat", tmp_path / "a"], stdout=subprocess.PIPE) as cat:
             loaded = dict(call([cat.stdout, tmp_path / "b"], select=["a", "b"], io="read"))
         assert np.array_equal(loaded["a"], tensors["a"])
+
+
+def test_a_stream_from_a_stalled_pipe_can_be_left():
+    read, write = os.pipe()
+    with open(read, "rb") as pipe, open(write, "wb", buffering=0) as feed:
+        feed.write(tensorhaul.dumps({name: np.ones(100) for name in "ab"})[:-100])
+        stream = tensorhaul.stream(pipe, max_memory=1600)
+        assert next(stream)[0] == "a"
+        stream.close()
 
 
 def test_a_file_object_is_read_by_the_callers_thread(path):

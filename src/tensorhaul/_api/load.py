@@ -16,6 +16,7 @@ from tensorhaul._common.progress import ProgressOption, check_progress
 from tensorhaul._common.tensors import RawTensor
 from tensorhaul._distributed.executor import ranks_of
 from tensorhaul._formats.registry import FormatName
+from tensorhaul._read.cast_rule import possible_weights
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.options import IoMode, ReadOptions
 from tensorhaul._read.request import TensorRequest
@@ -290,7 +291,9 @@ def _begin(
     ranks: Ranks,
 ) -> tuple[LoadSession, list[TensorRequest]]:
     select = settled(select)
-    catalog = open_catalog(source, format, names, select, one_pass=ranks.rank is None)
+    # A cast has to see a scale's weight, to know that it is one.
+    companions = possible_weights if options.dtype.is_set else lambda name: []
+    catalog = open_catalog(source, format, names, select, ranks.rank is None, companions)
     try:
         session = LoadSession(catalog, options, ranks)
         if select is not None:

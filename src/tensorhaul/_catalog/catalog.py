@@ -69,7 +69,7 @@ class Catalog:
         if codec is None:
             return store
         decode = functools.partial(codec.decode, store)
-        decoded = DecodedStore(chunk.file, codec.nbytes, decode, self._last_decoded)
+        decoded = DecodedStore(store, codec.nbytes, decode, self._last_decoded)
         return self._decoded.setdefault(codec, decoded)
 
     @functools.cached_property

@@ -1,7 +1,7 @@
 """Opens one file, and reads its table."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
@@ -20,6 +20,8 @@ class Hints(msgspec.Struct, frozen=True):
 
     format: Format | None = None
     names: Sequence[str] | None = None
+    # The names whose shards are opened along with a selected name's.
+    companions: Callable[[str], Iterable[str]] = lambda name: ()
 
 
 AS_SAFETENSORS = Hints(formats.by_name("safetensors"))

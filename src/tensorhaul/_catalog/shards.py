@@ -76,6 +76,9 @@ def _open_indexed(folder: Folder, store: Store, hints: Hints, select: Select) ->
     needed = sorted(listed, key=shard_index.shard_order)
     if select is not None:
         names = selected(select, index.files | dict.fromkeys(index.aliases, ""), store.name)
+        names += [
+            other for name in names for other in hints.companions(name) if other in index.files
+        ]
         if all(name in index.files for name in names):  # an alias may be recorded in any shard
             needed = sorted({index.files[name] for name in names}, key=shard_index.shard_order)
     files = _open_all(folder, needed, hints, store.name)

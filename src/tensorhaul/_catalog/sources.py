@@ -1,6 +1,6 @@
 """From whatever names a checkpoint to an open catalog."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.files import Hints, read_table
@@ -20,12 +20,13 @@ def open_catalog(
     names: Iterable[str] | None = None,
     select: Select = None,
     one_pass: bool = False,
+    companions: Callable[[str], Iterable[str]] = lambda name: (),
 ) -> Catalog:
     """With `select`, shards that hold none of it may stay unopened.
 
     `one_pass` says that the catalog is for a single read, which may spare streams a copy.
     """
-    hints = Hints(formats.by_name(format), None if names is None else _checked(names))
+    hints = Hints(formats.by_name(format), None if names is None else _checked(names), companions)
     if isinstance(source, list | tuple):
         name, files = _open_list(source, hints)
     else:

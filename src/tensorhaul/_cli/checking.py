@@ -10,7 +10,7 @@ import tensorhaul
 from tensorhaul._cli import output
 from tensorhaul._cli.options import Format, Json, Select, Source, source_of
 from tensorhaul._cli.output import Cell
-from tensorhaul._common.messages import for_shell, plural, printable
+from tensorhaul._common.messages import plural, printable
 
 
 def verify(
@@ -35,7 +35,7 @@ def verify(
         verdict = Text.assemble(
             ("DAMAGED", "bold red"), f": {plural(len(report.problems), 'problem')}"
         )
-        output.show([*(printable(for_shell(text)) for text in report.problems), verdict])
+        output.show([*map(printable, report.problems), verdict])
     return int(not report.ok)
 
 

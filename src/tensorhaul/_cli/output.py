@@ -10,13 +10,14 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from tensorhaul._common.messages import for_shell, printable
+from tensorhaul._common.messages import Advice, for_shell, printable
 
 Cell = str | Text
 
 
 def complain(kind: str, problem: object) -> None:
-    text = str(problem) or type(problem).__name__
+    first, *_ = getattr(problem, "args", None) or [None]
+    text = first if isinstance(first, Advice) else str(problem) or type(problem).__name__
     if isinstance(problem, OSError) and problem.strerror:
         text = f"{problem.filename}: " + problem.strerror if problem.filename else problem.strerror
     print(f"{kind}: {printable(for_shell(text))}", file=sys.stderr)

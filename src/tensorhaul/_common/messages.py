@@ -34,9 +34,6 @@ class Advice(str):
     def __radd__(self, other: str) -> "Advice":
         return Advice(f"{other}{self}", other + self.for_shell)
 
-    def __str__(self) -> str:
-        return self  # so that `str(error)` is still advice
-
 
 def for_shell(text: str) -> str:
     return text.for_shell if isinstance(text, Advice) else text

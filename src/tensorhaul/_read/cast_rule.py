@@ -67,16 +67,25 @@ class CastRule:
 
 
 def is_scale(name: str, dtype_of: DTypeOf) -> bool:
-    module, dot, part = name.rpartition(".")
+    part = name.rpartition(".")[2]
     if not _looks_like_scale(part):
         return False
-    base = module + dot + _MAYBE_A_SCALE.split(part)[0]  # `up_proj` for `up_proj_scale_inv`
-    names = (module, base, f"{base}_blocks", *(module + dot + weight for weight in _WEIGHTS))
-    weights = {dtype_of(weight) for weight in names} - {None}
+    weights = set(map(dtype_of, possible_weights(name))) - {None}
     if weights - _NOT_QUANTISED or _OF_BITSANDBYTES.fullmatch(part):
         return True
     # Its weight may lie in a file that is not at hand.
     return not weights and _SURELY_A_SCALE.fullmatch(part) is not None
+
+
+def possible_weights(name: str) -> list[str]:
+    """The names that its weight may have, if this is a scale's."""
+    module, dot, part = name.rpartition(".")
+    if not _looks_like_scale(part):
+        return []
+    # `up_proj` for `up_proj_scale_inv`, and `w2` for `w2_input_scale`.
+    base = module + dot + _MAYBE_A_SCALE.split(part)[0].removesuffix("_input")
+    siblings = (module + dot + weight for weight in _WEIGHTS)
+    return [module, base, f"{base}_blocks", f"{base}_weight", *siblings]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -62,8 +62,6 @@ class LocalExecutor(Executor):
             batch = self.prepare(part)
             if batch.any_thread:
                 behind.submit(batch)
-            else:
-                batch.run(meter)
             return batch
 
         ahead = None
@@ -71,6 +69,8 @@ class LocalExecutor(Executor):
             for number, (part, size) in enumerate(parts):
                 batch, ahead = ahead or begin(part), None
                 behind.wait()
+                if not batch.any_thread:
+                    batch.run(meter)
                 meter.report()
                 for following, its_size in parts[number + 1 : number + 2]:
                     ahead = begin(following) if size + its_size <= budget else None

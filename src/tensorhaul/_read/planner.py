@@ -23,7 +23,7 @@ class Picks(msgspec.Struct, frozen=True, eq=False):
 Repeats = tuple[tuple[int, int | Picks], ...]
 
 
-def _reach(count: int, step: int | Picks) -> int:
+def reach_of(count: int, step: int | Picks) -> int:
     """Bytes from the start of the first repeat to that of the last."""
     return int(step.indices[-1]) * step.stride if isinstance(step, Picks) else (count - 1) * step
 
@@ -47,7 +47,7 @@ class RangeRequest(msgspec.Struct, gc=False):
     @property
     def span(self) -> int:
         """Bytes in the file from the first to the last that is wanted."""
-        return self.run + sum(_reach(count, step) for count, step in self.repeats)
+        return self.run + sum(reach_of(count, step) for count, step in self.repeats)
 
     @property
     def wanted(self) -> int:
@@ -82,21 +82,22 @@ def plan(store: Store, requests: Iterable[RangeRequest], tuning: ReadTuning) -> 
     """
     jobs: list[ReadJob] = []
     job, produced = None, 0
-    for request in _joined(requests):
-        for part in _cut(request, tuning):
-            plain = part.is_plain
-            end = part.offset + (part.run if plain else part.span)
-            size = part.run if plain else part.produced
-            if (
-                job is not None
-                and job.start <= part.offset <= job.end + tuning.gap
-                and max(max(end, job.end) - job.start, produced + size) <= tuning.batch
-            ):
-                job.parts.append(part)
-                job.end, produced = max(job.end, end), produced + size
-            else:
-                job, produced = ReadJob(store, part.offset, end, [part]), size
-                jobs.append(job)
+    parts = [part for request in _joined(requests) for part in _cut(request, tuning)]
+    # Sorted again, so that requests which interleave, such as a matrix's columns, share reads.
+    for part in sorted(parts, key=operator.attrgetter("offset")):
+        plain = part.is_plain
+        end = part.offset + (part.run if plain else part.span)
+        size = part.run if plain else part.produced
+        if (
+            job is not None
+            and part.offset <= job.end + tuning.gap
+            and max(max(end, job.end) - job.start, produced + size) <= tuning.batch
+        ):
+            job.parts.append(part)
+            job.end, produced = max(job.end, end), produced + size
+        else:
+            job, produced = ReadJob(store, part.offset, end, [part]), size
+            jobs.append(job)
     return jobs
 
 
@@ -196,5 +197,5 @@ def _widest_gap(request: RangeRequest) -> int:
             int(np.diff(step.indices).max()) * step.stride if isinstance(step, Picks) else step
         )
         widest = max(widest, longest - span)
-        span += _reach(count, step)
+        span += reach_of(count, step)
     return widest

@@ -14,7 +14,7 @@ from tensorhaul._common import host_memory, packing
 from tensorhaul._common.tensors import Bytes, Shape, row_major
 from tensorhaul._formats.stored_tensor import Chunk, StoredTensor
 from tensorhaul._read.indexing import ResolvedIndex, resolve
-from tensorhaul._read.planner import Picks, RangeRequest
+from tensorhaul._read.planner import Picks, RangeRequest, reach_of
 
 Positions = range | NDArray[np.int64]  # along one axis, ascending
 _Axis = tuple[int, int | Picks, int]  # a count, and its steps in the file and in the result
@@ -110,14 +110,9 @@ def _ranges(
                 axes.append((len(held), Picks(np.subtract(held, held[0]), stride * width), place))
         else:
             if chunk.strides is not None:
-                axes.sort(key=_mean_step, reverse=True)
+                axes.sort(key=lambda axis: reach_of(*axis[:2]) // (axis[0] - 1), reverse=True)
             ranges.append((chunk, _folded(name, offset, position, axes, width)))
     return ranges
-
-
-def _mean_step(axis: _Axis) -> int:
-    count, step, _ = axis
-    return int(step.indices[-1]) * step.stride // (count - 1) if isinstance(step, Picks) else step
 
 
 def _folded(name: str, offset: int, position: int, axes: list[_Axis], run: int) -> RangeRequest:

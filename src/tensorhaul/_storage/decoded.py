@@ -23,9 +23,10 @@ class DecodedStore(Store):
     size: int
 
     def __init__(
-        self, name: str, size: int, decode: Callable[[], bytes], last: LastDecoded
+        self, source: Store, size: int, decode: Callable[[], bytes], last: LastDecoded
     ) -> None:
-        self.name, self.size, self._last = name, size, last
+        self.name, self.size, self._last = source.name, size, last
+        self.any_thread = source.any_thread
         self._decode: Callable[[], bytes] | None = decode
 
     def read(self, offset: int, length: int) -> bytes:

@@ -84,6 +84,7 @@ class PipeStore(Store):
     """A stream that is read once, forwards. Its size is what its header says, once that is read."""
 
     seekable = False
+    any_thread = False  # on the caller's, Ctrl-C ends a read that stalls
 
     def __init__(
         self, file: Any, name: str, owned: bool = False, start: bytes = b"", size: int | None = None

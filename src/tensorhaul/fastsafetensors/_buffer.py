@@ -2,10 +2,11 @@
 
 import dataclasses
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._common.dtypes import CASTABLE
 from tensorhaul._common.tensors import Tensor
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.options import ReadOptions
@@ -74,11 +75,15 @@ class FilesBufferOnDevice:
             return {name: self._loaded[name] for name in names}
         split = ranks.rank and {name: None if dim == -1 else dim for name, dim in dims.items()}
         with ranks.together():
-            session = self._session(self._setup, device, dtype, split)
+            session = self._session(self._setup, names, device, dtype, split)
             requests = session.requests(self._tensors[name] for name in names)
         return dict(zip(names, session.read(requests), strict=True))
 
-    def _session(self, setup: Setup, device: Any, dtype: Any, split: Any = None) -> LoadSession:
+    def _session(
+        self, setup: Setup, names: Iterable[str], device: Any, dtype: Any, split: Any = None
+    ) -> LoadSession:
+        if cast_of(dtype) is not None:  # it was given for these very names, scales or not
+            dtype = {name: dtype for name in names if self._tensors[name].dtype in CASTABLE}
         if self._catalog is None:
             raise ValueError("the buffer is closed; call copy_files_to_device again")
         return setup.session(self._catalog, device, dtype, split)
@@ -110,9 +115,9 @@ class FilesBufferOnDevice:
             return self.get_tensor(tensor_name, device, dtype)
         if rank.index != dst_rank:
             return None
-        return self._session(dataclasses.replace(self._setup, ranks=ALONE), device, dtype).one(
-            stored
-        )
+        return self._session(
+            dataclasses.replace(self._setup, ranks=ALONE), [tensor_name], device, dtype
+        ).one(stored)
 
     def get_multi_cols(
         self, tensor_names: list[str], dim: int, device: Any = None, dtype: Any = DType.AUTO

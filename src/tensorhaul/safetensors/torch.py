@@ -84,7 +84,7 @@ def _checked(
     for name, tensor in tensors.items():
         if not any_strides:
             _serialize.check_contiguous(name, tensor)
-        if tensor.device.type == "meta":
+        if tensor.device.type == "meta" and not _adapter.makes_own_values(tensor):
             error = NotImplementedError("Cannot copy out of meta tensor; no data!")
             error.add_note(f"The tensor is {name!r}.")
             raise error

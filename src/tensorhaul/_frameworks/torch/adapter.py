@@ -48,7 +48,7 @@ def _outline(tensor: Tensor) -> tuple[DType, Shape]:
     return dtype, shape
 
 
-def _makes_own_values(tensor: Tensor) -> bool:
+def makes_own_values(tensor: Tensor) -> bool:
     """Whether it is of a subclass that says it is elsewhere, and gives its values through `to`."""
     kind = type(tensor)
     if kind is torch.Tensor or kind is torch.nn.Parameter or tensor.device.type == "cpu":
@@ -129,7 +129,7 @@ class Adapter(GpuFramework):
         return torch.empty(_stored_shape(dtype, shape), dtype=NATIVE[dtype], device=device.native)
 
     def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
-        if not tensor.is_cuda or torch.version.hip or _makes_own_values(tensor):
+        if not tensor.is_cuda or torch.version.hip or makes_own_values(tensor):
             return None
         alias = tensor.data
         if not alias.numel() or not alias.is_contiguous() or alias.is_conj() or alias.is_neg():
@@ -141,7 +141,7 @@ class Adapter(GpuFramework):
         torch.cuda.current_stream(gpu).synchronize()
 
     def identity(self, tensor: Tensor) -> tuple[Hashable, object]:
-        if _makes_own_values(tensor):
+        if makes_own_values(tensor):
             return id(tensor), tensor
         flags = tensor.is_conj(), tensor.is_neg()
         return (tensor.device, tensor.data_ptr(), tensor.stride(), flags), tensor.untyped_storage()
@@ -165,12 +165,12 @@ class Adapter(GpuFramework):
 
     def hold(self, tensor: Tensor) -> Tensor:
         is_odd = torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided
-        return tensor if is_odd or tensor.is_nested or _makes_own_values(tensor) else tensor.data
+        return tensor if is_odd or tensor.is_nested or makes_own_values(tensor) else tensor.data
 
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise UnsupportedError("it is sparse or nested; save `.to_dense()`, or its parts")
-        if _makes_own_values(tensor):
+        if makes_own_values(tensor):
             return _outline(tensor)
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             raise UnsupportedError("it is a meta or lazy tensor, with no values; fill it first")
@@ -183,10 +183,10 @@ class Adapter(GpuFramework):
         return _outline(tensor)
 
     def view(self, tensor: Tensor) -> NDArray[Any] | None:
-        return None if _makes_own_values(tensor) else _host_view(tensor)
+        return None if makes_own_values(tensor) else _host_view(tensor)
 
     def arrays(self, tensor: Tensor, limit: int) -> Iterator[NDArray[Any]]:
-        if _makes_own_values(tensor):
+        if makes_own_values(tensor):
             made = tensor.to("cpu")
             if (made.dtype, made.shape) != (tensor.dtype, tensor.shape):
                 raise UnsupportedError("its `.to` gives another dtype or shape; save that result")
