@@ -1,5 +1,6 @@
 """Wording that messages share. Text from a file is always quoted, so it stays text."""
 
+import contextlib
 import difflib
 import fractions
 import inspect
@@ -12,7 +13,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from tensorhaul._common.errors import NoMatchError
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_CALLER = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 
 
 class Advice(str):
@@ -96,7 +97,7 @@ def unknown_name(name: object, known: Iterable[str], source: str) -> NoMatchErro
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """Warn at the line of the user's code that called into the package."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_CALLER):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 
