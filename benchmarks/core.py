@@ -1,6 +1,7 @@
 """Single files on the CPU."""
 
 import os
+import shutil
 
 import numpy as np
 import safetensors
@@ -65,8 +66,8 @@ def cases(folder, model):
         warm_up()
         harness.evict(model)
 
-    yield Case("Open and list GPT-2", **_listing(gpt2), loops=400, target=1.3)
-    yield Case("Open and list 100,000 tensors", **_listing(many), memory=256 << 20, target=1.7)
+    yield Case("Open and list GPT-2", **_listing(gpt2), loops=400)
+    yield Case("Open and list 100,000 tensors", **_listing(many), memory=256 << 20)
     yield Case(
         "Load 100,000 tensors into torch",
         lambda _: tensorhaul.load(many, "torch"),
@@ -76,7 +77,6 @@ def cases(folder, model):
         },
         setup=warm_up,
         memory=256 << 20,
-        target=6,
     )
 
     default = {
@@ -88,7 +88,7 @@ def cases(folder, model):
     }
     mapped = {"limits": {"bare mapping": lambda _: harness.raw_map(model)}, "setup": warm_up}
     warm = {"once": lambda: harness.warm(model)}
-    yield Case("Warm, default, into torch", **default, **mapped, **warm, target=1.5)
+    yield Case("Warm, default, into torch", **default, **mapped, **warm)
     yield Case(
         "The same, cached by a safetensors load",
         **default,
@@ -108,7 +108,6 @@ def cases(folder, model):
         {"memory copy": lambda _: harness.raw_read(model)},
         setup=warm_up,
         memory=size,
-        target=2,
         **warm,
     )
     yield Case(
@@ -122,16 +121,15 @@ def cases(folder, model):
         {"zeroing the result's pages": lambda _: _zero(size // 2)},
         setup=warm_up,
         memory=size,
-        target=1.5,
     )
 
     disk = {"limits": {"direct read": lambda _: harness.raw_read(model, direct=True)}}
     disk |= {"setup": cold, "memory": 2 * size}
     default["peers"]["safetensors pread"] = owned["safetensors pread"]
-    yield Case("Cold, default", **default, **disk, target=1.3)
+    yield Case("Cold, default", **default, **disk)
     peers = default["peers"] | {"fastsafetensors": owned["fastsafetensors"]}
     direct = lambda _: touch(tensorhaul.load(model, "torch", io="direct"))  # noqa: E731
-    yield Case("Cold, direct", direct, peers, **disk, target=1.5)
+    yield Case("Cold, direct", direct, peers, **disk)
     yield from _saves(folder / "saved.safetensors", model, size)
 
 
@@ -145,6 +143,7 @@ def _saves(target, model, size):
     def setup():
         target.unlink(missing_ok=True)
         os.sync()
+        tensorhaul.dumps({})  # its imports are not what is measured
         return tensorhaul.load(model, "torch", io="read")
 
     def synced(tensors):
@@ -161,8 +160,35 @@ def _saves(target, model, size):
         lambda tensors: tensorhaul.save(tensors, target),
         {"safetensors": lambda tensors: safetensors.torch.save_file(tensors, target)},
         {"raw write": lambda tensors: harness.raw_write(target, tensors)},
-        target=1.2,
         **common,
+    )
+    shards = target.with_name("shards")
+
+    def in_turn(tensors):
+        shards.mkdir()
+        for number, names in enumerate(np.array_split(list(tensors), 4)):
+            part = {name: tensors[name] for name in names.tolist()}
+            safetensors.torch.save_file(
+                part, shards / f"model-0000{number + 1}-of-00004.safetensors"
+            )
+
+    def raw_shards(tensors):
+        shards.mkdir()
+        parts = [
+            dict(list(tensors.items())[first :: harness.CORES]) for first in range(harness.CORES)
+        ]
+        harness.in_parallel(
+            lambda n: harness.raw_write(shards / str(n), parts[n]), len(parts), piece=1
+        )
+
+    yield Case(
+        "Save in shards",
+        lambda tensors: tensorhaul.save(tensors, shards, max_shard_size=size // 4 + (16 << 20)),
+        {"safetensors": in_turn},
+        {"raw writes, a file for each core": raw_shards},
+        setup=lambda: (shutil.rmtree(shards, ignore_errors=True), setup())[1],
+        check=lambda _: harness.digest(tensorhaul.load(shards)),
+        memory=size,
     )
     yield Case(
         "Save and sync",

@@ -62,7 +62,7 @@ def cases(folder, model, name):
         os.sync()
         return touch(modules[safetensors].load_file(model))
 
-    yield race("load_file", load_file, target=1.5)
+    yield race("load_file", load_file)
     yield race("get_tensor loop", lambda *arguments: touch(get_tensors(model, *arguments)))
     yield race("get_tensor, 5,000 small", functools.partial(get_tensors, small), memory=0, loops=3)
     yield race("row slices", functools.partial(halves, 0))

@@ -40,7 +40,6 @@ def cases(folder, _model):
                 ),
                 theirs,
                 memory=2 << 30,
-                target=2,
             )
     for kind, path in files.items():
         yield Case(

@@ -34,7 +34,6 @@ class Case:
     memory: int = 0  # about how many bytes a sample allocates
     loops: int = 1  # for work too short to time once: the median of this many
     most_repeats: int = 1000
-    target: float | None = None
 
 
 def in_child(function):
@@ -99,7 +98,6 @@ def measure(case, repeats):
         "peak": max(s[1] for s in samples["tensorhaul"]),
         "peers": {label: seconds[label] for label in case.peers},
         "limits": {label: seconds[label] for label in case.limits},
-        "target": case.target,
     }
 
 
@@ -126,7 +124,6 @@ def table_row(row):
         label = min(rivals, key=rivals.get)
         best = {label: rivals[label]}
         ratio = f"**{rivals[label] / row['ours']:.2f}**"
-        ratio += f" (goal {row['target']})" if row["target"] else ""
     others = {label: seconds for label, seconds in row["peers"].items() if label not in best}
     cells = [row["title"], duration(row["ours"]), cell(best), ratio, cell(others)]
     return f"| {' | '.join([*cells, cell(row['limits']), str(row['peak'] >> 20)])} |"
@@ -189,8 +186,8 @@ def fresh(nbytes):
     return np.frombuffer(pages, np.uint8)
 
 
-def in_parallel(work, nbytes, threads=CORES):
-    starts = iter(range(0, nbytes, PIECE))
+def in_parallel(work, nbytes, threads=CORES, piece=PIECE):
+    starts = iter(range(0, nbytes, piece))
 
     def drain():
         for start in starts:
@@ -203,12 +200,12 @@ def in_parallel(work, nbytes, threads=CORES):
         helper.join()
 
 
-def raw_read(path, direct=False):
+def raw_read(path, direct=False, threads=None, piece=PIECE):
     """The limit of a load into owned memory: the bytes into huge pages, and nothing else."""
     size = os.path.getsize(path)
     out, descriptor = fresh(size), os.open(path, os.O_DIRECT if direct else os.O_RDONLY)
-    threads = 8 if direct else CORES
-    in_parallel(lambda at: os.preadv(descriptor, [out[at : at + PIECE]], at), size, threads)
+    threads = threads or (8 if direct else CORES)
+    in_parallel(lambda at: os.preadv(descriptor, [out[at : at + piece]], at), size, threads, piece)
     return out
 
 

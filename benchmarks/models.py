@@ -5,13 +5,14 @@ import numpy as np
 import tensorhaul
 
 BART = "facebook/bart-large-cnn"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 
 
-def download(repository):
+def download(repository, file="model.safetensors"):
     from huggingface_hub import hf_hub_download
 
-    return hf_hub_download(repository, "model.safetensors")
+    return hf_hub_download(repository, file)
 
 
 def small_tensors(folder, count):

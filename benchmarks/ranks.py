@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorhaul
+import tensorhaul.fastsafetensors
 from tensorhaul import DType, Rank
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._distributed import exchange, schedule
@@ -84,12 +85,27 @@ def worker(name, folder):
                     parts[key] = part[index].contiguous()
         return parts
 
+    def tensor_by_tensor(package):
+        framework = "pytorch" if name == "torch" else name
+        loader = package.SafeTensorsFileLoader(group, "cpu", nogds=True, framework=framework)
+        many = sorted(map(str, Path(folder, "many").glob("*.safetensors")))
+        loader.add_filenames({0: many[::2], 1: many[1::2]})
+        buffer = loader.copy_files_to_device()
+        tensors = {key: buffer.get_tensor(key) for key in buffer.key_to_rank_lidx}
+        buffer.close()
+        return tensors
+
+    loops = {
+        "get_tensor loop, the drop-in": lambda: tensor_by_tensor(tensorhaul.fastsafetensors),
+        "get_tensor loop, fastsafetensors": lambda: tensor_by_tensor(fastsafetensors),
+    }
     contestants = {
         "tensorhaul, group": lambda: tensorhaul.load(folder, name, split=split, group=group),
         "fastsafetensors": with_fastsafetensors,
         "tensorhaul, Rank": lambda: tensorhaul.load(folder, name, split=split, group=Rank(rank, 2)),
         "safetensors get_slice": with_slices,
     }
+    contestants |= loops
     samples, digests, order = {label: [] for label in contestants}, set(), random.Random(0)
     for _ in range(REPEATS):
         for label in order.sample(list(contestants), len(contestants)):
@@ -109,9 +125,9 @@ def worker(name, folder):
             samples[label].append(
                 (seconds, bytes_read() - read, harness.resident("VmHWM") - resident - share)
             )
-            digests.add(harness.digest(parts))
+            digests.add((label in loops, harness.digest(parts)))
             del parts
-    assert len(digests) == 1, "the contestants disagree"
+    assert len(digests) == 2, "the contestants disagree"
     print("RESULT", json.dumps(samples))
 
 
@@ -125,7 +141,10 @@ def two_ranks():
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir="build") as folder:
         tensorhaul.save(tensorhaul.open(model), folder, max_shard_size="450MB")
-        harness.warm(*Path(folder).iterdir())
+        values = np.random.default_rng(0).random((1000, 256, 256), np.float32)
+        tensors = {f"layers.{number}.weight": matrix for number, matrix in enumerate(values)}
+        tensorhaul.save(tensors, Path(folder, "many"), max_shard_size="70MB")
+        harness.warm(*Path(folder).rglob("*.safetensors"))
         for name in ("torch", "paddle"):
             outputs = [
                 output for _, output in launching.launch(2, __file__, name, folder, timeout=900)
@@ -139,7 +158,10 @@ def two_ranks():
                 read = sum(rank[label][-1][1] for rank in ranks) / os.path.getsize(model)
                 over = max(sample[2] for rank in ranks for sample in rank[label]) >> 20
                 cells = [name, label, harness.duration(statistics.median(s[0] for s in samples))]
-                cells += [f"{read:.3f}" if read > 0.5 else "mapped", str(max(over, 0))]
+                cells += [
+                    "" if "loop" in label else f"{read:.3f}" if read > 0.5 else "mapped",
+                    str(max(over, 0)),
+                ]
                 print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -17,7 +17,7 @@ import harness
 from harness import Case, touch
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-import servers
+from support import servers
 
 
 def _serve(folder, answer):

@@ -12,7 +12,14 @@ import harness
 import models
 
 FRAMEWORKS = ["numpy", "torch", "paddle", "flax", "tensorflow", "mlx"]
-SUITES = ["core", *(f"dropin:{name}" for name in FRAMEWORKS), "shards", "formats", "remote"]
+SUITES = [
+    "programs",
+    "core",
+    *(f"dropin:{name}" for name in FRAMEWORKS),
+    "shards",
+    "formats",
+    "remote",
+]
 
 
 def run_suite(suite, options):
@@ -28,7 +35,7 @@ def run_suite(suite, options):
                 print(harness.table_row(row), flush=True)
                 with open(options.folder / "results.jsonl", "a") as results:
                     print(json.dumps({"suite": suite, **row}), file=results)
-    if options.chart and suite == "core":
+    if options.chart and suite == "programs":
         importlib.import_module("chart").draw(rows, options.chart)
 
 
@@ -39,7 +46,7 @@ def main():
     parser.add_argument("--only", default="", help="rows whose title has this text")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--folder", type=Path, default=Path("build"), help="for scratch files")
-    parser.add_argument("--chart", type=Path, help="where to draw the core suite's rows")
+    parser.add_argument("--chart", type=Path, help="where to draw the programs suite's rows")
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
     if len(options.suites) == 1:

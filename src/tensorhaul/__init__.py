@@ -1,14 +1,12 @@
 """Move model weights between storage and any framework, fast and never wrong."""
 
+import importlib
 import sys
+import typing
 
 from tensorhaul import errors as errors
 from tensorhaul._api.checkpoint import Checkpoint
-from tensorhaul._api.diff import DiffReport, diff
 from tensorhaul._api.load import load, open, stream
-from tensorhaul._api.load_into import LoadReport, load_into
-from tensorhaul._api.save import Writer, dumps, save, update_metadata
-from tensorhaul._api.verify import VerifyReport, verify
 from tensorhaul._common.dtypes import DType
 from tensorhaul._common.errors import (
     CastOverflowWarning,
@@ -20,7 +18,6 @@ from tensorhaul._common.errors import (
 )
 from tensorhaul._common.tensors import RawTensor, TensorInfo
 from tensorhaul._frameworks.registry import register_framework
-from tensorhaul._integrations.install import install, uninstall
 from tensorhaul._kernels.cast import cast_kernel
 from tensorhaul._read.partition import Rank
 from tensorhaul._read.slices import Slice
@@ -58,8 +55,34 @@ __all__ = [
     "verify",
 ]
 
+if typing.TYPE_CHECKING:
+    from tensorhaul._api.diff import DiffReport, diff
+    from tensorhaul._api.load_into import LoadReport, load_into
+    from tensorhaul._api.save import Writer, dumps, save, update_metadata
+    from tensorhaul._api.verify import VerifyReport, verify
+    from tensorhaul._integrations.install import install, uninstall
+else:
+    # A program that only loads does not wait for these.
+    _ON_FIRST_USE = {
+        **dict.fromkeys(("DiffReport", "diff"), "_api.diff"),
+        **dict.fromkeys(("LoadReport", "load_into"), "_api.load_into"),
+        **dict.fromkeys(("Writer", "dumps", "save", "update_metadata"), "_api.save"),
+        **dict.fromkeys(("VerifyReport", "verify"), "_api.verify"),
+        **dict.fromkeys(("install", "uninstall"), "_integrations.install"),
+    }
+
+    def __getattr__(name: str) -> object:
+        if name in _ON_FIRST_USE:
+            module = importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}")
+            return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
 for _name in __all__:
-    if isinstance(_value := globals()[_name], type):
+    if isinstance(_value := globals().get(_name), type):
         _value.__module__ = __name__
 
 # Pickles of version 0.1 name these modules. All that they can ask of one is exported here.

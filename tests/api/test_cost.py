@@ -6,9 +6,9 @@ import io
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 import tensorhaul
 from tensorhaul._cli import app

@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as hnp
 
 import tensorhaul
 from tensorhaul import FormatError, RawTensor
-from tensorhaul._storage.local import local_store
+from tensorhaul._storage.local import mounts
 
 import support
 from support import assert_same, floats, handmade, piped, run_python, sample
@@ -211,7 +211,7 @@ def test_a_file_cut_short_after_opening_is_an_error(path, io):
 
 def test_auto_reads_on_a_network_file_system(path, monkeypatch):
     tensorhaul.save(ARRAYS, path)
-    monkeypatch.setattr(local_store, "_file_system", lambda descriptor: 0x6969)
+    monkeypatch.setattr(mounts, "_file_system", lambda descriptor: 0x6969)
     assert not support.is_mapped(tensorhaul.load(path)["z.weight"], path)
     assert support.is_mapped(tensorhaul.load(path, io="map")["z.weight"], path)
 

@@ -1,5 +1,7 @@
 """Sharded checkpoints: reading, writing and replacing them."""
 
+import errno
+import itertools
 import json
 import os
 import shutil
@@ -330,5 +332,31 @@ def test_an_index_that_readers_would_refuse_is_not_written(folder, lazily):
     tensors = dict.fromkeys((f"{'n' * 1_000_000}{i}" for i in range(101)), floats(1))
     with pytest.raises(ValueError, match="readers take up to"):
         tensorhaul.save(iter(tensors.items()) if lazily else tensors, folder, max_shard_size=40)
+    assert sorted(os.listdir(folder)) == [*SHARDS, INDEX]
+    assert_same(tensorhaul.load(folder), ARRAYS)
+
+
+def test_shards_written_at_once_equal_those_written_in_turn(tmp_path, framework):
+    source = tensorhaul.dumps({str(i): floats(1 << 20, seed=i) for i in range(6)})
+    tensors, threads = tensorhaul.load(source, framework), set()
+    options = {"max_shard_size": "9MB", "progress": lambda *_: threads.add(threading.get_ident())}
+    tensorhaul.save(tensors, tmp_path / "a", **options)
+    tensorhaul.save(iter(tensors.items()), tmp_path / "b", **options)
+    contents = [{f.name: f.read_bytes() for f in (tmp_path / name).iterdir()} for name in "ab"]
+    assert contents[0] == contents[1] and threads == {threading.get_ident()}
+
+
+@pytest.mark.parametrize("allowed", [0, 3, 7])
+def test_a_full_disk_under_any_of_the_writers_keeps_the_old_shards(folder, monkeypatch, allowed):
+    write, calls = os.write, itertools.count()
+
+    def fill_up(descriptor, data):
+        if next(calls) >= allowed:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(descriptor, data)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space.*model"):
+        patch.setattr(os, "write", fill_up)
+        tensorhaul.save({str(i): floats(1 << 20) for i in range(8)}, folder, max_shard_size="9MB")
     assert sorted(os.listdir(folder)) == [*SHARDS, INDEX]
     assert_same(tensorhaul.load(folder), ARRAYS)

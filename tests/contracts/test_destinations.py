@@ -40,10 +40,10 @@ class Place:
         """Gives what publishes it."""
         with contextlib.ExitStack() as cleanup:
             destination = cleanup.enter_context(contextlib.closing(self.open(overwrite)))
-            for name in self.names:
+            for number, name in enumerate(self.names):
                 file = cleanup.enter_context(contextlib.closing(destination.create(name)))
                 file.write(memoryview(self.content(version)[name]))
-                destination.finish(file)
+                destination.finish(number, file)
             yield lambda: destination.publish(self.names, index if self.kind == "shards" else None)
 
     def seen(self, pattern="*"):
@@ -96,6 +96,6 @@ def test_a_stream_is_flushed_and_left_open():
     destination = StreamDestination(buffered := io.BufferedWriter(raw := io.BytesIO()))
     with contextlib.closing(destination), contextlib.closing(destination.create(None)) as file:
         file.write(memoryview(b"data"))
-        destination.finish(file)
+        destination.finish(0, file)
         destination.publish([""], None)
     assert (raw.getvalue(), buffered.closed) == (b"data", False)

@@ -7,6 +7,7 @@ import threading
 import numpy as np
 
 from tensorhaul._common.dtypes import NUMPY
+from tensorhaul._frameworks import groups
 from tensorhaul._frameworks.base import Device, GpuFramework, GpuMemory, numpy_dtype, parse_device
 
 
@@ -14,7 +15,7 @@ class Driver:
     """Stands in for `cuda.Driver`."""
 
     def __init__(self):
-        self.streams, self.pinned, self.copies = [], 0, 0
+        self.streams, self.pinned, self.copies, self.uploaded = [], 0, 0, 0
         self.fail_at_copy, self.room_to_pin = None, 1 << 40
         self._lock, self._current = threading.Lock(), threading.local()
 
@@ -36,7 +37,12 @@ class Driver:
         self.streams.append(stream := (self._current.index, []))
         return stream
 
+    def copy(self, target, source, nbytes):
+        ctypes.memmove(target, source, nbytes)
+
     def upload(self, device, host, nbytes, stream):
+        with self._lock:
+            self.uploaded += nbytes
         self._queue(stream, (device, host, nbytes, True))
 
     def download(self, host, device, nbytes, stream):
@@ -79,16 +85,19 @@ class Tensor:
 class Kernels(list):
     """The work queued on the framework's own stream."""
 
+    _lock = threading.Lock()
+
     def run(self):
-        while self:
-            self.pop(0)()
+        with self._lock:
+            while self:
+                self.pop(0)()
 
 
 class Adapter(GpuFramework):
     name = "simulated"
 
     def __init__(self):
-        self.kernels, self.room = Kernels(), 1 << 40
+        self.kernels, self.room, self.moved = Kernels(), 1 << 40, 0
 
     def owns(self, tensor):
         return isinstance(tensor, Tensor)
@@ -107,6 +116,7 @@ class Adapter(GpuFramework):
 
     def move(self, memory, offset, dtype, shape, device):
         array = np.ndarray(shape, NUMPY[dtype], memory, offset).copy()
+        self.moved += array.nbytes
         return Tensor(array, device.index, self.kernels)
 
     def gpu_memory(self, tensor):
@@ -151,3 +161,58 @@ class CuFile:
                 ctypes.memmove(address + position, file.read(count), count)
             self.bytes_read += count
         return count
+
+
+class Network:
+    """Joins ranks that are threads, and counts what travels."""
+
+    def __init__(self, size):
+        self.size, self.posted, self.barrier = (
+            size,
+            [None] * size,
+            threading.Barrier(size, timeout=60),
+        )
+        self.collectives, self.sent = [0] * size, [0] * size
+
+    def swap(self, index, value):
+        self.posted[index] = value
+        self.collectives[index] += 1
+        self.barrier.wait()
+        values = list(self.posted)
+        self.barrier.wait()
+        return values
+
+
+class Group(groups.Group):
+    """As NCCL: its data is on a device, where it arrives as work that is queued."""
+
+    def __init__(self, framework, network, index):
+        self.framework, self._network = framework, network
+        self.index, self.size = index, network.size
+        self.device = self.vote_device = Device("cuda", index)
+
+    def prefer(self, device):
+        pass
+
+    def all_gather(self, mine):
+        return lambda: self._receive(self._send(mine))
+
+    def all_to_all(self, mine, sent, received, widest):
+        def exchange():
+            everything = self._network.swap(self.index, np.split(self._own(mine), np.cumsum(sent)))
+            return self._receive([parts[self.index] for parts in everything])
+
+        return exchange
+
+    def _own(self, mine):
+        self._network.sent[self.index] += mine.array.nbytes
+        return mine.numpy()
+
+    def _send(self, mine):
+        return self._network.swap(self.index, self._own(mine))
+
+    def _receive(self, arrays):
+        tensors = [Tensor(np.zeros_like(a), self.index, self.framework.kernels) for a in arrays]
+        for tensor, array in zip(tensors, arrays, strict=True):
+            tensor.fill_later(array)
+        return tensors

@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import tensorhaul
 from tensorhaul._cli import app
@@ -265,3 +265,14 @@ def test_errors_keep_file_names_and_spell_advice_as_flags(tmp_path, name):
     (path := tmp_path / name).write_bytes(b"PK\3\4" * 9)
     done = subprocess.run([*COMMAND, "inspect", path], capture_output=True, text=True)
     assert str(path) in done.stderr and "pass --format torch." in done.stderr
+
+
+def test_inspect_imports_only_what_it_needs(saved):
+    code = """
+        import atexit
+        from tensorhaul._cli import main
+        unused = ("rich", "tensorhaul._write.", "tensorhaul._gpu.", "tensorhaul._distributed.")
+        atexit.register(lambda: print([name for name in sys.modules if name.startswith(unused)]))
+        main()
+    """
+    assert support.run_python(code, "inspect", saved).endswith("[]")

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import typer.main
 
 import tensorhaul
 from tensorhaul._cli import app
@@ -80,7 +79,7 @@ def surface():
 
     for kind in (Slice, PySafeSlice, TensorMeta, PrefetchLoader):
         yield from (line for line in _described(f"<{kind.__name__}>", kind) if "__" not in line)
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in app.commands.items():
         yield from (
             f"$ {name} {option}" for parameter in command.params for option in parameter.opts
         )

@@ -4,6 +4,7 @@ import concurrent.futures
 import logging
 import os
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ import pytest
 import tensorhaul
 from tensorhaul import FormatError
 from tensorhaul._frameworks import registry as frameworks
+from tensorhaul._frameworks.base import Device
 from tensorhaul._gpu import gds, pinned_pool
+from tensorhaul._read.session import LoadSession
 
 import support
 from support import assert_same, floats, handmade, sample, simulated_gpu
@@ -317,3 +320,91 @@ def test_frameworks_that_move_their_own_tensors(name, saved):
 def test_gds_says_so_when_a_cast_keeps_it_out(simulated, saved):
     with pytest.warns(RuntimeWarning, match="casts"):
         tensorhaul.load(saved, simulated.name, "cuda", io="gds", dtype="f16", select="big")
+
+
+def on_ranks(simulated, monkeypatch, size, work):
+    network = simulated_gpu.Network(size)
+    monkeypatch.setattr(frameworks, "process_group", lambda group: group)
+    groups = [simulated_gpu.Group(simulated.adapter, network, index) for index in range(size)]
+    with concurrent.futures.ThreadPoolExecutor(size) as threads:
+        return list(threads.map(work, groups)), network
+
+
+@pytest.mark.parametrize("dim", [None, 1])
+@pytest.mark.parametrize("has_driver", [True, False])
+def test_a_group_uploads_each_byte_once(simulated, saved, monkeypatch, dim, has_driver):
+    if not has_driver:
+        monkeypatch.setattr(pinned_pool, "current_pool", lambda: None)
+
+    def load(group):
+        options = {"select": ["big", "expert.*"], "split": {"big": dim}, "group": group}
+        return tensorhaul.load(saved, simulated.name, group.index, **options)
+
+    results, network = on_ranks(simulated, monkeypatch, 4, load)
+    expected = {name: array for name, array in ARRAYS.items() if name in results[0]}
+    for rank, loaded in enumerate(results):
+        part = ARRAYS["big"] if dim is None else ARRAYS["big"][:, 501 * rank : 501 * (rank + 1)]
+        assert_same(on_host(simulated, loaded), expected | {"big": part})
+    total = sum(array.nbytes for array in expected.values())
+    assert max(network.sent) < 0.27 * total and max(network.collectives) < 20
+    if has_driver:  # beyond the data, only votes and each device's test of the pool travel
+        assert total <= simulated.driver.uploaded < 1.05 * total
+        assert simulated.adapter.moved < 0.05 * total
+
+
+def test_the_drop_ins_loop_over_every_key_communicates_in_batches(simulated, path, monkeypatch):
+    from tensorhaul.fastsafetensors import SafeTensorsFileLoader, _loader
+
+    monkeypatch.setitem(_loader._FRAMEWORKS, "pytorch", simulated.name)
+    tensorhaul.save(arrays := {f"t.{i}": floats(16, 16, seed=i) for i in range(1000)}, path)
+
+    def loop(group):
+        loader = SafeTensorsFileLoader(group, group.index)
+        loader.add_filenames({0: [path]})
+        buffer = loader.copy_files_to_device()
+        return {key: buffer.get_tensor(key) for key in buffer.key_to_rank_lidx}
+
+    results, network = on_ranks(simulated, monkeypatch, 2, loop)
+    for loaded in results:
+        assert_same(on_host(simulated, loaded), arrays)
+    assert max(network.collectives) < 70 and max(network.sent) < 0.6 * 1000 * 1024
+
+
+@pytest.mark.parametrize(
+    ("backends", "bound_for", "data", "votes"),
+    [
+        ("cpu:gloo,cuda:nccl", "cuda:1", "cuda:1", None),
+        ("cpu:gloo,cuda:nccl", None, None, None),
+        ("cpu:gloo,cuda:gloo", "cuda:1", None, None),
+        ("cuda:nccl", "cuda:1", "cuda:1", "cuda:1"),
+        ("cuda:nccl", None, "cuda", "cuda"),
+        ("xpu:xccl", "xpu:2", "xpu:2", "xpu:2"),
+    ],
+)
+def test_which_backend_a_torch_group_uses(monkeypatch, backends, bound_for, data, votes):
+    import torch
+
+    from tensorhaul._frameworks.torch.group import TorchGroup
+
+    def device(spec):
+        return spec and Device("any", native=torch.device(spec))
+
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: backends)
+    group = TorchGroup(SimpleNamespace(device=device), SimpleNamespace(rank=int, size=int))
+    group.prefer(device(bound_for))
+    assert (group.device, group.vote_device) == (device(data), device(votes))
+
+
+def test_the_drop_in_reads_ahead_to_a_gpu(simulated, saved, monkeypatch):
+    from tensorhaul.safetensors import _file, safe_open
+
+    monkeypatch.setitem(_file._FRAMEWORKS, "pt", simulated.name)
+    monkeypatch.setattr(_file, "_MAPPED", (simulated.name,))
+    asked, one = [], LoadSession.one
+    monkeypatch.setattr(
+        LoadSession, "one", lambda *arguments: (asked.append(1), one(*arguments))[1]
+    )
+    with safe_open(saved, "pt", "cuda") as file:
+        loaded = {name: file.get_tensor(name) for name in file.offset_keys()}
+    assert_same(on_host(simulated, loaded), {name: ARRAYS[name] for name in loaded})
+    assert len(asked) < 10

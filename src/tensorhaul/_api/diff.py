@@ -31,6 +31,7 @@ class DiffReport:
         metadata: The two values of each key that differs; None where it is unset.
     """
 
+    __module__ = "tensorhaul"
     compared: int
     only_in_a: list[str]
     only_in_b: list[str]

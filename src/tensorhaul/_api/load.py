@@ -14,7 +14,7 @@ from tensorhaul._common.messages import listing, parse_size, printable, warn
 from tensorhaul._common.patterns import Select, selected, settled
 from tensorhaul._common.progress import ProgressOption, check_progress
 from tensorhaul._common.tensors import RawTensor
-from tensorhaul._distributed.executor import ranks_of
+from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._read.cast_rule import possible_weights
 from tensorhaul._read.executor import Ranks
@@ -175,7 +175,7 @@ def load(
     ranks = ranks_of(group)
     with ranks.together():
         check_progress(progress)
-        options = ReadOptions.parse(framework, device, dtype, io, split, ranks.rank)
+        options = ranks.options(framework, device, dtype, io, split)
         session, requests = _begin(source, format, names, select, options, ranks)
     with contextlib.closing(session.catalog) as catalog:
         order = [request.tensor.name for request in requests]
@@ -268,7 +268,7 @@ def stream(
     with ranks.together():
         budget = parse_size(max_memory, "max_memory")
         check_progress(progress)
-        options = ReadOptions.parse(framework, device, dtype, io, split, ranks.rank)
+        options = ranks.options(framework, device, dtype, io, split)
         session, requests = _begin(source, format, names, select, options.preferring_reads(), ranks)
         for request in requests:
             request.check(options.framework)

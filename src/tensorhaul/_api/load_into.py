@@ -17,13 +17,13 @@ from tensorhaul._common.errors import NoMatchError, UnsupportedError
 from tensorhaul._common.messages import listing, near, printable, quote, warn
 from tensorhaul._common.progress import Meter, ProgressOption, check_progress
 from tensorhaul._common.tensors import Bytes, flat_bytes
-from tensorhaul._distributed.executor import ranks_of
+from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import FillTarget, Framework, GpuMemory
 from tensorhaul._gpu import pinned_pool
 from tensorhaul._read.executor import Ranks
-from tensorhaul._read.options import IoMode, ReadOptions
+from tensorhaul._read.options import IoMode
 from tensorhaul._read.request import TensorRequest
 from tensorhaul._read.session import LoadSession, loading_meter
 from tensorhaul._write import tensor_source
@@ -42,6 +42,7 @@ class LoadReport:
         unexpected: The checkpoint's names that the target lacks.
     """
 
+    __module__ = "tensorhaul"
     missing: list[str]
     unexpected: list[str]
 
@@ -96,10 +97,7 @@ def load_into(
         with ranks.together():
             check_progress(progress)
             holders = _holders(target)
-            options = [
-                ReadOptions.parse(h.framework.name, device, None, io, split, ranks.rank)
-                for h in holders
-            ]
+            options = [ranks.options(h.framework.name, device, None, io, split) for h in holders]
             catalog = cleanup.enter_context(contextlib.closing(open_catalog(source, format, names)))
             fills = [
                 _Fill(holder, LoadSession(catalog, its_options, ranks))

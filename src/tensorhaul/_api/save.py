@@ -131,6 +131,8 @@ class Writer:
         OSError: The target cannot be written. It is whole: the old version, or the new one.
     """
 
+    __module__ = "tensorhaul"
+
     def __init__(
         self,
         target: Target,

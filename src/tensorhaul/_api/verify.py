@@ -38,6 +38,7 @@ class VerifyReport:
         damaged: The names of the tensors that `problems` speak of.
     """
 
+    __module__ = "tensorhaul"
     tensors: int
     checksummed: int
     problems: list[str]

@@ -108,5 +108,5 @@ def _open_all(folder: Folder, names: Sequence[str], hints: Hints, source: str) -
             raise MissingShardError(errno.ENOENT, cause, error.filename) from None
         files[name].store.share_descriptors(len(names))
 
-    for_each(names, lambda: open_one, folder.threads)
+    for_each(names, lambda: open_one, folder.threads() if len(names) > 1 else 1)
     return [files[name] for name in names]

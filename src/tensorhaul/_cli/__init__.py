@@ -1,36 +1,28 @@
 """The command line. It uses the public API, and the shared wording and patterns."""
 
-import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 import tensorhaul
-from tensorhaul._cli import bench, checking, editing, inspecting
+from tensorhaul._cli import bench, checking, editing, inspecting, running
 from tensorhaul._cli.output import complain
 
-app = typer.Typer(
-    help="Look inside, check, compare and convert model checkpoints.\n\n"
-    "Exit status: 0 for fine, 1 for different or damaged, 2 for could not run.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
 
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # not sorted
 
-def _guarded(command: Callable[..., int | None]) -> Callable[..., None]:
-    @functools.wraps(command)
-    def run(**options: Any) -> None:
+    def invoke(self, ctx: click.Context) -> Any:
         warnings.showwarning = lambda message, *_, **__: complain("warning", message)
         try:
-            status = command(**options) or 0
+            status = super().invoke(ctx) or 0
             sys.stdout.flush()
+        except (click.ClickException, click.exceptions.Exit):
+            raise
         except KeyboardInterrupt:
             status = 130
         except BrokenPipeError:
@@ -39,35 +31,30 @@ def _guarded(command: Callable[..., int | None]) -> Callable[..., None]:
         except Exception as error:  # a traceback would exit with 1, which means "different"
             complain("error", error)
             status = 2
-        raise typer.Exit(status)
-
-    return run
+        ctx.exit(status)
 
 
-def _version(asked: bool) -> None:
-    if asked:
-        print(tensorhaul.__version__)
-        raise typer.Exit
+@click.group(
+    cls=_Commands,
+    commands=[
+        inspecting.inspect,
+        checking.verify,
+        checking.diff,
+        editing.convert,
+        editing.meta,
+        bench.bench,
+        running.run,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(tensorhaul.__version__, message="%(version)s", help="Print the version.")
+def app() -> None:
+    """Look inside, check, compare and convert model checkpoints.
 
+    A SOURCE is a file, a folder, a shard index or a URL; - is standard input.
 
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
-
-
-for _command in (
-    inspecting.inspect,
-    checking.verify,
-    checking.diff,
-    editing.convert,
-    editing.meta,
-    bench.bench,
-):
-    app.command()(_guarded(_command))
+    Exit status: 0 for fine, 1 for different or damaged, 2 for could not run.
+    """
 
 
 def main() -> None:

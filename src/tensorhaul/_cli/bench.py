@@ -2,20 +2,17 @@
 
 import contextlib
 import os
-import random
-import statistics
 import sys
 import time
 import warnings
-from typing import Annotated, Any
+from typing import Any
 
+import click
 import numpy as np
-import typer
 
 import tensorhaul
-from tensorhaul._cli import output
-from tensorhaul._cli.options import Format, Json, Source, files_of
-from tensorhaul._cli.output import Cell
+from tensorhaul._cli import options, output
+from tensorhaul._cli.options import files_of
 from tensorhaul._common.messages import amount, printable
 
 
@@ -27,28 +24,43 @@ def _evict(files: set[str]) -> None:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _timed(source: str, framework: str, device: str | None, **options: Any) -> float:
+def _timed(source: str, framework: str, device: str | None, **settings: Any) -> float:
     start = time.perf_counter()
-    tensors = tensorhaul.load(source, framework, device, **options)
+    tensors = tensorhaul.load(source, framework, device, **settings)
     if device is None:  # a mapped tensor is not read until it is used
         for tensor in tensors.values():
             np.frombuffer(tensor.data, np.uint8)[::4096].sum()
     return time.perf_counter() - start
 
 
+@click.command()
+@options.source
+@click.option("--device", default="cpu", help="Such as cuda:0.")
+@click.option("--framework", default="torch", help="The one that loads onto a device.")
+@click.option("--dtype", help="Cast while loading.")
+@click.option("--repeats", type=click.IntRange(1), default=3)
+@click.option(
+    "--max-size",
+    type=click.FloatRange(0),
+    default=2,
+    help="Load at most so many GB of the tensors.",
+)
+@options.format
+@options.json
 def bench(
-    source: Source,
-    device: Annotated[str, typer.Option(help="Such as cuda:0.")] = "cpu",
-    framework: Annotated[str, typer.Option(help="The one that loads onto a device.")] = "torch",
-    dtype: Annotated[str | None, typer.Option(help="Cast while loading.")] = None,
-    repeats: Annotated[int, typer.Option(min=1)] = 3,
-    max_size: Annotated[
-        float, typer.Option(min=0, help="Load at most so many GB of the tensors.")
-    ] = 2,
-    format: Format = None,
-    json: Json = False,
+    source: str,
+    device: str,
+    framework: str,
+    dtype: str | None,
+    repeats: int,
+    max_size: float,
+    format: Any,
+    json: bool,
 ) -> None:
     """Time each io mode on your own file and device, and say which to use."""
+    import random
+    import statistics
+
     from rich.console import Console
     from rich.progress import track
 
@@ -66,7 +78,7 @@ def bench(
     modes = ["auto", "map", "read", "direct"] if local else ["auto"]
     modes += ["gds"] * (local and device != "cpu")
     where = ("raw", None) if device == "cpu" else (framework, device)
-    options: dict[str, Any] = {
+    settings: dict[str, Any] = {
         "dtype": dtype,
         "format": format,
         "select": [info.name for info in infos],
@@ -78,14 +90,14 @@ def bench(
     ]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        _timed(source, *where, **options)  # fills the page cache, and starts the framework
+        _timed(source, *where, **settings)  # fills the page cache, and starts the framework
         quiet = not sys.stderr.isatty()
         for mode, state in track(
             runs, "Timing", console=Console(stderr=True), transient=True, disable=quiet
         ):
             if state == "cold":
                 _evict(files)
-            times[mode][state].append(_timed(source, *where, io=mode, **options))
+            times[mode][state].append(_timed(source, *where, io=mode, **settings))
 
     seconds = {
         m: {s: statistics.median(t) for s, t in by_state.items()} for m, by_state in times.items()
@@ -100,7 +112,7 @@ def bench(
             {"bytes": size, "seconds": seconds, "best": best, "cast_kernel": kernel, "notes": notes}
         )
         return
-    rows: list[list[Cell]] = [["io", *(state.capitalize() for state in states)]]
+    rows: list[list[str]] = [["io", *(state.capitalize() for state in states)]]
     for mode, found in seconds.items():
         rows.append([mode, *(f"{s * 1e3:,.0f} ms, {amount(size / s)}/s" for s in found.values())])
     lines = [
@@ -113,4 +125,4 @@ def bench(
         for state, mode in best.items()
     ]
     active = "not built, so casts use NumPy" if kernel == "numpy" else f"active ({kernel})"
-    output.show([*lines, f"The vector kernels are {active}.", *map(printable, notes)])  # type: ignore[list-item]
+    output.show([*lines, f"The vector kernels are {active}.", *map(printable, notes)])

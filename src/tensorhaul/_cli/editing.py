@@ -2,20 +2,20 @@
 
 import re
 import sys
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 import tensorhaul
-from tensorhaul._cli import output
-from tensorhaul._cli.options import Format, FormatText, Json, Select, Source, chosen, source_of
+from tensorhaul._cli import options, output
+from tensorhaul._cli.options import chosen, source_of
 from tensorhaul._common.messages import plural, printable
 
 
-def _pairs(option: str, form: str, items: list[str] | None) -> list[tuple[str, str]]:
-    if bad := [item for item in items or () if "=" not in item]:
+def _pairs(option: str, form: str, items: tuple[str, ...]) -> list[tuple[str, str]]:
+    if bad := [item for item in items if "=" not in item]:
         raise ValueError(f"{option} takes {form}, not {bad[0]!r}")
-    return [(left, right) for left, _, right in (item.partition("=") for item in items or ())]
+    return [(left, right) for left, _, right in (item.partition("=") for item in items)]
 
 
 def _renamed(names: list[str], rules: list[tuple[str, str]]) -> list[str]:
@@ -29,32 +29,42 @@ def _renamed(names: list[str], rules: list[tuple[str, str]]) -> list[str]:
     return names
 
 
+@click.command()
+@options.source
+@click.argument("target")
+@click.option("--dtype", help="Cast floats: float16, bfloat16, float32 or float64.")
+@click.option("--max-shard-size", help="Split into shards, such as 5GB.")
+@options.select
+@click.option(
+    "--rename",
+    multiple=True,
+    metavar="OLD=NEW",
+    help="Replace a regular expression in names. Repeatable.",
+)
+@click.option("--dedupe", is_flag=True, help="Store tied tensors once.")
+@click.option("--checksums", is_flag=True, help="Store checksums, for verify.")
+@click.option("--force", is_flag=True, help="Replace an existing checkpoint.")
+@options.format
+@click.option("--to", help="The target's format. By default its suffix decides.")
+@options.json
 def convert(
-    source: Source,
-    target: Annotated[str, typer.Argument(help="A file or folder; - is standard output.")],
-    dtype: Annotated[
-        str | None, typer.Option(help="Cast floats: float16, bfloat16, float32 or float64.")
-    ] = None,
-    max_shard_size: Annotated[
-        str | None, typer.Option(help="Split into shards, such as 5GB.")
-    ] = None,
-    select: Select = None,
-    rename: Annotated[
-        list[str] | None,
-        typer.Option(metavar="OLD=NEW", help="Replace a regular expression in names. Repeatable."),
-    ] = None,
-    dedupe: Annotated[bool, typer.Option("--dedupe", help="Store tied tensors once.")] = False,
-    checksums: Annotated[
-        bool, typer.Option("--checksums", help="Store checksums, for verify.")
-    ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace an existing checkpoint.")] = False,
-    format: Format = None,
-    to: Annotated[
-        FormatText, typer.Option(help="The target's format. By default its suffix decides.")
-    ] = None,
-    json: Json = False,
+    source: str,
+    target: str,
+    dtype: str | None,
+    max_shard_size: str | None,
+    select: tuple[str, ...],
+    rename: tuple[str, ...],
+    dedupe: bool,
+    checksums: bool,
+    force: bool,
+    format: Any,
+    to: Any,
+    json: bool,
 ) -> None:
-    """Change format, dtype, sharding or names, in bounded memory. Metadata is kept."""
+    """Change format, dtype, sharding or names, in bounded memory. Metadata is kept.
+
+    TARGET is a file or a folder; - is standard output.
+    """
     rules = _pairs("--rename", "OLD=NEW", rename)
     if target == "-" and (json or sys.stdout.isatty()):
         raise ValueError(
@@ -81,18 +91,26 @@ def convert(
         output.show([f"Wrote {plural(len(names), 'tensor')} to {printable(target)}"])
 
 
+@click.command()
+@options.source
+@click.argument("key", required=False)
+@click.option("--set", "set_", multiple=True, metavar="KEY=VALUE", help="Repeatable.")
+@click.option("--delete", multiple=True, metavar="KEY", help="Repeatable.")
+@options.format
+@options.json
 def meta(
-    source: Source,
-    key: Annotated[str | None, typer.Argument(help="Print only this key's value.")] = None,
-    set_: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Repeatable.")
-    ] = None,
-    delete: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Repeatable.")] = None,
-    format: Format = None,
-    json: Json = False,
+    source: str,
+    key: str | None,
+    set_: tuple[str, ...],
+    delete: tuple[str, ...],
+    format: Any,
+    json: bool,
 ) -> None:
-    """Get, set and delete metadata. A change writes the file anew, and never risks it."""
-    changes: dict[str, str | None] = dict.fromkeys(delete or ())
+    """Get, set and delete metadata. A change writes the file anew, and never risks it.
+
+    With KEY, only that key's value is printed.
+    """
+    changes: dict[str, str | None] = dict.fromkeys(delete)
     changes.update(_pairs("--set", "KEY=VALUE", set_))
     if changes:
         tensorhaul.update_metadata(source, changes, format=format)

@@ -3,29 +3,25 @@
 import math
 import sys
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-from rich.text import Text
+import click
 
 import tensorhaul
 from tensorhaul import Checkpoint, TensorInfo
-from tensorhaul._cli import output
-from tensorhaul._cli.options import Format, Json, Select, Source, chosen, files_of, source_of
-from tensorhaul._cli.output import Cell
+from tensorhaul._cli import options, output
+from tensorhaul._cli.options import chosen, files_of, source_of
 from tensorhaul._common import tree
 from tensorhaul._common.messages import amount, count, plural, printable
 
 
-def inspect(
-    source: Source,
-    select: Select = None,
-    stats: Annotated[
-        bool, typer.Option("--stats", help="Read the values, and summarise each tensor's.")
-    ] = False,
-    format: Format = None,
-    json: Json = False,
-) -> None:
+@click.command()
+@options.source
+@options.select
+@click.option("--stats", is_flag=True, help="Read the values, and summarise each tensor's.")
+@options.format
+@options.json
+def inspect(source: str, select: tuple[str, ...], stats: bool, format: Any, json: bool) -> None:
     """Show metadata, sizes and tensors. Without --stats, only headers are read."""
     with tensorhaul.open(source_of(source), format=format, io="read") as checkpoint:
         infos = [checkpoint.info[name] for name in chosen(checkpoint, select)]
@@ -61,8 +57,8 @@ def _measure(checkpoint: Checkpoint[Any], infos: list[TensorInfo]) -> dict[str, 
     from tensorhaul._cli import stats
 
     columns = (progress.BarColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
-    options = {"transient": True, "disable": not sys.stderr.isatty()}
-    with progress.Progress("Reading", *columns, console=Console(stderr=True), **options) as bar:  # type: ignore[arg-type]
+    settings = {"transient": True, "disable": not sys.stderr.isatty()}
+    with progress.Progress("Reading", *columns, console=Console(stderr=True), **settings) as bar:  # type: ignore[arg-type]
         task = bar.add_task("", total=2 * sum(info.nbytes for info in infos))
         return {
             info.name: stats.measure(
@@ -73,45 +69,46 @@ def _measure(checkpoint: Checkpoint[Any], infos: list[TensorInfo]) -> dict[str, 
         }
 
 
-def _summary(report: dict[str, Any]) -> Iterator[Cell]:
+def _summary(report: dict[str, Any]) -> Iterator[str]:
     total = report["total"]
     files = len(report["files"])
-    yield Text(
+    yield click.style(
         f"{plural(total['tensors'], 'tensor')}, {count(total['parameters'])} parameters, "
         f"{amount(total['bytes'])} in {plural(files, 'file')}",
-        "bold",
+        bold=True,
     )
     for dtype, sums in report["dtypes"].items():
         tensors, parameters = plural(sums["tensors"], "tensor"), count(sums["parameters"])
         yield f"  {dtype}: {tensors}, {parameters} parameters, {amount(sums['bytes'])}"
     if report["metadata"]:
-        yield Text("Metadata", "bold")
+        yield click.style("Metadata", bold=True)
     for key, value in report["metadata"].items():
-        line = Text(f"  {printable(key[:200])}: {printable(value[:200])}{'…' * (len(value) > 200)}")
-        line.truncate(output.width(), overflow="ellipsis")
-        yield line
+        line = f"  {printable(key[:200])}: {printable(value[:200])}{'…' * (len(value) > 200)}"
+        yield line if len(line) <= output.width() else line[: output.width() - 1] + "…"
 
 
-def _tree(infos: list[TensorInfo]) -> list[Text]:
+def _tree(infos: list[TensorInfo]) -> list[str]:
     whole, length = sum(info.nbytes for info in infos) or 1, 10 if output.width() < 110 else 20
-    rows: list[list[Cell]] = [[*tree.COLUMNS, ""]]
+    rows: list[list[str]] = [[*tree.COLUMNS, ""]]
     for row in tree.rows(infos):
         eighths = round(8 * length * row.nbytes / whole)
-        bar = Text("█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip(), "cyan")
+        bar = click.style("█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip(), "cyan")
         rows.append([*row.cells(), bar])
     return output.table(rows, right=(3, 4))
 
 
-def _stats(measured: dict[str, dict[str, Any]]) -> list[Text]:
-    rows: list[list[Cell]] = [["Name", "Min", "Max", "Mean", "NaN", "Inf", "Values"]]
+def _stats(measured: dict[str, dict[str, Any]]) -> list[str]:
+    rows: list[list[str]] = [["Name", "Min", "Max", "Mean", "NaN", "Inf", "Values"]]
     for name, found in measured.items():
         numbers = [
             "" if found[key] is None else f"{found[key]:.3g}" for key in ("min", "max", "mean")
         ]
-        faults = [Text(str(found[key]), "red" if found[key] else "") for key in ("nan", "inf")]
+        faults = [
+            click.style(str(found[key]), "red" if found[key] else None) for key in ("nan", "inf")
+        ]
         tallest = max(found["histogram"]) or 1
         bars = "".join(
             " ▁▂▃▄▅▆▇█"[math.ceil(8 * height / tallest)] for height in found["histogram"]
         )
-        rows.append([printable(name), *numbers, *faults, Text(bars, "cyan")])
+        rows.append([printable(name), *numbers, *faults, click.style(bars, "cyan")])
     return output.table(rows, right=range(1, 6))

@@ -2,37 +2,29 @@
 
 import sys
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from tensorhaul import TensorInfo
 from tensorhaul._common.patterns import matches
 
-if TYPE_CHECKING:
-    FormatText = Any
-else:
-    FormatText = str | None  # the library checks it
-
-Source = Annotated[
-    str, typer.Argument(help="A file, folder, shard index or URL; - is standard input.")
-]
-Format = Annotated[
-    FormatText,
-    typer.Option(help="safetensors, torch, pdparams or pdiparams. By default the suffix decides."),
-]
-Select = Annotated[
-    list[str] | None, typer.Option(help="Only names that match this glob. Repeatable.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+source = click.argument("source")
+format = click.option(
+    "--format", help="safetensors, torch, pdparams or pdiparams. By default the suffix decides."
+)
+select = click.option(
+    "--select", multiple=True, help="Only names that match this glob. Repeatable."
+)
+json = click.option("--json", is_flag=True, help="Print the report as JSON.")
 
 
 def source_of(argument: str) -> Any:
     return sys.stdin.buffer if argument == "-" else argument
 
 
-def chosen(names: Collection[str], patterns: list[str] | None) -> list[str]:
-    found, unmatched = matches(patterns or (), names)
+def chosen(names: Collection[str], patterns: Collection[str]) -> list[str]:
+    found, unmatched = matches(patterns, names)
     if unmatched:
         raise ValueError(f"--select {unmatched[0]!r} matches no tensor; `inspect` lists the names")
     return [name for name in names if not patterns or name in found]

@@ -1,18 +1,16 @@
-"""Printing. Text from a file is escaped, and never passes through rich's markup."""
+"""Printing. Text from a file is escaped before it gets here, so only our own styles are codes."""
 
 import json
 import math
+import os
 import sys
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich.cells import cell_len
-from rich.console import Console
-from rich.text import Text
+import click
 
 from tensorhaul._common.messages import Advice, for_shell, printable
-
-Cell = str | Text
 
 
 def complain(kind: str, problem: object) -> None:
@@ -25,18 +23,21 @@ def complain(kind: str, problem: object) -> None:
 
 def width() -> int:
     """Room for a line; a pipe gets whole names."""
-    return Console().width if sys.stdout.isatty() else 10_000
+    if not sys.stdout.isatty():
+        return 10_000
+    import shutil
+
+    return shutil.get_terminal_size().columns
 
 
-def show(lines: Iterable[Cell]) -> None:
-    console, encoding = Console(highlight=False), sys.stdout.encoding or "ascii"
+def show(lines: Iterable[str]) -> None:
+    encoding = sys.stdout.encoding or "ascii"
+    styled = (
+        sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    )
     for line in lines:
-        text = line if isinstance(line, str) else line.plain
-        if isinstance(line, Text) and sys.stdout.isatty():
-            with console.capture() as captured:
-                console.print(line, soft_wrap=True, end="")
-            text = captured.get()
-        print(text.rstrip(" ").encode(encoding, "replace").decode(encoding))
+        text = line if styled else click.unstyle(line)
+        click.echo(text.rstrip(" ").encode(encoding, "replace").decode(encoding), color=styled)
 
 
 def show_json(report: Any) -> None:
@@ -50,18 +51,27 @@ def show_json(report: Any) -> None:
     print(json.dumps(finite(report), indent=2))
 
 
-def table(rows: Sequence[Sequence[Cell]], right: Sequence[int] = ()) -> list[Text]:
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
     """Aligned columns under a heading row. The first gives way when the terminal is narrow."""
-    cells = [[Text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
-    sizes = [max(cell_len(cell.plain) for cell in column) for column in zip(*cells, strict=True)]
+    sizes = [max(map(_columns, column)) for column in zip(*rows, strict=True)]
     sizes[0] = min(sizes[0], max(16, width() - sum(sizes[1:]) - 2 * len(sizes[1:])))
     lines = []
-    for row in cells:
-        if cell_len(row[0].plain) > sizes[0]:
+    for first, *rest in rows:
+        if _columns(first) > sizes[0]:
             half = sizes[0] // 3
-            row[0] = row[0][:half] + "…" + row[0][half + 1 - sizes[0] :]
-        for number, cell in enumerate(row):
-            cell.align("right" if number in right else "left", sizes[number])
-        lines.append(Text("  ").join(row))
-    lines[0].stylize("bold")
-    return lines
+            first = first[:half] + "…" + first[half + 1 - sizes[0] :]
+        cells = []
+        for number, (cell, size) in enumerate(zip((first, *rest), sizes, strict=True)):
+            padding = " " * (size - _columns(cell))
+            cells.append(padding + cell if number in right else cell + padding)
+        lines.append("  ".join(cells).rstrip(" "))
+    return [click.style(lines[0], bold=True), *lines[1:]]
+
+
+def _columns(text: str) -> int:
+    """Its width on a terminal."""
+    plain = click.unstyle(text)
+    if plain.isascii():
+        return len(plain)
+    visible = (character for character in plain if not unicodedata.combining(character))
+    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in visible)

@@ -38,6 +38,7 @@ def _load_libc() -> ctypes.CDLL | None:
     libc.mmap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = [pointer, size, int32, int32, int32, int64]
     libc.munmap.argtypes = [pointer, size]
+    libc.mincore.argtypes = [pointer, size, pointer]
     libc.madvise.argtypes = [pointer, size, int32]
     if LINUX:
         libc.fallocate.argtypes = [int32, int32, int64, int64]
@@ -161,6 +162,13 @@ def lease(block: Bytes, start: int, nbytes: int) -> Bytes:
     if libc is None or not LINUX:
         return block[start : start + nbytes]
     return np.asarray(_Lease(address_of(block) + start, nbytes, block))
+
+
+def is_resident(mapped: Bytes) -> bool:
+    """Whether the first page of a file's mapping is in the page cache, as far as can be told."""
+    flags = ctypes.c_ubyte(1)
+    libc.mincore(address_of(mapped) // PAGE * PAGE, 1, ctypes.byref(flags))
+    return bool(flags.value & 1)
 
 
 def populate(mapped: Bytes) -> None:

@@ -1,8 +1,6 @@
 """Wording that messages share. Text from a file is always quoted, so it stays text."""
 
 import contextlib
-import difflib
-import fractions
 import inspect
 import itertools
 import numbers
@@ -82,6 +80,8 @@ def near(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the closest of `known`, or nothing."""
     if not isinstance(name, str):
         return ""
+    import difflib
+
     # difflib is slow, so a huge checkpoint is narrowed to names that share the most parts.
     parts = set(name.split("."))
     likely = sorted(known, key=lambda other: -len(parts.intersection(other.split("."))))[:500]
@@ -110,6 +110,8 @@ def parse_size(size: object, name: str) -> int:
             raise ValueError(
                 option(name) + f' is a size such as "5GB" or "512MiB", not {quote(size)}'
             )
+        import fractions
+
         unit = (1024 if match[3] else 1000) ** ("_kmgt".index(match[2] or "_"))
         nbytes = int(fractions.Fraction(match[1]) * unit)
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):

@@ -5,6 +5,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+from tensorhaul._common.threads import is_helper
+
 ProgressOption = bool | Callable[[int, int], object]
 
 
@@ -23,7 +25,7 @@ class Meter:
                 self._done += nbytes
 
     def report(self) -> None:
-        if self._report is not None and self._done != self._reported:
+        if self._report is not None and self._done != self._reported and not is_helper():
             self._reported = self._done
             self._report(self._reported, max(self.total, self._reported))
 

@@ -1,10 +1,12 @@
 """Threads that last for one call, so that none is left over for a fork or an exit."""
 
 import collections
+import math
 import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
@@ -19,15 +21,17 @@ def for_each(
     worker: Callable[[], Callable[[T], None]],
     threads: int,
     between: Callable[[], None] | None = None,
-) -> None:
+    seconds: float = math.inf,
+) -> Sequence[T]:
     """Hand `items`, in order, to `threads` workers, the calling thread among them.
 
     That thread calls `between` after each of its items. The first error or Ctrl-C stops all
-    after the items in hand, whose waits it cancels, and no worker outlives the call.
+    after the items in hand, whose waits it cancels, and no worker outlives the call. After
+    `seconds`, no further item is begun; those that are left are returned.
     """
     pending = collections.deque(items)
     errors: list[BaseException] = []
-    outer = cancellation.conditions()
+    outer, deadline = cancellation.conditions(), time.monotonic() + seconds
 
     def drain(after: Callable[[], None] | None = None) -> None:
         try:
@@ -41,12 +45,16 @@ def for_each(
                     work(item)
                     if after is not None:
                         after()
+                    if time.monotonic() > deadline:
+                        return
         except BaseException as error:
             errors.insert(0 if isinstance(error, KeyboardInterrupt) else len(errors), error)
 
     helpers = []
     try:
         for _ in range(min(threads, len(items)) - 1):
+            if not pending:
+                break
             helpers.append(helper := _Thread(drain))
             helper.start()
     except RuntimeError:  # no more threads to be had: the rest do the work
@@ -57,6 +65,7 @@ def for_each(
     for helper in helpers:
         helper.finish(errors)
     _raise_first(errors)
+    return pending
 
 
 class Background(Generic[T]):
@@ -136,6 +145,11 @@ class Background(Generic[T]):
                 self._errors.append(error)
             del entry
             done.set()
+
+
+def is_helper() -> bool:
+    """Whether this thread is one of ours."""
+    return isinstance(threading.current_thread(), _Thread)
 
 
 class _Thread(threading.Thread):

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorhaul._common.errors import Error, GroupError
 from tensorhaul._common.messages import printable
+from tensorhaul._common.tensors import Bytes
 from tensorhaul._frameworks.groups import Group
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.partition import Rank
@@ -65,13 +66,18 @@ class Coordinator(Ranks):
 
     def _gather(self, data: bytes) -> list[bytes]:
         with self.talking():
-            lengths = self.group.all_gather(np.array([len(data)], np.int64).view(np.uint8))
-            sizes = np.ascontiguousarray(lengths).view(np.int64).ravel().tolist()
+            lengths = self._gather_equal(np.array([len(data)], np.int64).view(np.uint8))
+            sizes = [int.from_bytes(length, "little") for length in lengths]
             if not any(sizes):
                 return [b""] * len(sizes)
             padded = np.frombuffer(bytearray(data.ljust(max(sizes))), np.uint8)
-            rows = self.group.all_gather(padded)
-        return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
+            rows = self._gather_equal(padded)
+        return [row[:size] for row, size in zip(rows, sizes, strict=True)]
+
+    def _gather_equal(self, data: Bytes) -> list[bytes]:
+        group = self.group
+        rows = group.all_gather(group.placed(data, group.vote_device))()
+        return [group.on_host(row).tobytes() for row in rows]
 
     @contextlib.contextmanager
     def talking(self) -> Iterator[None]:

@@ -10,20 +10,24 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common import cancellation, host_memory
 from tensorhaul._common.dtypes import ALIGNMENT, DType
 from tensorhaul._common.progress import Meter
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.tensors import Bytes, Tensor
 from tensorhaul._common.threads import Background
 from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._distributed.schedule import WIDEST_ROW, Block, Round, SharedTensor, plan_rounds
 from tensorhaul._formats.stored_tensor import StoredTensor
-from tensorhaul._frameworks import registry as frameworks
-from tensorhaul._frameworks.base import GpuMemory
-from tensorhaul._frameworks.groups import Memory
+from tensorhaul._frameworks.base import GpuFramework, GpuMemory
+from tensorhaul._frameworks.groups import Collective
 from tensorhaul._gpu import pinned_pool
 from tensorhaul._read.batch import ReadBatch
 from tensorhaul._read.executor import Requests
+from tensorhaul._read.planner import RangeRequest
 from tensorhaul._read.request import Ranges, TensorRequest
 from tensorhaul._read.selection import select
 from tensorhaul._read.transfer import Transfer
+from tensorhaul._read.upload import Upload
+from tensorhaul._storage.buffer import BufferStore
+
+Memory = Bytes | GpuMemory
 
 
 def as_shared(number: int, request: TensorRequest, size: int) -> SharedTensor | None:
@@ -71,14 +75,15 @@ class Exchange:
     def run(self, batch: ReadBatch, meter: Meter) -> None:
         """Collective. `batch` has the destinations, and reads what is this rank's alone."""
         ranks, rounds = self._ranks, self._rounds
-        packed: list[Bytes] = []
+        outgoing: list[Memory] = []
         behind = Background[Callable[[], None]](lambda work: work(), depth=1)
         any_thread = all(store.any_thread for store in self._catalog.stores.values())
         submit = behind.submit if any_thread else operator.call
 
         def begin(number: int) -> None:
             if number < len(rounds):
-                submit(lambda: packed.append(self._pack(number)))
+                outgoing.append(out := self._send_room(number))
+                submit(lambda: self._pack(rounds[number], out))
             else:
                 submit(lambda: batch.run(meter, cancellation.check))
 
@@ -93,7 +98,7 @@ class Exchange:
                     behind.wait()
                     meter.report()
                     if number < len(rounds):
-                        send = self._prepare(rounds[number], packed.pop())
+                        send = self._prepare(rounds[number], outgoing.pop())
                         begin(number + 1)
                 if number < len(rounds):
                     with ranks.talking():
@@ -106,56 +111,82 @@ class Exchange:
             self._rooms[key] = host_memory.allocate(nbytes + nbytes // 8)
         return self._rooms[key][:nbytes]
 
-    def _pack(self, number: int) -> Bytes:
+    def _send_room(self, number: int) -> Memory:
+        """On the group's GPU if the pinned pool reaches it; otherwise on the host."""
+        blocks, group = self._rounds[number], self._group
+        if _is_gathered(blocks):
+            nbytes = max(_length(theirs, 0) for theirs in blocks)
+        else:
+            sent = [_length(blocks[group.index], rank) for rank in range(group.size)]
+            nbytes = sum(sent[:-1]) + sent[0]
+        framework, device = group.framework, group.device
+        if device is not None and device.kind == "cuda" and isinstance(framework, GpuFramework):
+            room = framework.empty(DType.U8, (nbytes,), device)
+            if (memory := pinned_pool.reachable_memory(framework, room)) is not None:
+                return memory
+        return self._room(number % 2, nbytes)
+
+    def _pack(self, blocks: Round, out: Memory) -> None:
         """Read this rank's blocks of a round, and sort their bytes by the rank that gets them."""
-        blocks, ranks = self._rounds[number][self._group.index], range(self._group.size)
         ranges: Ranges = {}
-        position = 0
-        for block in blocks:
+        mine, size = blocks[self._group.index], 0
+        for block in mine:
             request, row = self._requests[block.tensor.number], block.tensor.row
             run = run_of(request.tensor, request.dtype, block.first * row, block.rows * row)
-            run.add_ranges(ranges, self._catalog, 0, position)
-            position += block.rows * row
-        read = self._room(2, position)
-        Transfer(ranges, [read], self._io).run(self.packing, cancellation.check)
-
-        out, position = self._room(number % 2, sum(_length(blocks, rank) for rank in ranks)), 0
-        for rank in ranks:
+            run.add_ranges(ranges, self._catalog, 0, size)
+            size += block.rows * row
+        if _is_gathered(blocks):  # every rank gets them as they are
+            self._fill(out, ranges)
+            return
+        self._fill(read := self._room(2, size), ranges)
+        packed, position = self._room(3, size) if isinstance(out, GpuMemory) else out, 0
+        for rank in range(self._group.size):
             start = 0
-            for block in blocks:
+            for block in mine:
                 low, high = block.tensor.columns(rank)
-                rows = read[start : start + block.rows * block.tensor.row]
-                piece = out[position : position + block.rows * (high - low)]
-                if high - low == block.tensor.row:
-                    np.copyto(piece, rows)
-                elif high > low:
-                    np.copyto(
-                        piece.reshape(block.rows, -1), rows.reshape(block.rows, -1)[:, low:high]
-                    )
-                start, position = start + len(rows), position + len(piece)
-        return out
+                rows = read[start : start + block.rows * block.tensor.row].reshape(block.rows, -1)
+                piece = packed[position : position + block.rows * (high - low)]
+                np.copyto(piece.reshape(block.rows, high - low), rows[:, low:high])
+                start, position = start + rows.size, position + len(piece)
+        if isinstance(out, GpuMemory):
+            self._fill(out, {BufferStore(packed, ""): [RangeRequest("", 0, size, 0, 0)]})
 
-    def _prepare(self, blocks: Round, data: Bytes) -> Callable[[], list[tuple[Memory, int]]]:
+    def _fill(self, out: Memory, ranges: Ranges) -> None:
+        if isinstance(out, GpuMemory):
+            transfer: Transfer = Upload(ranges, [out], self._io, (), out.index, None)
+        else:
+            transfer = Transfer(ranges, [out], self._io)
+        transfer.run(self.packing, cancellation.check)
+
+    def _prepare(self, blocks: Round, out: Memory) -> Collective:
         group = self._group
+        mine = out.owner if isinstance(out, GpuMemory) else group.placed(out, group.device)
+        if _is_gathered(blocks):
+            return group.all_gather(mine)
         sent = [_length(blocks[group.index], rank) for rank in range(group.size)]
         received = [_length(theirs, group.index) for theirs in blocks]
-        return group.all_to_all(data, sent, received, [_length(theirs, 0) for theirs in blocks])
+        return group.all_to_all(mine, sent, received, [_length(theirs, 0) for theirs in blocks])
 
     def _unpack(
-        self, blocks: Round, arrived: list[tuple[Memory, int]], batch: ReadBatch, meter: Meter
+        self, blocks: Round, arrived: Sequence[Tensor], batch: ReadBatch, meter: Meter
     ) -> None:
-        sources = {id(source): source for source, _ in arrived}
-        sources = {key: _reachable(source) for key, source in sources.items()}
-        for theirs, (memory, start) in zip(blocks, arrived, strict=True):
-            source = sources[id(memory)]
+        group = self._group
+        for theirs, tensor in zip(blocks, arrived, strict=True):
+            on_gpu, start = pinned_pool.reachable_memory(group.framework, tensor), 0
+            source = group.on_host(tensor) if on_gpu is None else on_gpu
             for block in theirs:
-                low, high = block.tensor.columns(self._group.index)
+                low, high = block.tensor.columns(group.index)
                 if nbytes := block.rows * (high - low):
                     request = self._requests[block.tensor.number]
                     target, position = batch.destinations[block.tensor.number]
                     _copy(target, position + block.first * (high - low), source, start, nbytes)
                     start += nbytes
                     meter.add(nbytes * request.tensor.dtype.bits // request.dtype.bits)
+
+
+def _is_gathered(blocks: Round) -> bool:
+    """Whether the round is of tensors that every rank gets whole."""
+    return not any(block.tensor.chunk for theirs in blocks for block in theirs[:1])
 
 
 def _length(blocks: Sequence[Block], rank: int) -> int:
@@ -165,15 +196,6 @@ def _length(blocks: Sequence[Block], rank: int) -> int:
         low, high = block.tensor.columns(rank)
         total += block.rows * (high - low)
     return total
-
-
-def _reachable(source: Memory) -> Memory:
-    """What arrived on a GPU that our own copies do not work on is fetched by its framework."""
-    if isinstance(source, GpuMemory):
-        framework = frameworks.of(source.owner)
-        if framework is not None and pinned_pool.checked_pool(framework, source.index) is None:
-            return framework.fetch(source.owner, ())
-    return source
 
 
 def _copy(target: Memory, position: int, source: Memory, start: int, nbytes: int) -> None:

@@ -7,41 +7,30 @@ import numpy as np
 import xxhash
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.messages import quote
 from tensorhaul._common.progress import Meter
 from tensorhaul._common.tensors import Tensor
 from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._distributed.exchange import Exchange, as_shared, run_of
-from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._gpu.gds import GdsSession
 from tensorhaul._read.batch import ReadBatch
-from tensorhaul._read.executor import Executor, Ranks, Requests, handed_over, in_batches
-from tensorhaul._read.options import ReadOptions
-from tensorhaul._read.partition import Rank
+from tensorhaul._read.executor import Executor, Requests, handed_over, in_batches
+from tensorhaul._read.options import IoMode, ReadOptions
 from tensorhaul._read.request import Ranges, TensorRequest
 from tensorhaul._read.transfer import Transfer
 
 _SAMPLES, _SAMPLE_BYTES = 32, 64
 
 
-def ranks_of(group: object) -> Ranks:
-    """What a `group=` names."""
-    if group is None or isinstance(group, Rank):
-        return Ranks(group)
-    found = frameworks.process_group(group)
-    if found is None:
-        raise TypeError(
-            "group is a tensorhaul.Rank, or a torch or Paddle process group that this "
-            f"process is in, not {quote(group)}"
-        )
-    return _ProcessGroup(found)
-
-
-class _ProcessGroup(Coordinator):
-    def executor(self, catalog: Catalog, options: ReadOptions, gds: GdsSession | None) -> Executor:
+class ProcessGroup(Coordinator):
+    def options(
+        self, framework: object, device: object, dtype: object, io: IoMode, split: object
+    ) -> ReadOptions:
+        options = super().options(framework, device, dtype, io, split)
         self.group.prefer(options.device.default)
-        # A mapping would be read again by every rank whose pages it touches.
-        return GroupExecutor(catalog, options.preferring_reads(), gds, self)
+        return options.preferring_reads()  # or every rank would read the pages that it touches
+
+    def executor(self, catalog: Catalog, options: ReadOptions, gds: GdsSession | None) -> Executor:
+        return GroupExecutor(catalog, options, gds, self)
 
 
 class GroupExecutor(Executor):
@@ -57,7 +46,10 @@ class GroupExecutor(Executor):
         with self._ranks.together():
             content = self._content_digest(requests)
             shared = [as_shared(0, request, self._size) is not None for request in requests]
-        choices = _digest([[(request.dtype, request.dim) for request in requests], shared, budget])
+        on_host = self._ranks.group.device is None  # the ranks must use one backend
+        choices = _digest(
+            [[(request.dtype, request.dim) for request in requests], shared, budget, on_host]
+        )
         names = _digest([request.tensor.name for request in requests])
         self._ranks.agree(
             {

@@ -77,6 +77,9 @@ class Framework(abc.ABC):
     # Stored dtypes that the framework holds as another, bit for bit.
     aliases: Mapping[DType, DType] = {}
 
+    # Whether a thread of ours may take the `arrays` of a tensor that has a `view`.
+    views_on_any_thread = False
+
     # Whether tensors may be changed through `view` and `gpu_memory`.
     writable = True
 

@@ -1,32 +1,48 @@
-"""What we need of a framework's process group: one way to exchange raw bytes."""
+"""What we need of a framework's process group: two ways to exchange raw bytes."""
 
 import abc
 from collections.abc import Callable, Sequence
 
-from tensorhaul._common.tensors import Bytes
-from tensorhaul._frameworks.base import Device, GpuMemory
+from tensorhaul._common.dtypes import DType
+from tensorhaul._common.tensors import Bytes, Tensor
+from tensorhaul._frameworks.base import Device, Framework
 
-Memory = Bytes | GpuMemory
+# Makes a collective call, and gives what came from each rank. That stays valid until the next.
+Collective = Callable[[], Sequence[Tensor]]
 
 
 class Group(abc.ABC):
+    """Its tensors are flat bytes of `framework`. Its methods only make buffers, which may fail."""
+
+    framework: Framework
     index: int  # within the group
     size: int
-
-    def prefer(self, device: Device | None) -> None:  # noqa: B027
-        """Name the GPU to communicate through, if one is needed; else it is the current one."""
+    device: Device | None  # where tensors' data travels; None for the host
+    vote_device: Device | None  # where small messages do
 
     @abc.abstractmethod
-    def all_gather(self, data: Bytes) -> Bytes:
-        """Every rank's bytes, of one length, as the rows of a host array."""
+    def prefer(self, device: Device | None) -> None:
+        """Name the device that the data is bound for."""
+
+    @abc.abstractmethod
+    def all_gather(self, mine: Tensor) -> Collective:
+        """Every rank's tensor has the same length."""
 
     @abc.abstractmethod
     def all_to_all(
-        self, data: Bytes, sent: Sequence[int], received: Sequence[int], widest: Sequence[int]
-    ) -> Callable[[], list[tuple[Memory, int]]]:
-        """Send `sent[r]` bytes of `data` to each rank in turn; say where each rank's arrived.
+        self, mine: Tensor, sent: Sequence[int], received: Sequence[int], widest: Sequence[int]
+    ) -> Collective:
+        """Send `sent[r]` bytes of `mine` to each rank in turn.
 
-        This only makes the buffers, which may fail; the function returned communicates.
-        `widest[r]` is the longest message that rank r sends to anyone. What arrives is ready to
-        be read, and stays valid until the next call.
+        `widest[r]` is the longest message that rank r sends to anyone, and `mine` has room for
+        the last one to be that long. What arrives may be longer than `received` says.
         """
+
+    def placed(self, data: Bytes, device: Device | None) -> Tensor:
+        if device is None:
+            return self.framework.wrap(data, 0, DType.U8, data.shape)
+        return self.framework.move(data, 0, DType.U8, data.shape, device)
+
+    def on_host(self, tensor: Tensor) -> Bytes:
+        view = self.framework.view(tensor)
+        return self.framework.fetch(tensor, ()) if view is None else view

@@ -143,6 +143,7 @@ class _Shard:
 
 class Adapter(Framework):
     name = "jax"
+    views_on_any_thread = True
     dtypes = frozenset(d for d in (*WHOLE_BYTES, DType.F4) if hasattr(jax.numpy, NUMPY[d].name))
     writable = False
     alignment = 64  # anything less is copied

@@ -15,6 +15,7 @@ from tensorhaul._frameworks.base import Framework, as_numpy, numpy_dtype
 
 class Adapter(Framework):
     name = "numpy"
+    views_on_any_thread = True
     dtypes = frozenset(DType)
     max_rank = 64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32
     wrap = staticmethod(as_numpy)

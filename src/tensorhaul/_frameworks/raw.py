@@ -13,6 +13,7 @@ from tensorhaul._frameworks.base import Framework
 
 class Adapter(Framework):
     name = "raw"
+    views_on_any_thread = True
     alignment = 0
     views_buffers = True
 

@@ -4,6 +4,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -41,6 +42,8 @@ class _Router:
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = _ours(module.__name__)
+        if os.environ.get("TENSORHAUL_VERBOSE"):  # which `tensorhaul run --verbose` sets
+            sys.stderr.write(f"tensorhaul: process {os.getpid()} routed {module.__name__}\n")
 
 
 class _Versions:

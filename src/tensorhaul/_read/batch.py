@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,12 +14,13 @@ from tensorhaul._common.host_memory import BLOCK
 from tensorhaul._common.progress import Meter
 from tensorhaul._common.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import GpuFramework, GpuMemory, Sharding
-from tensorhaul._gpu.gds import GdsSession
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.request import Ranges, TensorRequest, about
 from tensorhaul._read.selection import select
 from tensorhaul._read.transfer import Transfer
-from tensorhaul._read.upload import Upload
+
+if TYPE_CHECKING:
+    from tensorhaul._gpu.gds import GdsSession
 
 _LARGE = 64 << 10  # from here on, a tensor's pages are worth freeing on their own
 _NOTHING: Bytes = np.empty(0, np.uint8)
@@ -36,7 +37,7 @@ class ReadBatch:
         catalog: Catalog,
         options: ReadOptions,
         requests: Sequence[TensorRequest],
-        gds: GdsSession | None = None,
+        gds: "GdsSession | None" = None,
         delivered: Container[int] = (),
     ) -> None:
         """Other ranks bring the bytes of the `delivered` requests, to their `destinations`."""
@@ -65,7 +66,12 @@ class ReadBatch:
         self._transfers: list[Transfer] = []
         for gpu, ranges in self._ranges.items():
             plan = ranges, self._targets, self._io, catalog.mappable
-            self._transfers.append(Transfer(*plan) if gpu is None else Upload(*plan, gpu, gds))
+            if gpu is None:
+                self._transfers.append(Transfer(*plan))
+            else:
+                from tensorhaul._read.upload import Upload
+
+                self._transfers.append(Upload(*plan, gpu, gds))
         if gds is not None and list(self._ranges) == [None]:
             gds.give_up("it needs a CUDA device of torch or Paddle")
 
@@ -210,7 +216,9 @@ class ReadBatch:
 
     def _allocate(self, numbers: list[int]) -> None:
         """Lay requests out in one block that mirrors the file, so that neighbours share a read."""
-        requests, positions, direct = self._requests, self._positions, self._io == "direct"
+        requests, positions = self._requests, self._positions
+        first_store = self._catalog.stores[requests[numbers[0]].tensor.file]
+        direct = self._io == "direct" or not first_store.is_local()  # whose reads may be direct
         alignment = max(1, self._framework.alignment)
         numbers.sort(key=lambda n: (requests[n].tensor.file, requests[n].tensor.offset))
         cursor, follows, large = 0, -1, []

@@ -4,18 +4,20 @@ import abc
 import contextlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common import cancellation
 from tensorhaul._common.progress import Meter
 from tensorhaul._common.tensors import Tensor
 from tensorhaul._common.threads import Background
-from tensorhaul._gpu.gds import GdsSession
 from tensorhaul._read.batch import ReadBatch
-from tensorhaul._read.options import ReadOptions
+from tensorhaul._read.options import IoMode, ReadOptions
 from tensorhaul._read.partition import Rank
 from tensorhaul._read.request import TensorRequest
+
+if TYPE_CHECKING:
+    from tensorhaul._gpu.gds import GdsSession
 
 Requests = Sequence[TensorRequest]
 _MOST_BYTES = 256 << 20
@@ -24,7 +26,7 @@ _IN_TRANSIT = 256 << 20  # host memory for tensors that the framework moves itse
 
 
 class Executor(abc.ABC):
-    def __init__(self, catalog: Catalog, options: ReadOptions, gds: GdsSession | None) -> None:
+    def __init__(self, catalog: Catalog, options: ReadOptions, gds: "GdsSession | None") -> None:
         self.catalog, self.options, self.gds = catalog, options, gds
 
     def agree(self, requests: Requests, budget: int | None) -> None:  # noqa: B027
@@ -98,7 +100,14 @@ class Ranks:
     def agree(self, claims: dict[str, str]) -> None:
         """Each claim is a digest, under the words for a rank whose digest differs."""
 
-    def executor(self, catalog: Catalog, options: ReadOptions, gds: GdsSession | None) -> Executor:
+    def options(
+        self, framework: object, device: object, dtype: object, io: IoMode, split: object
+    ) -> ReadOptions:
+        return ReadOptions.parse(framework, device, dtype, io, split, self.rank)
+
+    def executor(
+        self, catalog: Catalog, options: ReadOptions, gds: "GdsSession | None"
+    ) -> Executor:
         return LocalExecutor(catalog, options, gds)
 
 

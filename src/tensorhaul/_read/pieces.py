@@ -1,7 +1,6 @@
 """A stored tensor's row-major bytes in bounded pieces, however it lies, in at most two passes."""
 
 import math
-import tempfile
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -92,6 +91,8 @@ def _dealt_out(
 
     So the data is read once, in tiles as it lies, and dealt out to the boxes in a temporary file.
     """
+    import tempfile
+
     cursors = np.cumsum([0, *(math.prod(map(len, box)) * item.itemsize for box in boxes)]).tolist()
     with tempfile.TemporaryFile() as spool:
         for tile in tiles:

@@ -9,7 +9,6 @@ from tensorhaul._common.messages import printable, quote
 from tensorhaul._common.tensors import Bytes, Shape
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import Device, Framework, GpuMemory
-from tensorhaul._gpu import pinned_pool
 from tensorhaul._read.planner import RangeRequest
 from tensorhaul._read.selection import Selection
 from tensorhaul._storage.base import Store
@@ -76,6 +75,8 @@ class TensorRequest(msgspec.Struct, frozen=True, gc=False):
         device = self.device
         if device is None or device.kind == "meta":
             return False
+        from tensorhaul._gpu import pinned_pool
+
         is_staged = device.kind == "cuda" and self.can_land_in(on_gpu=True)
         return not is_staged or pinned_pool.checked_pool(framework, device.index or 0) is None
 

@@ -13,7 +13,6 @@ from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.progress import Meter, ProgressOption, metering
 from tensorhaul._common.tensors import Tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
-from tensorhaul._gpu.gds import GdsSession
 from tensorhaul._kernels.cast import warn_overflow
 from tensorhaul._read.cast_rule import CastRule
 from tensorhaul._read.executor import Ranks, Requests, handed_over
@@ -30,7 +29,11 @@ class LoadSession:
 
     def __init__(self, catalog: Catalog, options: ReadOptions, ranks: Ranks = ALONE) -> None:
         self.catalog, self.options, self.casts = catalog, options, CastRule(options.dtype)
-        self._gds = GdsSession() if options.io == "gds" else None
+        self._gds = None
+        if options.io == "gds":
+            from tensorhaul._gpu.gds import GdsSession
+
+            self._gds = GdsSession()
         self._executor = ranks.executor(catalog, options, self._gds)
         self._has_small_reads = options.io in ("auto", "read") and not (
             options.dtype.is_set or options.framework.views_buffers

@@ -1,6 +1,8 @@
 """Runs a plan: threads move its byte ranges from the stores to their destinations."""
 
+import functools
 import math
+import time
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from tensorhaul._common.threads import for_each
 from tensorhaul._kernels.cast import cast
 from tensorhaul._read.planner import Picks, RangeRequest, ReadJob, plan
 from tensorhaul._read.request import Ranges
+from tensorhaul._storage import depth
 from tensorhaul._storage.base import ReadTuning, Store
 
 _WORTH_A_THREAD = 2 << 20
@@ -36,8 +39,11 @@ class Transfer:
         self._mapped: set[Store] = set()
         self._jobs: list[ReadJob] = []
         self._in_order: list[ReadJob] = []  # of the stores that take one read at a time
+        self._tuned: dict[depth.DepthTuner, list[ReadJob]] = {}
         self._threads, self._turn = 1, 0
         for store, wanted in ranges.items():
+            if io in ("auto", "read") and not store.is_local() and self._tune(store, wanted):
+                continue
             # Picking strided values out of a mapping leaves the bytes between them unread.
             may_map = io == "auto" and store in mappable
             if io == "map" or (may_map and any(r.repeats for r in wanted) and store.is_local()):
@@ -51,6 +57,17 @@ class Transfer:
             (self._jobs if tuning.threads > 1 else self._in_order).extend(
                 plan(store, wanted, tuning)
             )
+
+    def _tune(self, store: Store, requests: list[RangeRequest]) -> bool:
+        """Plan for a store whose depth has to be found out, if this is one."""
+        start, end = min(r.offset for r in requests), max(r.offset + r.span for r in requests)
+        tuner = store.depth_tuner(start, end) if end > start else None
+        if tuner is not None:
+            share = sum(request.span for request in requests) // depth.DEEPEST
+            piece = depth.PIECE if share > depth.SMALLEST_PIECE else depth.SMALLEST_PIECE
+            tuning = ReadTuning(depth.DEEPEST, piece, piece, gap=128 << 10)
+            self._tuned.setdefault(tuner, []).extend(plan(store, requests, tuning))
+        return tuner is not None
 
     def _tuning(self, store: Store, requests: list[RangeRequest], files: int) -> ReadTuning:
         tuning = store.tuning()
@@ -77,11 +94,14 @@ class Transfer:
 
         if self._in_order:
             for_each([[job] for job in self._in_order], worker, 1, between)
+        for tuner, jobs in self._tuned.items():
+            _run_in_stages(tuner, jobs, worker, between)
         threads, total = self._threads, sum(job.end - job.start for job in self._jobs)
         if len(self._jobs) < 8:
             threads = min(threads, total >> 20)
         turns = _turns(self._jobs, min(self._turn, total // (4 * max(1, threads))))
-        for_each(turns, worker, threads, between)
+        if turns:
+            for_each(turns, worker, threads, between)
 
     def _run_job(self, job: ReadJob, scratch: "Scratch", meter: Meter) -> None:
         first = job.parts[0]
@@ -110,6 +130,25 @@ class Transfer:
             data = scratch.take(job.start, length)
             store.read_into(job.start, data)
         return data
+
+
+def _run_in_stages(
+    tuner: depth.DepthTuner,
+    jobs: list[ReadJob],
+    worker: Callable[[], Callable[[list[ReadJob]], None]],
+    between: Callable[[], None] | None,
+) -> None:
+    direct = functools.cache(lambda store: store.direct())
+    while jobs:
+        (mode, seconds), began = tuner.next_stage(), time.monotonic()
+        turns = [
+            [ReadJob(direct(j.store), j.start, j.end, j.parts) if mode.direct else j] for j in jobs
+        ]
+        count = len(jobs) - len(for_each(turns, worker, mode.depth, between, seconds))
+        tuner.record(
+            mode, sum(job.end - job.start for job in jobs[:count]), time.monotonic() - began
+        )
+        jobs = jobs[count:]
 
 
 def place(part: RangeRequest, data: Bytes, out: Bytes, meter: Meter) -> None:

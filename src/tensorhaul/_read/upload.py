@@ -8,6 +8,7 @@ import msgspec
 
 from tensorhaul._common.host_memory import BLOCK
 from tensorhaul._common.progress import Meter
+from tensorhaul._common.tensors import Bytes
 from tensorhaul._gpu import pinned_pool
 from tensorhaul._gpu.gds import GdsSession
 from tensorhaul._read.planner import RangeRequest, ReadJob
@@ -56,14 +57,16 @@ class Upload(Transfer):
         with self._pool.driver.device(self._index):
             if plain and self._through_cufile(job):
                 return
+            # A slow mount has more reads under way than there are slots.
+            data = None if plain and not self._tuned else self._source(job, scratch)
             slot = self._pool.take(2 * min(self._threads, len(self._jobs) or 1))
             assert slot is not None
             try:
                 self._used.add(slot)
-                if plain:
+                if data is None:
                     self._stage_plain(job, slot)
                 else:
-                    self._stage_converted(job, slot, scratch, meter)
+                    self._stage_from(data, job, slot, meter)
             finally:
                 self._pool.give(slot)
 
@@ -74,10 +77,8 @@ class Upload(Transfer):
             start = lead + part.offset - job.start
             slot.upload(start, self._targets[part.target], part.position, part.run)
 
-    def _stage_converted(
-        self, job: ReadJob, slot: pinned_pool.Slot, scratch: Scratch, meter: Meter
-    ) -> None:
-        data, start = self._source(job, scratch), 0
+    def _stage_from(self, data: Bytes, job: ReadJob, slot: pinned_pool.Slot, meter: Meter) -> None:
+        start = 0
         for part in job.parts:
             size = part.produced
             place(part, data[part.offset - job.start :], slot.memory[start:], meter)

@@ -8,6 +8,7 @@ import msgspec
 from tensorhaul._common.errors import FormatError
 from tensorhaul._common.messages import printable
 from tensorhaul._common.tensors import Bytes
+from tensorhaul._storage.depth import DepthTuner
 
 
 class ReadTuning(msgspec.Struct, frozen=True):
@@ -49,6 +50,14 @@ class Store(abc.ABC):
     def is_local(self) -> bool:
         """Whether mapping suits this store better than reading."""
         return False
+
+    def is_cached(self, start: int, end: int) -> bool:
+        """Whether the range can be read without waiting for a disk or a server."""
+        return True
+
+    def depth_tuner(self, start: int, end: int) -> DepthTuner | None:
+        """In place of `tuning`, for a range whose best way of reading has to be found out."""
+        return None
 
     def map(self, start: int, end: int) -> Bytes | None:
         """The range as private, writable memory that outlives the store, if it can be had."""

@@ -43,22 +43,25 @@ class Destination(abc.ABC):
 
     # Whether a `scratch` file may be filled out of order and then passed to `finish`.
     adopts_scratch = True
+    # Whether it is done with a file at `finish`, and takes several at once from any threads.
+    # Otherwise it takes one, which has to stay open until `publish`.
+    takes_many = False
 
     @abc.abstractmethod
     def create(self, name: str | None) -> Sink:
-        """The next file, which the caller closes. `name` is None while it is not known."""
+        """A new file, which the caller closes. `name` is None while it is not known."""
 
     @abc.abstractmethod
     def scratch(self) -> AtomicFile:
         """Room for data whose place in a file is not known yet."""
 
     @abc.abstractmethod
-    def finish(self, file: Sink) -> None:
-        """Take over a file that is whole. It has to stay open until the next one, or `publish`."""
+    def finish(self, number: int, file: Sink) -> None:
+        """Take over a whole file, as the one with this position among `publish`'s names."""
 
     @abc.abstractmethod
     def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
-        """Make the files, in the order that they were finished, the checkpoint."""
+        """Make the files the checkpoint."""
 
     def close(self) -> None:  # noqa: B027 (only some have anything to remove)
         """Remove what was not published."""
@@ -69,7 +72,7 @@ class OneFileDestination(Destination):
 
     _finished: Sink
 
-    def finish(self, file: Sink) -> None:
+    def finish(self, number: int, file: Sink) -> None:
         self._finished = file
 
     def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:

@@ -8,13 +8,18 @@ import re
 
 from tensorhaul._storage import opening
 from tensorhaul._storage.base import Store
+from tensorhaul._storage.local import mounts
+from tensorhaul._storage.local.local_store import open_descriptor
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 
 class Folder(abc.ABC):
     name: str
-    threads = 1  # for opening many files
+
+    def threads(self) -> int:
+        """For opening many files."""
+        return 32
 
     @abc.abstractmethod
     def names(self) -> list[str]: ...
@@ -48,6 +53,12 @@ class LocalFolder(Folder):
 
     def open(self, name: str) -> Store:
         return opening.open_path(self._path + name)
+
+    def threads(self) -> int:
+        with contextlib.suppress(OSError):
+            descriptor = open_descriptor(self.name)
+            return 16 if mounts.is_networked(descriptor.number) else 1
+        return 1
 
     def stamp(self) -> object:
         # The clock alone is too coarse to tell two changes apart.

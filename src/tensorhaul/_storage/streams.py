@@ -4,7 +4,6 @@ import contextlib
 import errno
 import io
 import os
-import tempfile
 from typing import Any
 
 import numpy as np
@@ -117,6 +116,8 @@ class PipeStore(Store):
         return not self._take(np.empty(1, np.uint8))
 
     def spooled(self) -> Store:
+        import tempfile
+
         room = np.empty(_STEP, np.uint8)
         with contextlib.closing(self), tempfile.TemporaryFile() as spool:
             spool.write(self._start)

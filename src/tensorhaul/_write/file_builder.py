@@ -70,7 +70,7 @@ class FileBuilder:
 
         return msgspec.structs.replace(item, pieces=pieces, computed=True)
 
-    def finish(self, plan: FilePlan) -> None:
+    def finish(self, number: int, plan: FilePlan) -> None:
         """Hand over the whole file. A spool becomes that file if its data already lies right."""
         layout, spool = plan.layout, self._spools.get(True)
         header, placed = layout[0], [] if spool is None else spool.positions
@@ -90,7 +90,7 @@ class FileBuilder:
             file = self._destination.create(None)
             self._files.callback(file.close)
         writer.fill(layout, self.tensors, file, Meter())
-        self._destination.finish(file)
+        self._destination.finish(number, file)
 
     def close(self) -> None:
         self._files.close()

@@ -7,6 +7,8 @@ from typing import Any
 from tensorhaul._common.messages import listing, option, printable, warn
 from tensorhaul._common.process import OneProcess
 from tensorhaul._common.progress import Meter, ProgressOption, check_progress, metering
+from tensorhaul._common.threads import for_each
+from tensorhaul._storage.base import cores
 from tensorhaul._storage.destination import Destination
 from tensorhaul._storage.local import in_place
 from tensorhaul._write import writer
@@ -15,6 +17,8 @@ from tensorhaul._write.inputs import SaveInputs, checked_metadata
 from tensorhaul._write.plan import Alias, FilePlan, SavePlan, SavePlanner
 from tensorhaul._write.target import SaveTarget
 from tensorhaul._write.tensor_source import TensorSource
+
+_WORTH_THREADS, _MOST_THREADS = 16 << 20, 8
 
 
 def run_plan(
@@ -26,12 +30,23 @@ def run_plan(
 ) -> None:
     """Write every file of a plan, and publish them. `before_publishing` may still stop that."""
     by_name, index = {tensor.name: tensor for tensor in tensors}, plan.index_maker()
-    with contextlib.closing(open_destination()) as destination, contextlib.ExitStack() as latest:
-        for file, name in zip(plan.files, plan.names, strict=True):
-            latest.close()
-            sink = latest.enter_context(contextlib.closing(destination.create(name)))
-            writer.fill(file.layout, [by_name[tensor] for tensor in file.tensors], sink, meter)
-            destination.finish(sink)
+    with contextlib.ExitStack() as cleanup:
+        destination = cleanup.enter_context(contextlib.closing(open_destination()))
+
+        def write(number: int) -> None:
+            file, sink = plan.files[number], destination.create(plan.names[number])
+            with contextlib.ExitStack() as own:
+                (own if destination.takes_many else cleanup).callback(sink.close)
+                writer.fill(file.layout, [by_name[name] for name in file.tensors], sink, meter)
+                destination.finish(number, sink)
+
+        # Writes to one file take turns on its lock; writes to different files do not.
+        is_large = sum(file.nbytes for file in plan.files) >= _WORTH_THREADS
+        is_parallel = (
+            is_large and len(plan.files) > 1 and all(t.any_thread() for t in by_name.values())
+        )
+        threads = min(max(cores(), 2), _MOST_THREADS) if is_parallel else 1
+        for_each(range(len(plan.files)), lambda: write, threads)
         before_publishing()
         destination.publish(plan.names, index)
 
@@ -128,4 +143,4 @@ class SaveSession:
 
     def _finish_file(self, builder: FileBuilder) -> None:
         self._files.append(self._planner.file(builder.items, builder.checksums))
-        builder.finish(self._files[-1])
+        builder.finish(len(self._files) - 1, self._files[-1])

@@ -32,6 +32,7 @@ class TensorSource(msgspec.Struct, gc=False):
     pieces: Callable[[], Generator[Bytes, None, None]]
     # Whether pieces take work to make, and stay valid while the next ones are made.
     computed: bool = False
+    any_thread: Callable[[], bool] = lambda: False  # whether a thread of ours may make them
 
 
 def from_tensor(name: str, tensor: Tensor, framework: Framework) -> TensorSource:
@@ -41,7 +42,12 @@ def from_tensor(name: str, tensor: Tensor, framework: Framework) -> TensorSource
         raise UnsupportedError(f"{dtype} values of shape {shape} do not fill whole bytes; pad it")
     nbytes = byte_size(dtype, shape)
     pieces = functools.partial(_pieces, name, tensor, framework, dtype, nbytes)
-    return TensorSource(name, dtype, shape, nbytes, pieces)
+    any_thread = functools.partial(_is_free_threaded, tensor, framework)
+    return TensorSource(name, dtype, shape, nbytes, pieces, False, any_thread)
+
+
+def _is_free_threaded(tensor: Tensor, framework: Framework) -> bool:
+    return framework.views_on_any_thread and framework.view(tensor) is not None
 
 
 def from_catalog(
@@ -49,7 +55,12 @@ def from_catalog(
 ) -> TensorSource:
     """A stored tensor, read a piece at a time."""
     pieces = functools.partial(tensor_pieces, catalog, tensor, io)
-    return TensorSource(name, tensor.dtype, tensor.shape, tensor.nbytes, pieces, computed=True)
+
+    def any_thread() -> bool:
+        stores = map(catalog.store_of, tensor.chunks)
+        return all(store.any_thread and store.tuning().threads > 1 for store in stores)
+
+    return TensorSource(name, tensor.dtype, tensor.shape, tensor.nbytes, pieces, True, any_thread)
 
 
 def _pieces(
@@ -97,7 +108,7 @@ def converted(tensor: TensorSource, dtype: DType, overflowed: set[str]) -> Tenso
                 yield out
 
     nbytes = byte_size(dtype, tensor.shape)
-    return TensorSource(tensor.name, dtype, tensor.shape, nbytes, pieces, computed=True)
+    return TensorSource(tensor.name, dtype, tensor.shape, nbytes, pieces, True, tensor.any_thread)
 
 
 def checksum(tensor: TensorSource) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 
+from tensorhaul._common import cancellation
 from tensorhaul._common.errors import Error
 from tensorhaul._common.messages import quote
 from tensorhaul._common.progress import Meter
@@ -48,6 +49,7 @@ class PieceWriter:
                     observe(piece.data)
                 self._meter.add(len(piece))
                 self._meter.report()
+                cancellation.check()
         if written != tensor.nbytes:
             raise Error(f"tensor {quote(tensor.name)} changed size during the save; save it again")
 

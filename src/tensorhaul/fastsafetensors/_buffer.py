@@ -8,10 +8,13 @@ from typing import Any
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.dtypes import CASTABLE
 from tensorhaul._common.tensors import Tensor
+from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._read.executor import Ranks
-from tensorhaul._read.options import ReadOptions
+from tensorhaul._read.prediction import Predictor
 from tensorhaul._read.session import ALONE, LoadSession
 from tensorhaul.fastsafetensors.st_types import DType
+
+_AHEAD = 256 << 20
 
 
 @dataclasses.dataclass
@@ -38,7 +41,7 @@ class Setup:
         if hasattr(device, "as_str"):
             device = device.as_str()
         dtype = cast_of(self.dtype if cast_of(dtype) is None else dtype)
-        options = ReadOptions.parse(self.framework, device, dtype, "read", split, self.ranks.rank)
+        options = self.ranks.options(self.framework, device, dtype, "read", split)
         return LoadSession(catalog, options, self.ranks)
 
 
@@ -61,6 +64,9 @@ class FilesBufferOnDevice:
         self._setup, self._tensors = _setup, _catalog.tensors
         self._catalog: Catalog | None = _catalog
         self._loaded: dict[str, Tensor] = {}
+        self._ahead: dict[str, Tensor] = {}
+        stored = [_catalog.tensors[name] for name in _places]
+        self._predictor: Predictor | None = Predictor(lambda: stored, _AHEAD)
         if _setup.ranks.rank is None:
             self._loaded = self._read(dict.fromkeys(_places, -1), None, None)
 
@@ -73,11 +79,42 @@ class FilesBufferOnDevice:
         ranks, names = self._setup.ranks, [self._known(name) for name in dims]
         if self._loaded and device is None and cast_of(dtype) is None:
             return {name: self._loaded[name] for name in names}
-        split = ranks.rank and {name: None if dim == -1 else dim for name, dim in dims.items()}
-        with ranks.together():
-            session = self._session(self._setup, names, device, dtype, split)
-            requests = session.requests(self._tensors[name] for name in names)
-        return dict(zip(names, session.read(requests), strict=True))
+        if ranks.rank is None:
+            return self._read_on(self._setup, dims, device, dtype)
+        if len(names) == 1 and device is None and cast_of(dtype) is None and dims[names[0]] == -1:
+            return {names[0]: self._whole(names[0])}
+        if any(dim != -1 for dim in dims.values()):
+            self._predictor, self._ahead = None, {}  # a rank that takes parts pays for no wholes
+        if all(dim == 0 for dim in dims.values()):  # each rank's rows are its own to read
+            alone = dataclasses.replace(self._setup, ranks=Ranks(ranks.rank))
+            return self._read_on(alone, dims, device, dtype)
+        return self._read_on(self._setup, dims, device, dtype)
+
+    def _read_on(
+        self, setup: Setup, dims: Mapping[str, int], device: Any, dtype: Any
+    ) -> dict[str, Tensor]:
+        split = setup.ranks.rank and {
+            name: None if dim == -1 else dim for name, dim in dims.items()
+        }
+        with setup.ranks.together():
+            session = self._session(setup, dims, device, dtype, split)
+            requests = session.requests(self._tensors[name] for name in dims)
+        return dict(zip(dims, session.read(requests), strict=True))
+
+    def _whole(self, name: str) -> Tensor:
+        """The ranks agree on and read a batch at a time, so most calls communicate nothing."""
+        predictor, upcoming = self._predictor, list[str]()
+        if predictor is not None:
+            predictor.asked(self._tensors[name])
+        if name in self._ahead:
+            return self._ahead.pop(name)
+        if predictor is not None:
+            predictor.wasted(sum(self._tensors[unused].nbytes for unused in self._ahead))
+            held = frameworks.get(self._setup.framework).dtypes  # a guess must not cause an error
+            upcoming = [tensor.name for tensor in predictor.expected()[0] if tensor.dtype in held]
+        self._ahead.clear()
+        self._ahead = self._read_on(self._setup, dict.fromkeys([name, *upcoming], -1), None, None)
+        return self._ahead.pop(name)
 
     def _session(
         self, setup: Setup, names: Iterable[str], device: Any, dtype: Any, split: Any = None
@@ -134,4 +171,8 @@ class FilesBufferOnDevice:
 
     def close(self) -> None:
         """Tensors that were handed out stay valid."""
-        self._loaded, self._catalog = {}, None  # the loader may still use its files
+        self._loaded, self._ahead, self._catalog = (
+            {},
+            {},
+            None,
+        )  # the loader may still use its files

@@ -12,7 +12,7 @@ from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.files import AS_SAFETENSORS, read_table
 from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.tensors import Tensor
-from tensorhaul._distributed.executor import ranks_of
+from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._read.session import ALONE
 from tensorhaul._storage import opening

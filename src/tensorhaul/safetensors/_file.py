@@ -1,15 +1,21 @@
 """An open file, and when its tensors are views, copies or reads, by the original's conventions."""
 
 import functools
+import os
 import re
+import weakref
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.files import AS_SAFETENSORS, read_table
 from tensorhaul._common.dtypes import byte_size
 from tensorhaul._common.errors import FormatError, UnsupportedError
 from tensorhaul._common.messages import near
-from tensorhaul._common.tensors import Bytes, Tensor
+from tensorhaul._common.process import ProcessLock
+from tensorhaul._common.tensors import Bytes, Shape, Tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import parse_device
 from tensorhaul._read.options import IoMode, ReadOptions
@@ -17,6 +23,9 @@ from tensorhaul._read.request import about
 from tensorhaul._read.session import SMALL, LoadSession
 from tensorhaul._storage.base import Store
 from tensorhaul.safetensors._errors import failure, require, reworded
+
+if TYPE_CHECKING:
+    from tensorhaul._read.read_ahead import ReadAhead
 
 _FRAMEWORKS = {
     **dict.fromkeys(("np", "numpy"), "numpy"),
@@ -31,6 +40,10 @@ _MAPPED = ("pytorch", "paddle")
 _DEVICE = re.compile(r"cpu|meta|mps|cuda|gpu|npu|xpu|xla|mlu|hpu|musa")
 # The frameworks themselves cannot index all of these.
 _ENGINE_SLICED = re.compile(r"F[468](_.*)?|U(32|64)")
+
+
+_open_files: "weakref.WeakValueDictionary[int, File]" = weakref.WeakValueDictionary()
+_grouping = ProcessLock()
 
 
 def device_of(spec: object, framework: str) -> object:
@@ -64,6 +77,19 @@ def by_offset(catalog: Catalog) -> list[StoredTensor]:
     return sorted(catalog.tensors.values(), key=lambda stored: (stored.offset, stored.nbytes))
 
 
+def _takes_all(index: Any, shape: Shape) -> bool:
+    items = index if type(index) is tuple else (index,)
+    slices = [item for item in items if item is not ...]
+    whole = all(type(item) is slice and item == slice(None) for item in slices)
+    return whole and len(slices) <= len(shape) and len(items) - len(slices) <= 1
+
+
+def _mapping_of(file: "File | None") -> Bytes | None:
+    """The array that the file's tensors keep alive."""
+    pages: Any = None if file is None else file._pages
+    return None if pages is None else pages.base
+
+
 class File:
     """What a handle and its slices share. It closes when the last of them lets go."""
 
@@ -89,6 +115,7 @@ class File:
         self._given: dict[str, object] = {}
         self.catalog = catalog_of(open_store(), doing)
         self._store = self.catalog.stores[self.catalog.name]
+        _open_files[id(self)] = self
 
     @functools.cached_property
     def data_start(self) -> int:
@@ -109,6 +136,38 @@ class File:
             return self._store.map(0, self._store.size or 0)
         return None
 
+    @functools.cached_property
+    def _ahead(self) -> "ReadAhead | None":
+        """Shared with the folder's other open files, unless there is nothing to wait for."""
+        if self.device is None and self._store.is_cached(0, self._store.size or 0):
+            return None
+        from tensorhaul._read.read_ahead import PagesAhead, TensorsAhead
+
+        options, is_mapped = self.session.options, self._views and self._pages is not None
+        with _grouping():
+            if "_ahead" in vars(self):  # another thread made it meanwhile
+                return self._ahead
+            others = [ref() for ref in _open_files.valuerefs()]
+            peers = [file for file in others if file is not None and self._is_sibling(file)]
+            by_name = weakref.WeakValueDictionary({f.catalog.name: f for f in (*peers, self)})
+            files = [
+                msgspec.structs.replace(f.catalog.files[0], store=f._store)
+                for f in by_name.values()
+            ]
+            if is_mapped:
+                ahead: ReadAhead = PagesAhead(files, lambda name: _mapping_of(by_name.get(name)))
+            else:
+                ahead = TensorsAhead(files, options)
+            for file in by_name.values():
+                vars(file)["_ahead"] = ahead
+        return ahead
+
+    def _is_sibling(self, other: "File") -> bool:
+        def kind(file: File) -> object:
+            return os.path.dirname(file.catalog.name), file.framework, file.device, file.maps
+
+        return "_ahead" not in vars(other) and kind(other) == kind(self)
+
     def find(self, name: str) -> StoredTensor:
         try:
             return self.catalog.tensors[name]
@@ -121,6 +180,11 @@ class File:
 
     def read(self, stored: StoredTensor, index: object = ...) -> Tensor:
         try:
+            if self._ahead is not None:
+                if not _takes_all(index, stored.shape):
+                    self._ahead.stop()
+                elif (tensor := self._ahead.take(stored)) is not None:
+                    return tensor
             if index is ...:
                 return self._whole(stored)
             if (

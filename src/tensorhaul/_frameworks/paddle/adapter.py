@@ -77,6 +77,7 @@ def _alias(tensor: Tensor) -> Tensor:
 
 class Adapter(GpuFramework):
     name = "paddle"
+    views_on_any_thread = True
     dtypes = frozenset(NATIVE)
     max_rank = 9
     aliases = types.MappingProxyType({DType.U16: DType.BF16})

@@ -75,6 +75,7 @@ def _check_storage(tensor: Tensor) -> None:
 
 class Adapter(GpuFramework):
     name = "torch"
+    views_on_any_thread = True
     dtypes = frozenset(NATIVE) - {DType.F4}
 
     def owns(self, tensor: object) -> bool:
@@ -157,7 +158,7 @@ class Adapter(GpuFramework):
             return None
         from tensorhaul._frameworks.torch.group import TorchGroup
 
-        return TorchGroup(group)
+        return TorchGroup(self, group)
 
     def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> FillTarget | None:
         fits = tensors is not None or isinstance(target, torch.nn.Module)
@@ -196,9 +197,9 @@ class Adapter(GpuFramework):
         address = tensor.data_ptr() if tensor.is_cpu else None
         _check_storage(tensor)
         for array in super().arrays(tensor, limit):
+            yield array
             if address is not None and address != tensor.data_ptr():
                 raise UnsupportedError("its storage was resized during the save; save it again")
-            yield array
 
     def fetch(self, tensor: Tensor, index: tuple[int | slice, ...]) -> NDArray[Any]:
         block = tensor.detach()[index].resolve_conj().resolve_neg()

@@ -1,54 +1,67 @@
 """A `torch.distributed` process group."""
 
-import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from tensorhaul._common.tensors import Bytes
-from tensorhaul._frameworks.base import Device, GpuMemory
-from tensorhaul._frameworks.groups import Group, Memory
+from tensorhaul._common.tensors import Tensor
+from tensorhaul._frameworks.base import Device, Framework
+from tensorhaul._frameworks.groups import Collective, Group
 
 
 class TorchGroup(Group):
-    def __init__(self, group: Any) -> None:
-        self._group = group
+    def __init__(self, framework: Framework, group: Any) -> None:
+        self.framework, self._group = framework, group
         self.index, self.size = group.rank(), group.size()
-        self._on_gpu = "gloo" not in str(dist.get_backend(group)) and torch.cuda.is_available()
-        self._device = getattr(group, "bound_device_id", None)
+        pairs = (pair.split(":") for pair in str(dist.get_backend_config(group)).split(","))
+        backends: dict[str, str] = dict(pairs)  # such as cpu:gloo,cuda:nccl
+        # gloo and MPI send from the host, whatever they are given.
+        self._accelerators = [
+            k for k, name in backends.items() if k != "cpu" and name not in ("gloo", "mpi")
+        ]
+        self._has_host = "cpu" in backends or not self._accelerators
         self._room: Any = None
+        self.prefer(None)
 
     def prefer(self, device: Device | None) -> None:
-        if self._device is None and device is not None and device.kind == "cuda":
-            self._device = device.native
+        fits = device is not None and getattr(device.native, "type", None) in self._accelerators
+        bound = getattr(self._group, "bound_device_id", None)
+        if self._has_host and not fits:
+            self.device = None
+        elif bound is not None or not fits:
+            self.device = self.framework.device(bound or self._accelerators[0])
+        else:
+            self.device = device
+        self.vote_device = None if self._has_host else self.device
 
-    def _placed(self, data: Bytes) -> Any:
-        tensor = torch.from_numpy(data)
-        return tensor.to(self._device or "cuda") if self._on_gpu else tensor
+    def all_gather(self, mine: Tensor) -> Collective:
+        rows = list(self._room_for(mine, self.size * len(mine)).view(self.size, -1))
 
-    def all_gather(self, data: Bytes) -> Bytes:
-        mine = self._placed(data)
-        rows = mine.new_empty((self.size, len(data)))
-        dist.all_gather(list(rows), mine, group=self._group)
-        gathered: Bytes = rows.cpu().numpy()
-        return gathered
+        def gather() -> Sequence[Tensor]:
+            dist.all_gather(rows, mine, group=self._group)
+            return rows
+
+        return gather
 
     def all_to_all(
-        self, data: Bytes, sent: Sequence[int], received: Sequence[int], widest: Sequence[int]
-    ) -> Callable[[], list[tuple[Memory, int]]]:
-        mine, total = self._placed(data), sum(received)
-        if self._room is None or len(self._room) < total:
-            self._room = mine.new_empty(total + total // 8)
-        return functools.partial(self._exchange, self._room[:total], mine, sent, received)
+        self, mine: Tensor, sent: Sequence[int], received: Sequence[int], widest: Sequence[int]
+    ) -> Collective:
+        out = self._room_for(mine, sum(received))
 
-    def _exchange(
-        self, out: Any, mine: Any, sent: Sequence[int], received: Sequence[int]
-    ) -> list[tuple[Memory, int]]:
-        dist.all_to_all_single(out, mine, list(received), list(sent), group=self._group)
-        if self._on_gpu:
-            torch.cuda.current_stream(out.device).synchronize()
-        memory = GpuMemory(out.device.index, out.data_ptr(), out) if self._on_gpu else out.numpy()
-        return [(memory, start) for start in itertools.accumulate(received[:-1], initial=0)]
+        def exchange() -> Sequence[Tensor]:
+            dist.all_to_all_single(
+                out, mine[: sum(sent)], list(received), list(sent), group=self._group
+            )
+            return list(torch.split(out, list(received)))
+
+        return exchange
+
+    def _room_for(self, like: Tensor, nbytes: int) -> Tensor:
+        """Kept from round to round, since fresh memory is slow to touch."""
+        if nbytes < 1 << 20:
+            return like.new_empty(nbytes)
+        if self._room is None or len(self._room) < nbytes or self._room.device != like.device:
+            self._room = like.new_empty(nbytes + nbytes // 8)
+        return self._room[:nbytes]

@@ -45,7 +45,7 @@ class AtomicFile(Sink):
         private: bool = False,
     ) -> None:
         """`path` is not followed, and its folder exists. `shown` is what errors call it."""
-        self._path, self._shown, self._overwrite = path, shown, overwrite
+        self.path, self._shown, self._overwrite = path, shown, overwrite
         self._folder = os.path.dirname(path)
         self._temporary: str | None = None
         self._descriptor: Descriptor | None = None
@@ -134,19 +134,19 @@ class AtomicFile(Sink):
         os.close(os.dup(self._number))  # NFS reports a failed write only at a close or a sync
         if self._temporary is None or not self._overwrite:
             try:
-                self._link(self._path)
+                self._link(self.path)
                 return
             except OSError:
-                if not self._overwrite and os.path.lexists(self._path):
+                if not self._overwrite and os.path.lexists(self.path):
                     raise exists_error(self._shown) from None
-        slots = _slots(self._path)
+        slots = _slots(self.path)
         while self._temporary is None:
             with contextlib.suppress(FileExistsError):
                 self._link(slot := next(slots))
                 self._temporary = slot
         if sys.platform == "win32":
             self._descriptor = None  # an open file cannot be renamed there
-        os.replace(self._temporary, self._path)
+        os.replace(self._temporary, self.path)
         self._temporary = None
 
     def _link(self, path: str) -> None:
@@ -162,7 +162,7 @@ class AtomicFile(Sink):
                 descriptor = Descriptor(os.open(self._folder, _O_TMPFILE | os.O_RDWR, mode))
                 lock(descriptor.number)
                 return descriptor
-        flags, slots = os.O_RDWR | os.O_CREAT | os.O_EXCL | O_BINARY, _slots(self._path)
+        flags, slots = os.O_RDWR | os.O_CREAT | os.O_EXCL | O_BINARY, _slots(self.path)
         while True:
             with contextlib.suppress(FileExistsError):
                 descriptor = Descriptor(os.open(slot := next(slots), flags, mode))

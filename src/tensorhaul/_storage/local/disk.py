@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import shutil
 import stat
 import sys
 import threading
@@ -152,6 +151,8 @@ def duplicate(source: str, target: str, durable: bool) -> None:
     try:
         os.link(source, target)
     except OSError:  # a file system without hard links
+        import shutil
+
         shutil.copy(source, target, follow_symlinks=False)
         if durable:
             with open(target, "r+b") as file:

@@ -33,6 +33,8 @@ class FolderDestination(Destination):
     switch: an error undoes the renames, but a kill between two of them leaves a mix.
     """
 
+    takes_many = True
+
     def __init__(
         self,
         folder: str,
@@ -47,7 +49,8 @@ class FolderDestination(Destination):
         key = zlib.crc32(os.fsencode(self._single))
         self._prefix = ".tensorhaul-variables-" if checkpoint is None else f".tensorhaul-{key:08x}+"
         self._name = self._prefix + secrets.token_hex(4)
-        self._seals: list[bytes] = []
+        self._labels = itertools.count()
+        self._files: dict[int, tuple[str, bytes]] = {}  # by number: a path, and its first bytes
         self._placed: list[str] = []  # new names in the folder that no index may have yet
         self._published = False
         self._successor: FolderDestination | None = None
@@ -69,11 +72,11 @@ class FolderDestination(Destination):
 
     def scratch(self) -> AtomicFile:
         shown = os.path.join(self._shown, self._single)
-        return AtomicFile(self._staged(len(self._seals)), shown, durable=self._durable)
+        return AtomicFile(self._hidden(f"new-{next(self._labels)}"), shown, durable=self._durable)
 
-    def finish(self, file: Sink) -> None:
+    def finish(self, number: int, file: Sink) -> None:
         assert isinstance(file, AtomicFile)
-        self._seals.append(file.commit_unsealed())
+        self._files[number] = file.path, file.commit_unsealed()
 
     def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
         with self._naming_target():
@@ -145,7 +148,7 @@ class FolderDestination(Destination):
         with contextlib.ExitStack() as undo:
             for number, name in enumerate(names):
                 if name in existing:
-                    backup = self._staged(f"backup-{number}")
+                    backup = self._hidden(f"backup-{number}")
                     disk.duplicate(self._path(name), backup, durable=False)
                     undo.callback(os.replace, backup, self._path(name))
                 else:
@@ -201,14 +204,14 @@ class FolderDestination(Destination):
     def _stage_index(self, data: bytes, name: str, old: list[str]) -> int:
         with contextlib.closing(self.scratch()) as file:
             file.write(memoryview(data))
-            self.finish(file)
-        self._seal(number := len(self._seals) - 1, [name, *old])
+            self.finish(number := len(self._files), file)
+        self._seal(number, [name, *old])
         return number
 
     def _seal(self, number: int, predecessors: Iterable[str]) -> None:
         """Complete a staged file, with the mode of the first predecessor that there is."""
         descriptor = self._open_staged(number)
-        disk.write_at(descriptor.number, 0, memoryview(self._seals[number]))
+        disk.write_at(descriptor.number, 0, memoryview(self._files[number][1]))
         for name in predecessors:
             status = disk.status_of(self._path(name))
             if status is not None and stat.S_ISREG(status.st_mode):
@@ -252,7 +255,7 @@ class FolderDestination(Destination):
     def _discard(self, names: Iterable[str]) -> None:
         for name in names:
             with contextlib.suppress(FileNotFoundError):
-                os.replace(self._path(name), self._staged(f"old-{secrets.token_hex(8)}"))
+                os.replace(self._path(name), self._hidden(f"old-{secrets.token_hex(8)}"))
 
     def _sweep(self) -> None:
         """Remove the folders of saves that died, and interim names that no index uses."""
@@ -286,7 +289,10 @@ class FolderDestination(Destination):
     def _open_staged(self, number: int) -> Descriptor:
         return Descriptor(os.open(self._staged(number), os.O_WRONLY | O_BINARY))
 
-    def _staged(self, label: int | str) -> str:
+    def _staged(self, number: int) -> str:
+        return self._files[number][0]
+
+    def _hidden(self, label: str) -> str:
         return os.path.join(self._folder, self._name, f"{label}.part")
 
     def _path(self, name: str) -> str:

@@ -1,11 +1,11 @@
 """A file on a mounted file system, held by one descriptor so that all reads see one version."""
 
 import contextlib
-import ctypes
 import errno
 import os
 import sys
 import threading
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,28 +15,17 @@ from tensorhaul._common.errors import FormatError
 from tensorhaul._common.host_memory import BLOCK
 from tensorhaul._common.messages import printable
 from tensorhaul._common.tensors import Bytes
+from tensorhaul._storage import depth
 from tensorhaul._storage.base import ReadTuning, Store, cores
+from tensorhaul._storage.local import mounts
 
 _POSITIONAL = hasattr(os, "preadv")
 _ADVISES = hasattr(os, "posix_fadvise")
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 O_BINARY = getattr(os, "O_BINARY", 0)
 
-# statfs types on which a page fault is a round trip.
-_NETWORKED = {
-    0x6969: "nfs",
-    0x517B: "smb",
-    0xFE534D42: "smb2",
-    0xFF534D42: "cifs",
-    0x65735546: "fuse",
-    0x01021997: "9p",
-    0x00C36400: "ceph",
-    0x0BD00BD0: "lustre",
-    0x47504653: "gpfs",
-    0x19830326: "beegfs",
-    0x18031977: "weka",
-    0x5346414F: "afs",
-}
+_SAMPLED_PAGES = 8
+_CACHED_READ_SECONDS = 100e-6
 
 
 class Descriptor:
@@ -85,14 +74,6 @@ def _descriptors_to_spare() -> int:
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return 1 << 20 if limit < 0 else limit // 4
-
-
-def _file_system(descriptor: int) -> int:
-    if host_memory.libc is None or not host_memory.LINUX:
-        return 0
-    status = (ctypes.c_uint32 * 64)()
-    host_memory.libc.fstatfs(descriptor, status)
-    return int(status[0])
 
 
 class LocalStore(Store):
@@ -154,13 +135,39 @@ class LocalStore(Store):
     def is_local(self) -> bool:
         if self._local is None:
             descriptor = self.descriptor()
-            self._local = _file_system(descriptor.number) not in _NETWORKED
+            self._local = not mounts.is_networked(descriptor.number)
         return self._local
 
     def tuning(self) -> ReadTuning:
         if self.is_local():
             return ReadTuning(min(max(cores(), 2), 16))
         return ReadTuning(16, batch=8 << 20, gap=256 << 10, turn=0)
+
+    def depth_tuner(self, start: int, end: int) -> depth.DepthTuner | None:
+        is_slow = not self.is_local() and not self.is_cached(start, end)
+        return depth.tuner_of(self._status.st_dev) if is_slow else None
+
+    def is_cached(self, start: int, end: int) -> bool:
+        """Judged by a few pages."""
+        descriptor, first = self.descriptor(), start - start % host_memory.PAGE
+        pages = host_memory.map_file(descriptor.number, self._status, first, end - first)
+        if pages is None:
+            return True
+        # Away from the ends, which a header or a neighbour may have brought in.
+        places = [len(pages) * (2 * n + 1) // (2 * _SAMPLED_PAGES) for n in range(_SAMPLED_PAGES)]
+        if sum(not host_memory.is_resident(pages[place:]) for place in places) > 1:
+            return False
+        if os.geteuid() in (0, self._status.st_uid):
+            return True
+        # Linux may call every page of another user's file resident, so a read is timed instead.
+        return any(
+            self._is_quick(start + (end - start) * os.urandom(1)[0] // 256) for _ in range(2)
+        )
+
+    def _is_quick(self, offset: int) -> bool:
+        began = time.perf_counter()
+        self.read(offset, 1)
+        return time.perf_counter() - began < _CACHED_READ_SECONDS
 
     def read(self, offset: int, length: int) -> bytes:
         descriptor, length = self.descriptor(), max(0, min(length, self.size - offset))
@@ -235,6 +242,8 @@ class DirectStore(Store):
 
     def tuning(self) -> ReadTuning:
         # These threads wait on the disk, not the processor.
+        if not self._cached.is_local():
+            return ReadTuning(depth.DEEPEST, depth.PIECE, depth.PIECE, gap=128 << 10, turn=0)
         return ReadTuning(8, piece=4 << 20, gap=64 << 10, turn=0)
 
     def read(self, offset: int, length: int) -> bytes:

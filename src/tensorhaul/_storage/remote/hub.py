@@ -44,8 +44,6 @@ class _Repository:
 
 
 class HubFolder(Folder):
-    threads = 32
-
     def __init__(self, name: str, repository: _Repository, prefix: str) -> None:
         self.name, self._repository, self._prefix = name, repository, prefix
         self._resolved: dict[str, Any] = {}

@@ -262,8 +262,6 @@ def _spooled(reply: Any, name: str) -> Store:
 class RemoteFolder(Folder):
     """`url` ends in a slash. A `query`, such as a shared access signature, goes with each file."""
 
-    threads = 32
-
     def __init__(self, url: str, query: str = "", spelled: str = "") -> None:
         """`spelled` is a file's name as the caller escaped it, which a signature may cover."""
         self._spellings = {urllib.parse.unquote(spelled): spelled}

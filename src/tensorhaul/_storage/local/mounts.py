@@ -1,0 +1,33 @@
+"""Network and FUSE file systems, where a read is a round trip."""
+
+import ctypes
+
+from tensorhaul._common import host_memory
+
+# statfs types on which a page fault is a round trip.
+_NETWORKED = {
+    0x6969: "nfs",
+    0x517B: "smb",
+    0xFE534D42: "smb2",
+    0xFF534D42: "cifs",
+    0x65735546: "fuse",
+    0x01021997: "9p",
+    0x00C36400: "ceph",
+    0x0BD00BD0: "lustre",
+    0x47504653: "gpfs",
+    0x19830326: "beegfs",
+    0x18031977: "weka",
+    0x5346414F: "afs",
+}
+
+
+def is_networked(descriptor: int) -> bool:
+    return _file_system(descriptor) in _NETWORKED
+
+
+def _file_system(descriptor: int) -> int:
+    if host_memory.libc is None or not host_memory.LINUX:
+        return 0
+    status = (ctypes.c_uint32 * 64)()
+    host_memory.libc.fstatfs(descriptor, status)
+    return int(status[0])
