@@ -42,6 +42,19 @@ test-packaging: .venv-packaging/ready
 test-hub: .venv-test/ready
 	$(BIN)/pytest -q -m hub
 
+ECOSYSTEM = VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 \
+	.venv-$(1)/bin/pytest -q --noconftest -W ignore $(2:%=tests/integrations/ecosystem/test_%.py)
+
+# vLLM's own requirements would bring CUDA, and another torch.
+.venv-integrations/vllm: requirements/integrations-vllm.txt .venv-integrations/ready
+	$(@D)/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+.PHONY: test-integrations
+test-integrations: .venv-integrations/vllm .venv-integrations-paddle/ready
+	$(call ECOSYSTEM,integrations,vllm torch_libraries)
+	$(call ECOSYSTEM,integrations-paddle,paddleformers)
+
 fuzz: $(addprefix fuzz-,header index stream program pdparams torch kernels)
 
 fuzz-%: .venv-fuzz/ready
