@@ -101,6 +101,7 @@ def one(common, models, server, tmp_path_factory):
         "s3 in model_weights": ours(models / "bare", model_weights="s3://llama/"),
         "default hub": {"model": HUB},
         "hub": ours(HUB, revision="main"),
+        "offline": ours(HUB),
         "hf": ours(HUB, {"weights": f"hf://{HUB}"}),
         "ignored": ours(HUB, download_dir=folder / "cache", ignore_patterns=["*.safetensors"]),
     }
@@ -134,7 +135,7 @@ def test_other_folders_that_vllm_accepts(one, case):
     assert_same(one, case)
 
 
-@pytest.mark.parametrize("case", ["hub", "hf"])
+@pytest.mark.parametrize("case", ["hub", "offline", "hf"])
 def test_hub(one, case):
     assert_same(one, case, "default hub")
     assert one[case]["loader"].startswith("tensorhaul")

@@ -57,7 +57,8 @@ if __name__ == "__main__":
     folder, results = Path(sys.argv[1]), {}
     for name, arguments in json.loads((folder / "cases.json").read_text()).items():
         try:
-            results[name] = run(arguments, first=not results)
+            with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", name == "offline"):
+                results[name] = run(arguments, first=not results)
         except Exception as error:
             if not results:
                 raise
