@@ -19,14 +19,11 @@ from harness import Case, touch
 
 
 def _from_pretrained(kind, folder, **options):
-    def stock(_):
+    def load(_):
         return touch(kind.from_pretrained(folder, **options).state_dict())
 
-    def installed(_):
-        tensorhaul.install()
-        return stock(None)
-
-    return {"ours": installed, "peers": {"safetensors": stock}}
+    stock = {"safetensors": lambda _: load(None)}
+    return {"ours": load, "our_setup": tensorhaul.install, "peers": stock}
 
 
 def _warm_up():
@@ -80,6 +77,7 @@ def _command(*arguments):
 
 def cases(folder, model):
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     small, large = folder / "small", folder / "large"
     for place, name in ((small, models.SMOL), (large, models.BART)):
         place.mkdir()

@@ -12,6 +12,8 @@ import pytest
 
 import tensorhaul
 from tensorhaul import UnsupportedError
+from tensorhaul._common import host_memory
+from tensorhaul._storage.local import mounts
 
 from support import assert_same, floats, run_python, sample
 
@@ -274,3 +276,23 @@ def test_a_writer_keeps_its_place_when_the_folder_changes(tmp_path, monkeypatch)
                 writer.add(name, array)
         assert_same(tensorhaul.load(tmp_path / target), NEW)
     assert not os.listdir(tmp_path / "elsewhere")
+
+
+@pytest.mark.parametrize("mapping", ["works", "is refused", "meets a full disk"])
+def test_a_large_file_that_two_threads_write(path, monkeypatch, mapping):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    tensors = {str(i): floats(size, seed=i) for i, size in enumerate([5 << 20, 7, 300_001] * 3)}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(2))
+    monkeypatch.setattr(mounts, "keeps_reserved_blocks", lambda _: True)
+    if mapping != "works":
+        monkeypatch.setattr(host_memory, "_MADV_POPULATE_WRITE", -1)
+    if mapping == "meets a full disk":
+        monkeypatch.setattr(os, "pwrite", full)
+        with pytest.raises(OSError, match=f"No space.*{path.name}"):
+            tensorhaul.save(tensors, path)
+        assert not os.listdir(path.parent)
+    else:
+        tensorhaul.save(tensors, path)
+        assert path.read_bytes() == tensorhaul.dumps(tensors)

@@ -131,6 +131,20 @@ def map_file(descriptor: int, status: os.stat_result, offset: int, nbytes: int) 
     return np.asarray(mapping)
 
 
+def store_in_file(descriptor: int, offset: int, data: memoryview) -> bool:
+    """Write through a mapping, inside the file's size. False if the system would not."""
+    lead = offset % HUGE_PAGE
+    size = -(-(lead + len(data)) // HUGE_PAGE) * HUGE_PAGE
+    mapping = _map(size, mmap.MAP_SHARED, descriptor, offset - lead, size)
+    if mapping is None:
+        return False
+    pages = np.asarray(mapping)[lead : lead + len(data)]
+    # Faulting the pages in first turns what would be SIGBUS into an error.
+    if is_ready := _advise(pages, _MADV_POPULATE_WRITE):
+        np.copyto(pages, np.frombuffer(data, np.uint8))
+    return is_ready
+
+
 def mappings_of(file: os.stat_result) -> list[tuple[int, Bytes]]:
     """A file's live mappings, each with its offset."""
     live = (reference() for reference in list(_mappings.values()))
@@ -187,10 +201,11 @@ def keep_from_children(memory: Bytes) -> None:
     _advise(memory, _MADV_DONTFORK)
 
 
-def _advise(memory: Bytes, advice: int) -> None:
-    if libc is not None and LINUX:
-        address = address_of(memory)
-        libc.madvise(address - address % PAGE, len(memory) + address % PAGE, advice)
+def _advise(memory: Bytes, advice: int) -> bool:
+    if libc is None or not LINUX:
+        return False
+    address = address_of(memory)
+    return not libc.madvise(address - address % PAGE, len(memory) + address % PAGE, advice)
 
 
 def _map(nbytes: int, flags: int, descriptor: int, offset: int, huge: int) -> _Mapping | None:

@@ -19,6 +19,10 @@ class Meter:
         self.overflowed: set[str] = set()  # the tensors in which a cast made infinities
         self._lock = threading.Lock()
 
+    @property
+    def is_watched(self) -> bool:
+        return self._report is not None
+
     def add(self, nbytes: int) -> None:
         if self._report is not None:
             with self._lock:

@@ -95,6 +95,9 @@ class Background(Generic[T]):
         self._queue.put((item, done := threading.Event()))
         self._unfinished.append(done)
 
+    def unfinished(self) -> int:
+        return sum(not done.is_set() for done in self._unfinished)
+
     def wait(self) -> None:
         """Until all that was submitted has run; raises what that raised."""
         self._wait_for_all_but(0)

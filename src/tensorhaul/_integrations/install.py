@@ -153,8 +153,10 @@ def _rebind(
     changes = []
     for module in modules if swaps else ():
         namespace = ModuleType.__getattribute__(module, "__dict__")  # wakes no lazy module
+        if swaps.keys().isdisjoint(map(id, list(namespace.values()))):
+            continue
         found = [(key, value) for key, value in list(namespace.items()) if id(value) in swaps]
-        if found and not (spare_our_users and _names_us(module)):
+        if not (spare_our_users and _names_us(module)):
             for key, value in found:
                 namespace[key] = swaps[id(value)]
                 changes.append((namespace, key, value, namespace[key]))

@@ -2,6 +2,7 @@
 
 import errno
 import io
+from collections.abc import Callable
 from typing import Any
 
 from tensorhaul._storage.local.local_store import with_filename
@@ -15,6 +16,10 @@ class Sink:
 
     def write(self, data: memoryview) -> None:
         raise NotImplementedError
+
+    def defer(self, data: memoryview) -> Callable[[], None] | None:
+        """Skip over `data`, and give what writes it on another thread, if that is a gain."""
+        return None
 
     def commit(self) -> None:
         """All is written: make it the target's content."""

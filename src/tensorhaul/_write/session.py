@@ -33,19 +33,23 @@ def run_plan(
     with contextlib.ExitStack() as cleanup:
         destination = cleanup.enter_context(contextlib.closing(open_destination()))
 
-        def write(number: int) -> None:
-            file, sink = plan.files[number], destination.create(plan.names[number])
-            with contextlib.ExitStack() as own:
-                (own if destination.takes_many else cleanup).callback(sink.close)
-                writer.fill(file.layout, [by_name[name] for name in file.tensors], sink, meter)
-                destination.finish(number, sink)
-
         # Writes to one file take turns on its lock; writes to different files do not.
         is_large = sum(file.nbytes for file in plan.files) >= _WORTH_THREADS
         is_parallel = (
             is_large and len(plan.files) > 1 and all(t.any_thread() for t in by_name.values())
         )
-        threads = min(max(cores(), 2), _MOST_THREADS) if is_parallel else 1
+        threads = min(max(cores(), 2), _MOST_THREADS, len(plan.files)) if is_parallel else 1
+
+        def write(number: int) -> None:
+            file, sink = plan.files[number], destination.create(plan.names[number])
+            with contextlib.ExitStack() as own:
+                (own if destination.takes_many else cleanup).callback(sink.close)
+                its_tensors = [by_name[name] for name in file.tensors]
+                writer.fill(
+                    file.layout, its_tensors, sink, meter, is_large and 2 * threads <= cores()
+                )
+                destination.finish(number, sink)
+
         for_each(range(len(plan.files)), lambda: write, threads)
         before_publishing()
         destination.publish(plan.names, index)

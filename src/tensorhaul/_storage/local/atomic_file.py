@@ -7,9 +7,10 @@ import itertools
 import os
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tensorhaul._common import host_memory
+from tensorhaul._storage.local import mounts
 from tensorhaul._storage.local.disk import (
     copy_access,
     exists_error,
@@ -50,7 +51,7 @@ class AtomicFile(Sink):
         self._temporary: str | None = None
         self._descriptor: Descriptor | None = None
         self._seal = bytearray()
-        self._position = self._written_back = 0
+        self._position = self._written_back = self._reserved = 0
         with self._naming_target():
             old = status_of(path)
             if old is not None and not overwrite:
@@ -77,6 +78,8 @@ class AtomicFile(Sink):
             code = ctypes.get_errno()
             if code in _NO_ROOM:
                 raise OSError(code, os.strerror(code), self._shown)
+        elif not self.durable and mounts.keeps_reserved_blocks(self._number):
+            self._reserved = self._position + nbytes
 
     def seek(self, position: int) -> None:
         self._position = position
@@ -98,6 +101,23 @@ class AtomicFile(Sink):
             # The disk starts now, so the final sync has little left to wait for.
             host_memory.libc.sync_file_range(self._number, self._written_back, behind, 2)
             self._written_back = self._position
+
+    def defer(self, data: memoryview) -> Callable[[], None] | None:
+        """Writes to one file take turns on its lock, but stores into a mapping of it do not."""
+        position, descriptor = self._position, self._descriptor
+        if descriptor is None or position < _SEAL or position + len(data) > self._reserved:
+            return None
+        self._position += len(data)
+
+        def write() -> None:
+            done = len(data) if host_memory.store_in_file(descriptor.number, position, data) else 0
+            try:
+                while done < len(data):  # which gives the cause, if there is one
+                    done += os.pwrite(descriptor.number, data[done:], position + done)
+            except OSError as error:
+                raise with_filename(error, self._shown) from None
+
+        return write
 
     def store(self) -> LocalStore:
         """What was written so far, except the first bytes."""

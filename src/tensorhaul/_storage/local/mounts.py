@@ -1,4 +1,4 @@
-"""Network and FUSE file systems, where a read is a round trip."""
+"""What a file's kind of file system means for reading and writing it."""
 
 import ctypes
 
@@ -19,10 +19,16 @@ _NETWORKED = {
     0x18031977: "weka",
     0x5346414F: "afs",
 }
+_EXT4, _XFS, _TMPFS = 0xEF53, 0x58465342, 0x01021994
 
 
 def is_networked(descriptor: int) -> bool:
     return _file_system(descriptor) in _NETWORKED
+
+
+def keeps_reserved_blocks(descriptor: int) -> bool:
+    """Whether a write into reserved room can never find the disk full, as it can with btrfs."""
+    return _file_system(descriptor) in (_EXT4, _XFS, _TMPFS)
 
 
 def _file_system(descriptor: int) -> int:
