@@ -31,7 +31,7 @@ lint: .venv-test/ready
 
 test: lint .venv-oldest/ready
 	TENSORHAUL_TEST_FRAMEWORKS=numpy,raw,paddle .venv-oldest/bin/pytest -q -n 2 $(CORE_TESTS)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-oldest-extras: .venv-oldest-extras/ready
 	.venv-oldest-extras/bin/pytest -q -n 2 $(CORE_TESTS) $(EXTRA_TESTS)

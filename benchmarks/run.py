@@ -18,6 +18,7 @@ SUITES = [
     *(f"dropin:{name}" for name in FRAMEWORKS),
     "shards",
     "formats",
+    "distributed",
     "remote",
 ]
 

@@ -96,7 +96,6 @@ def test_only_needed_shards_are_opened(folder):
     [
         ({"ghost": SHARDS[0]}, "'ghost' in .* no such tensor"),
         ({"a": SHARDS[0]}, "disagrees"),
-        ({"a": ...}, "'a', which the index does not list"),
         ({"a": 3}, "not a file name"),
         *(
             ({"a": bad}, "inside its folder")

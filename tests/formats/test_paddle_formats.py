@@ -251,3 +251,50 @@ def test_a_killed_save_of_variables_is_cleaned_up_and_modes_are_kept(tmp_path):
     assert_same(tensorhaul.load(tmp_path, format="pdiparams"), old)
     tensorhaul.save(old, tmp_path, format="pdiparams")
     assert os.listdir(tmp_path) == ["a"] and (tmp_path / "a").stat().st_mode & 0o777 == 0o640
+
+
+INFERENCE = """
+import sys, numpy as np, paddle
+from paddle import static
+
+paddle.enable_static()
+y = static.nn.fc(x := static.data("x", [None, 3], "float32"), 2)
+runner = static.Executor(paddle.CPUPlace())
+runner.run(static.default_startup_program())
+for name, options in (
+    ("plain", {}), ("frozen", {"trainable": False}), ("apart", {"separate_parameters": True})
+):
+    static.save_inference_model(f"{sys.argv[1]}/{name}/m", [x], [y], runner, **options)
+"""
+
+
+@pytest.mark.parametrize(("pir", "program"), [("1", "m.json"), ("0", "m.pdmodel")])
+def test_every_kind_of_inference_model(tmp_path, pir, program):
+    run_python(INFERENCE, tmp_path, env=os.environ | {"FLAGS_enable_pir_api": pir})
+    expected = tensorhaul.load(old := tmp_path / "plain")
+    assert list(expected) == ["fc_0.b_0", "fc_0.w_0"]
+    (old / program).rename(old / "__model__")
+    (old / "m.pdiparams").rename(old / "__params__")
+    for folder in ("plain", "apart"):
+        (tmp_path / folder / "README").write_text("notes")
+        (tmp_path / folder / "_SUCCESS").touch()
+    for source in (old, old / "__params__", tmp_path / "frozen", tmp_path / "apart"):
+        for format in (None, "pdiparams"):
+            assert_same(tensorhaul.load(source, format=format), expected)
+    (tmp_path / "apart/fc_0.w_0").write_bytes(b"")
+    with pytest.raises(FormatError, match=r"fc_0\.w_0.*empty"):
+        tensorhaul.load(tmp_path / "apart")
+
+
+def test_an_export_fills_a_layer_by_the_names_in_its_info(tmp_path):
+    (script := tmp_path / "export.py").write_text(
+        "import sys, paddle\n"
+        "layer = paddle.nn.Linear(3, 2)\n"
+        "paddle.jit.save(layer, sys.argv[1], input_spec=[paddle.static.InputSpec([None, 3])])\n"
+    )
+    code = f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"
+    run_python(code, tmp_path / "m", env=os.environ | {"FLAGS_enable_pir_api": "0"})
+    stored, layer = tensorhaul.load(tmp_path), paddle.nn.Linear(3, 2)
+    assert list(stored) == ["linear_0.b_0", "linear_0.w_0"]
+    tensorhaul.load_into(layer, tmp_path)
+    assert np.array_equal(layer.weight.numpy(), stored["linear_0.w_0"])

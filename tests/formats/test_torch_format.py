@@ -140,10 +140,10 @@ def test_nothing_is_run(tmp_path, format):
     for value, named in (
         (Calls(open, str(marker), "w"), "open"),
         (Calls(eval, f"open({str(marker)!r}, 'w')", {}), "eval"),
-        (torch.nn.Linear(1, 1), "Linear"),
+        (torch.nn.ReLU(), "ReLU"),
     ):
         (torch.save if format == "torch" else pickle.dump)({"a": value}, file := io.BytesIO())
-        with pytest.raises(FormatError, match=f"{named}.*ever run"):
+        with pytest.warns(UserWarning, match=f"ever run.*{named}"):
             tensorhaul.load(file.getvalue(), format=format)
     assert not marker.exists()
 

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._catalog.sources import open_catalog
 from tensorhaul._common.messages import listing, plural
 from tensorhaul._common.tensors import TensorInfo
 from tensorhaul._formats import annotations
+from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.session import LoadSession
 from tensorhaul._read.slices import Slice
 
@@ -40,6 +42,13 @@ class Checkpoint(_ByName[T]):
     def __init__(self, _session: LoadSession) -> None:
         super().__init__(_session.catalog)
         self._session = _session
+
+    @classmethod
+    def _to_convert(cls, source: object, format: str | None) -> "Checkpoint[Any]":
+        """A conversion is the cure for trailing bytes, so it alone takes them."""
+        catalog = open_catalog(source, format, drops_trailing=True)
+        catalog.warn()
+        return cls(LoadSession(catalog, ReadOptions.parse("raw", io="auto")))
 
     @property
     def metadata(self) -> dict[str, str]:

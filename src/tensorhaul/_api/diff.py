@@ -87,6 +87,8 @@ def diff(
     with contextlib.ExitStack() as cleanup:
         left = cleanup.enter_context(contextlib.closing(open_catalog(a, format)))
         right = cleanup.enter_context(contextlib.closing(open_catalog(b, format)))
+        left.warn()
+        right.warn()
         names = selected(
             select, dict.fromkeys([*left.tensors, *right.tensors]), f"{left.name} or {right.name}"
         )
@@ -97,6 +99,8 @@ def diff(
         ) as meter:
             for name in both:
                 one, other = left.tensors[name], right.tensors[name]
+                one.check()
+                other.check()
                 faults = []
                 if one.dtype != other.dtype and not ignore_dtype:
                     faults.append(f"dtype {one.dtype} against {other.dtype}")

@@ -96,7 +96,9 @@ def open(
         OSError: A file or URL cannot be read.
     """
     options = ReadOptions.parse(framework, device, dtype, io)
-    return Checkpoint(LoadSession(open_catalog(source, format, names), options))
+    catalog = open_catalog(source, format, names)
+    catalog.warn()
+    return Checkpoint(LoadSession(catalog, options))
 
 
 @overload
@@ -298,16 +300,17 @@ def _begin(
         session = LoadSession(catalog, options, ranks)
         if select is not None:
             chosen = selected(select, catalog.tensors, catalog.name)
-            return session, session.requests(map(catalog.find, chosen))
+            requests = session.requests(map(catalog.find, chosen))
+            catalog.warn()
+            return session, requests
+        requests, notes = session.requests(catalog.tensors.values()), []
         if lost := [tie.alias for _, tie in catalog.lost_ties]:
             warn(f"{printable(catalog.name)}: {listing(lost)} are tied to tensors that it lacks")
         if plain := [key for file in catalog.files for key in file.table.plain_values]:
-            warn(
-                f"{printable(catalog.name)}: {listing(plain)} are not tensors, and are not "
-                "loaded; find them in `tensorhaul.open(...).metadata`",
-                UserWarning,
-            )
-        return session, session.requests(catalog.tensors.values())
+            where = "find them in `tensorhaul.open(...).metadata`"
+            notes.append(f"{listing(plain)} are not tensors, and are not loaded; {where}.")
+        catalog.warn(*notes)
+        return session, requests
     except BaseException:
         catalog.close()
         raise

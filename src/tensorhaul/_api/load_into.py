@@ -19,6 +19,7 @@ from tensorhaul._common.progress import Meter, ProgressOption, check_progress
 from tensorhaul._common.tensors import Bytes, flat_bytes
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
+from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import FillTarget, Framework, GpuMemory
 from tensorhaul._gpu import pinned_pool
@@ -99,14 +100,16 @@ def load_into(
             holders = _holders(target)
             options = [ranks.options(h.framework.name, device, None, io, split) for h in holders]
             catalog = cleanup.enter_context(contextlib.closing(open_catalog(source, format, names)))
+            catalog.warn()
+            stored = _by_targets_names(catalog, {name for h in holders for name in h.tensors})
             fills = [
-                _Fill(holder, LoadSession(catalog, its_options, ranks))
+                _Fill(holder, LoadSession(catalog, its_options, ranks), stored)
                 for holder, its_options in zip(holders, options, strict=True)
             ]
             known = {name for holder in holders for name in holder.tensors}
             report = LoadReport(
                 [name for fill in fills for name in fill.missing],
-                [name for name in catalog.tensors if name not in known],
+                [name for name in stored if name not in known],
             )
             differs = bool(report.missing or report.unexpected)
             requests = [request for fill in fills for request in fill.requests]
@@ -143,6 +146,19 @@ def _holders(target: Any) -> list[FillTarget]:
     return [holder for holder in holders if holder is not None]
 
 
+def _by_targets_names(catalog: Catalog, wanted: set[str]) -> Mapping[str, StoredTensor]:
+    """An export may record what its model called each tensor."""
+    stored = catalog.tensors
+    if all(name in stored for name in wanted):
+        return stored
+    recorded = {old: new for f in catalog.files for old, new in f.table.model_names().items()}
+    names = {old: new for old, new in recorded.items() if old in stored and old not in wanted}
+    names = {old: new for old, new in names.items() if new in wanted and new not in stored}
+    if not names or len(set(names.values())) < len(names):
+        return stored
+    return {names.get(name, name): tensor for name, tensor in stored.items()}
+
+
 def _mismatch(report: LoadReport, catalog: Catalog) -> str:
     parts = [f"it lacks {listing(report.missing)}"] if report.missing else []
     if report.unexpected:
@@ -154,8 +170,10 @@ def _mismatch(report: LoadReport, catalog: Catalog) -> str:
 class _Fill:
     """One framework's share of the work. Creation checks it, and changes nothing."""
 
-    def __init__(self, holder: FillTarget, session: LoadSession) -> None:
-        self._holder, self._session, stored = holder, session, session.catalog.tensors
+    def __init__(
+        self, holder: FillTarget, session: LoadSession, stored: Mapping[str, StoredTensor]
+    ) -> None:
+        self._holder, self._session = holder, session
         holder.adapt(stored, lambda name: session.request(stored[name]).shape)
         tied: dict[object, list[str]] = defaultdict(list)
         for name in holder.tensors:
@@ -171,15 +189,15 @@ class _Fill:
         self.requests: list[TensorRequest] = []
         self._names: list[list[str]] = []  # that each request fills
         for names in tied.values():
-            if requests := [self._request(name) for name in names if name in stored]:
+            if requests := [self._request(name, stored[name]) for name in names if name in stored]:
                 self._check_tie(requests)
                 self.requests.append(requests[0])
                 self._names.append(names)
             else:
                 self.missing += names
 
-    def _request(self, name: str) -> TensorRequest:
-        holder, tensor = self._holder, self._session.catalog.tensors[name]
+    def _request(self, name: str, tensor: StoredTensor) -> TensorRequest:
+        holder = self._holder
         where = f"{printable(tensor.file)}: tensor {quote(name)}"
         dtype, shape = holder.describe(name)
         whole, sharding = holder.sharding(name) or (tensor.shape, None)

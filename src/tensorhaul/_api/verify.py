@@ -11,11 +11,11 @@ import xxhash
 
 from tensorhaul._api.types import Source
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._catalog.shards import MissingShardError
+from tensorhaul._catalog.files import MissingShardError
 from tensorhaul._catalog.sources import open_catalog
 from tensorhaul._common.dtypes import MAY_BE_NAN, NUMPY
-from tensorhaul._common.errors import Fault, FormatError
-from tensorhaul._common.messages import printable, quote
+from tensorhaul._common.errors import Fault, FormatError, UnsupportedError
+from tensorhaul._common.messages import listing, printable, quote, warn
 from tensorhaul._common.progress import Meter, ProgressOption, metering
 from tensorhaul._common.threads import for_each
 from tensorhaul._formats import annotations, shard_index
@@ -101,15 +101,16 @@ class _Verification:
         for file, tie in catalog.lost_ties:
             if len(catalog.files) > 1 or not shard_index.shard_of(os.path.basename(file)):
                 self._blame(file, tie.alias, f"is tied to {quote(tie.target)}, which is not there")
+        readable = self._readable()
         # Compressed or encoded data shows its damage only when it is decoded.
         to_read = [
             tensor
-            for name, tensor in catalog.tensors.items()
-            if name in self._sums
-            or (name not in catalog.ties and (self._scans(tensor) or _is_encoded(tensor)))
+            for tensor in readable
+            if tensor.name in self._sums
+            or (tensor.name not in catalog.ties and (self._scans(tensor) or _is_encoded(tensor)))
         ]
         with metering(progress, sum(tensor.nbytes for tensor in to_read), "Verifying") as meter:
-            self._check_crcs()
+            self._check_crcs(readable)
             stores = {catalog.store_of(chunk) for tensor in to_read for chunk in tensor.chunks}
             threads = min(cores(), 4, *(store.tuning().threads for store in stores))
             for_each(
@@ -120,7 +121,25 @@ class _Verification:
         problems = self._problems + [text for name in damaged for text in self._damage[name]]
         return VerifyReport(len(catalog.tensors), len(self._sums) + self._crcs, problems, damaged)
 
+    def _readable(self) -> list[StoredTensor]:
+        """Visits every piece. The tensors that cannot be found whole are blamed."""
+        readable, unsupported = [], []
+        for name, tensor in self._catalog.tensors.items():
+            try:
+                tensor.chunks_where(None)
+            except UnsupportedError:
+                unsupported.append(name)
+            except (FormatError, MissingShardError) as error:
+                self._damage[name] = [f"tensor {quote(name)} cannot be read: {error}"]
+            else:
+                readable.append(tensor)
+        if unsupported:
+            source = printable(self._catalog.name)
+            warn(f"{source}: {listing(unsupported)} cannot be read, and are not checked")
+        return readable
+
     def _collect(self, file: str, table: Table) -> None:
+        self._problems += [f"{printable(self._catalog.name)}: {fault}" for fault in table.faults]
         try:
             sums = annotations.checksums(table.metadata, file)
         except FormatError as error:
@@ -160,9 +179,9 @@ class _Verification:
         if bad:
             self._blame(tensor.file, tensor.name, f"has {bad} values that are not finite")
 
-    def _check_crcs(self) -> None:
+    def _check_crcs(self, tensors: list[StoredTensor]) -> None:
         covered: dict[tuple[str, Crc], list[str]] = defaultdict(list)
-        for tensor in self._catalog.tensors.values():
+        for tensor in tensors:
             for chunk in tensor.chunks:
                 if chunk.crc is not None:
                     covered[chunk.file, chunk.crc].append(tensor.name)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from tensorhaul._common.dtypes import DType
-from tensorhaul._common.messages import printable, quote, unknown_name
+from tensorhaul._common.messages import printable, quote, unknown_name, warn
 from tensorhaul._formats import annotations
 from tensorhaul._formats.base import Format, Table, bad_file, wrong_size
 from tensorhaul._formats.stored_tensor import Chunk, Codec, StoredTensor
@@ -18,6 +18,12 @@ class OpenFile(msgspec.Struct, frozen=True):
     store: Store
     table: Table
     format: Format
+    parts: tuple[Store, ...] = ()  # the other files in which its tensors' chunks lie
+    indexed: Mapping[str, StoredTensor] | None = None  # where an index and the table disagree
+
+    @property
+    def tensors(self) -> Mapping[str, StoredTensor]:
+        return self.table.tensors if self.indexed is None else self.indexed
 
 
 class Catalog:
@@ -35,7 +41,7 @@ class Catalog:
         With `one_pass`, streams are left as they are, for a single load that may not need a copy.
         """
         self.name, self.files, self.is_closed = name, files, False
-        self.stores = {file.store.name: file.store for file in files}
+        self.stores = {store.name: store for file in files for store in (*file.parts, file.store)}
         self.mappable = {file.store for file in files if file.format.is_mappable}
         self.streams = [name for name, store in self.stores.items() if not store.seekable]
         self.metadata: dict[str, str] | None = None
@@ -44,11 +50,12 @@ class Catalog:
         self.lost_ties: list[tuple[str, annotations.Tie]] = []  # aliases of what is not here
         self._decoded: dict[Codec, Store] = {}
         for file in files:
-            self.ties.update(file.table.ties)
+            held = file.tensors
+            self.ties.update((a, b) for a, b in file.table.ties.items() if a in held and b in held)
             self.implied_metadata.update(file.format.implied_metadata)
             if file.table.metadata is not None:
                 self.metadata = {**file.table.metadata, **(self.metadata or {})}
-        self.tensors = files[0].table.tensors if len(files) == 1 else self._joined(unique)
+        self.tensors = files[0].tensors if len(files) == 1 else self._joined(unique)
         if with_ties and annotations.TIES in (self.metadata or ()):
             self.tensors = self._with_aliases(self.tensors)
         if not one_pass:
@@ -59,6 +66,13 @@ class Catalog:
             return self.tensors[name]
         except KeyError:
             raise unknown_name(name, self.tensors, self.name) from None
+
+    def warn(self, *more: str) -> None:
+        """Say, in one warning, what its files hold and it leaves out."""
+        notes = [note for file in self.files for note in (*file.table.faults, *file.table.notes)]
+        if notes := list(dict.fromkeys([*notes, *more])):
+            first, *rest = notes if len(notes) < 7 else [*notes[:5], f"{len(notes) - 5} more."]
+            warn(" Also, ".join([f"{printable(self.name)}: {first}", *rest]), UserWarning)
 
     def dtype_of(self, name: str) -> DType | None:
         return self.tensors[name].dtype if name in self.tensors else None
@@ -104,7 +118,7 @@ class Catalog:
     def _joined(self, unique: bool) -> Mapping[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
         for file in self.files:
-            for tensor in file.table.tensors.values():
+            for tensor in file.tensors.values():
                 first = tensors.setdefault(tensor.name, tensor)
                 if unique and first is not tensor:
                     both = f"{printable(first.file)} and {printable(tensor.file)}"
@@ -116,7 +130,7 @@ class Catalog:
         tensors: dict[str, StoredTensor] = {}
         for file in self.files:
             ties = annotations.ties(file.table.metadata, file.store.name)
-            names, start = iter(file.table.tensors), len(tensors)
+            names, start = iter(file.tensors), len(tensors)
             # Another tool may have kept the record while it added or dropped tensors.
             aliases = [tie for tie in ties if tie.alias not in stored]
             for tie in sorted(aliases, key=lambda tie: tie.position):

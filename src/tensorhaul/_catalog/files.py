@@ -1,12 +1,13 @@
 """Opens one file, and reads its table."""
 
-import os
-from collections.abc import Callable, Iterable, Sequence
+import errno
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
 from tensorhaul._catalog.catalog import OpenFile
 from tensorhaul._common.messages import printable, quote, warn
+from tensorhaul._common.threads import for_each
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats.base import Context, Format
 from tensorhaul._storage.base import Store
@@ -15,53 +16,99 @@ from tensorhaul._storage.folder import Folder, is_url
 _NO_CONTEXT = Context()
 
 
+class MissingShardError(FileNotFoundError):
+    pass
+
+
+def missing_shard(source: str, error: FileNotFoundError) -> MissingShardError:
+    cause = f"A shard of {printable(source)} is missing; download or copy it"
+    return MissingShardError(errno.ENOENT, cause, error.filename)
+
+
 class Hints(msgspec.Struct, frozen=True):
-    """The caller's `format=` and `names=`."""
+    """The caller's `format=` and `names=`, and what else it needs of the opening."""
 
     format: Format | None = None
     names: Sequence[str] | None = None
     # The names whose shards are opened along with a selected name's.
     companions: Callable[[str], Iterable[str]] = lambda name: ()
+    drops_trailing: bool = False
 
 
 AS_SAFETENSORS = Hints(formats.by_name("safetensors"))
 
 
 def read_table(
-    store: Store, hints: Hints, folder: Folder | None = None, name: str = ""
+    store: Store,
+    hints: Hints,
+    folder: Folder | None = None,
+    name: str = "",
+    format: Format | None = None,
 ) -> OpenFile:
-    """`name` is the file's within `folder`. Closes the store if it fails."""
+    """`name` is the file's within `folder`, which may have shown the `format`.
+
+    Closes the store if it fails.
+    """
+    siblings = None
     try:
-        format = formats.for_file(name or store.name, hints.format)
+        format, is_guessed = (format, False) if format else _format_of(store, hints, folder, name)
         if hints.names is not None and not format.takes_names:
             raise ValueError(f"names= is for pdiparams files; {format.name} files have their own")
-        if format.has_header:
+        if format.has_header and not hints.drops_trailing:
             table = format.parse(store, _NO_CONTEXT)
         else:
-            store = store.spooled()
-            table = format.parse(store, context_of(folder, name, hints.names))
+            store, siblings = store.spooled(), None if folder is None else FolderSiblings(folder)
+            context = Context(hints.names, siblings, name, is_guessed, hints.drops_trailing)
+            table = format.parse(store, context)
     except BaseException as error:
         store.close()
         if isinstance(error, MemoryError):
             error.add_note(f"{printable(store.name)}: listing it needs more memory than is allowed")
         raise
-    return OpenFile(store.sized(table.size), table, format)
+    parts = () if siblings is None else tuple(siblings.opened)
+    return OpenFile(store.sized(table.size), table, format, parts)
 
 
-def context_of(folder: Folder | None, name: str, names: Sequence[str] | None = None) -> Context:
-    def beside(suffix: str) -> Store | None:
-        stem, own = os.path.splitext(name)
-        if folder is None or formats.by_suffix(own) is None:
-            return None
+def _format_of(store: Store, hints: Hints, folder: Folder | None, name: str) -> tuple[Format, bool]:
+    """The format, and whether only the content speaks for it."""
+    named = formats.for_file(name or store.name, hints.format)
+    promised = formats.by_suffix(name or store.name)
+    if hints.format is not None or (promised is not None and promised.is_trusted):
+        return named, False
+    found = formats.by_content(store)
+    if folder is not None and found is not None and not found.has_header:
+        found = formats.described_by(name) or found
+    return found or named, found is not None and found is not promised
+
+
+class FolderSiblings:
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self.names, self.threads = folder, folder.names, folder.threads
+        self.opened: list[Store] = []
+
+    def find(self, name: str) -> Store | None:
         try:
-            return folder.open(stem + suffix)
-        except FileNotFoundError:
+            return self._folder.open(name)
+        except (FileNotFoundError, IsADirectoryError):
             return None
         except PermissionError:
-            if not is_url(folder.name):
+            if not is_url(self._folder.name):
                 raise
             # A link that is signed for one file opens no other.
-            warn(f"the server refuses {quote(stem + suffix)}, so no names come from it")
+            warn(f"the server refuses {quote(name)}, so no names come from it")
             return None
 
-    return Context(names, beside, folder is not None)
+    def parts(self, names: Sequence[str]) -> Mapping[str, Store | OSError]:
+        found: dict[str, Store | OSError] = {}
+
+        def open_one(name: str) -> None:
+            try:
+                found[name] = store = self._folder.open(name).spooled()
+            except FileNotFoundError as error:
+                found[name] = missing_shard(self._folder.name, error)
+            else:
+                store.share_descriptors(len(names))
+                self.opened.append(store)
+
+        for_each(names, lambda: open_one, self.threads())
+        return {name: found[name] for name in names}

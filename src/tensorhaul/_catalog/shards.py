@@ -3,26 +3,24 @@
 import contextlib
 import errno
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
 
 from tensorhaul._catalog.catalog import OpenFile
-from tensorhaul._catalog.discovery import discover
-from tensorhaul._catalog.files import Hints, read_table
+from tensorhaul._catalog.discovery import Choice, discover
+from tensorhaul._catalog.files import Hints, MissingShardError, missing_shard, read_table
 from tensorhaul._common.errors import FormatError
-from tensorhaul._common.messages import listing, printable, quote
+from tensorhaul._common.messages import listing, quote
 from tensorhaul._common.patterns import Select, selected
 from tensorhaul._common.threads import for_each
 from tensorhaul._formats import shard_index
-from tensorhaul._formats.base import bad_file
+from tensorhaul._formats.base import Format, bad_file, damaged_tensor
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.folder import Folder
 
 _ATTEMPTS = 50
-
-
-class MissingShardError(FileNotFoundError):
-    pass
 
 
 def open_folder(folder: Folder, entry: str | None, hints: Hints, select: Select) -> list[OpenFile]:
@@ -32,25 +30,23 @@ def open_folder(folder: Folder, entry: str | None, hints: Hints, select: Select)
     files are of one version if the choice and the index are the same after opening as before.
     """
 
-    def choose() -> list[str]:
+    def choose() -> Choice:
         if entry is not None:
-            return [entry]
-        return discover(
-            folder.name, folder.names(), hints.format, lambda name: indexed_files(folder, name)
-        )
+            return Choice([entry])
+        return discover(folder, hints.format, lambda name: indexed_files(folder, name))
 
     for attempt in range(_ATTEMPTS):
         stamp, index, chosen = folder.stamp(), None, None
         try:
             chosen = choose()
-            if len(chosen) == 1 and shard_index.is_index(chosen[0]):
-                index = folder.open(chosen[0])
+            if len(chosen.files) == 1 and shard_index.is_index(chosen.files[0]):
+                index = folder.open(chosen.files[0])
                 if entry is not None and shard_index.holds_data(index):
                     store, index = index, None
                     return [read_table(store, hints, folder, entry)]
                 files = _open_indexed(folder, index, hints, select)
             else:
-                files = _open_all(folder, chosen, hints, folder.name)
+                files = _open_all(folder, chosen.files, hints, folder.name, chosen.format)
             if (index is None or index.is_current()) and (stamp is None or choose() == chosen):
                 return files
         except (FormatError, FileNotFoundError):
@@ -81,31 +77,67 @@ def _open_indexed(folder: Folder, store: Store, hints: Hints, select: Select) ->
         ]
         if all(name in index.files for name in names):  # an alias may be recorded in any shard
             needed = sorted({index.files[name] for name in names}, key=shard_index.shard_order)
-    files = _open_all(folder, needed, hints, store.name)
-    for shard, file in zip(needed, files, strict=True):
-        if absent := listed[shard].difference(file.table.tensors):
-            cause = f"it puts {listing(sorted(absent))} in {quote(shard)}, which has no such tensor"
-        elif extra := [name for name in file.table.tensors if name not in listed[shard]]:
-            other = index.files.get(extra[0])
-            cause = f"{quote(shard)} holds {listing(extra)}, which the index " + (
-                "does not list" if other is None else f"puts in {quote(other)}"
+    try:
+        files = _open_all(folder, needed, hints, store.name)
+    except MissingShardError as error:
+        raise _stale_index(folder, store.name, listed) or error from None
+    return [
+        _as_indexed(file, shard, listed[shard], index.files, store.name)
+        for shard, file in zip(needed, files, strict=True)
+    ]
+
+
+def _stale_index(folder: Folder, index: str, shards: Iterable[str]) -> Exception | None:
+    """If the folder has a full set of shards in the place of the index's."""
+    expected = {shard for name in shards if (shard := shard_index.shard_of(name))}
+    present = Counter(filter(None, map(shard_index.shard_of, folder.names())))
+    for (single, count), number in present.items():
+        due = next((total for name, total in expected if name == single), count)
+        if number == count != due:
+            cause = (
+                f"The index is stale: it names {due} shards, and the folder has a full set of "
+                f"{count}, from {quote(shard_index.shard_name(single, 1, count))} on. Remove the "
+                "index to load those"
             )
-        else:
-            continue
-        cure = "Correct the index, download the checkpoint again, or pass a list of the shards."
-        raise bad_file(store.name, f"the index disagrees with its shards: {cause}. {cure}")
-    return files
+            return MissingShardError(errno.ENOENT, cause, index)
+    return None
 
 
-def _open_all(folder: Folder, names: Sequence[str], hints: Hints, source: str) -> list[OpenFile]:
+def _as_indexed(
+    file: OpenFile, shard: str, listed: set[str], index: Mapping[str, str], source: str
+) -> OpenFile:
+    """The index decides which of a shard's tensors count."""
+    stored, faults = file.table.tensors, list(file.table.faults)
+    if len(listed) == len(stored) and listed.issuperset(stored):
+        return file
+    tensors = {name: tensor for name, tensor in stored.items() if name in listed}
+    if extra := [name for name in stored if name not in listed]:
+        other = index.get(extra[0])
+        faults.append(
+            f"{quote(shard)} holds {listing(extra)}, which the index "
+            + ("does not list" if other is None else f"puts in {quote(other)}")
+            + ", so that is left out."
+        )
+    for name in sorted(listed.difference(stored)):
+        cause = f"it puts {quote(name)} in {quote(shard)}, which has no such tensor"
+        cure = "Correct the index, select the other tensors, or pass a list of the shards."
+        error = bad_file(source, f"the index disagrees with its shards: {cause}. {cure}")
+        tensors[name] = damaged_tensor(name, "missing", (), file.store.name, error)
+    table = msgspec.structs.replace(file.table, faults=faults)
+    return msgspec.structs.replace(file, table=table, indexed=tensors)
+
+
+def _open_all(
+    folder: Folder, names: Sequence[str], hints: Hints, source: str, format: Format | None = None
+) -> list[OpenFile]:
     files: dict[str, OpenFile] = {}
 
     def open_one(name: str) -> None:
         try:
-            files[name] = read_table(folder.open(name), hints, folder, name)
+            store = folder.open(name)
         except FileNotFoundError as error:
-            cause = f"A shard of {printable(source)} is missing; download or copy it"
-            raise MissingShardError(errno.ENOENT, cause, error.filename) from None
+            raise missing_shard(source, error) from None
+        files[name] = read_table(store, hints, folder, name, format)
         files[name].store.share_descriptors(len(names))
 
     for_each(names, lambda: open_one, folder.threads() if len(names) > 1 else 1)

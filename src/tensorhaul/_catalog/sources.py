@@ -1,10 +1,12 @@
 """From whatever names a checkpoint to an open catalog."""
 
+import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 from tensorhaul._catalog.catalog import Catalog, OpenFile
-from tensorhaul._catalog.files import Hints, read_table
-from tensorhaul._catalog.shards import MissingShardError, open_folder
+from tensorhaul._catalog.files import Hints, MissingShardError, read_table
+from tensorhaul._catalog.shards import open_folder
 from tensorhaul._common.messages import quote
 from tensorhaul._common.patterns import Select
 from tensorhaul._common.threads import for_each
@@ -21,12 +23,14 @@ def open_catalog(
     select: Select = None,
     one_pass: bool = False,
     companions: Callable[[str], Iterable[str]] = lambda name: (),
+    drops_trailing: bool = False,
 ) -> Catalog:
     """With `select`, shards that hold none of it may stay unopened.
 
     `one_pass` says that the catalog is for a single read, which may spare streams a copy.
     """
-    hints = Hints(formats.by_name(format), None if names is None else _checked(names), companions)
+    listed = None if names is None else _checked(names)
+    hints = Hints(formats.by_name(format), listed, companions, drops_trailing)
     if isinstance(source, list | tuple):
         name, files = _open_list(source, hints)
     else:
@@ -90,7 +94,14 @@ def _open(
             if index is None:
                 raise
         elif folder is None:
+            if isinstance(error, FileNotFoundError) and _is_like_a_repository(path):
+                cause = f"{error.strerror}; for a model on the Hub, write hf://{path}"
+                raise FileNotFoundError(error.errno, cause, error.filename) from None
             raise
         elif is_url(path) and name and (formats.by_suffix(single) or not folder.names()):
             raise  # on a server, only a failed request tells a folder from a file
     return shown, open_folder(folder, index, hints, select)
+
+
+def _is_like_a_repository(path: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) is not None and not os.path.lexists(path)

@@ -70,7 +70,7 @@ def convert(
         raise ValueError(
             "the target - needs standard output to itself: a pipe or a file, and no --json"
         )
-    with tensorhaul.open(source_of(source), "raw", format=format) as checkpoint:
+    with tensorhaul.Checkpoint._to_convert(source_of(source), format) as checkpoint:
         names = chosen(checkpoint, select)
         metadata = checkpoint._catalog.implied_metadata | checkpoint.metadata
         tensorhaul.save(

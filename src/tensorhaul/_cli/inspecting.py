@@ -10,7 +10,7 @@ import click
 import tensorhaul
 from tensorhaul import Checkpoint, TensorInfo
 from tensorhaul._cli import options, output
-from tensorhaul._cli.options import chosen, files_of, source_of
+from tensorhaul._cli.options import chosen, source_of
 from tensorhaul._common import tree
 from tensorhaul._common.messages import amount, count, plural, printable
 
@@ -25,16 +25,18 @@ def inspect(source: str, select: tuple[str, ...], stats: bool, format: Any, json
     """Show metadata, sizes and tensors. Without --stats, only headers are read."""
     with tensorhaul.open(source_of(source), format=format, io="read") as checkpoint:
         infos = [checkpoint.info[name] for name in chosen(checkpoint, select)]
-        measured = _measure(checkpoint, infos) if stats else {}
+        measured = _measure(checkpoint, [i for i in infos if not i.unreadable]) if stats else {}
+    stored = checkpoint._catalog.tensors
+    unreadable = {info.name: info.unreadable for info in infos if info.unreadable}
     dtypes: dict[str, list[TensorInfo]] = {}
     for info in infos:
         dtypes.setdefault(info.dtype.value, []).append(info)
     report = {
-        "files": files_of(infos),
+        "files": list(dict.fromkeys(file for info in infos for file in stored[info.name].files)),
         "metadata": checkpoint.metadata,
         "total": _sum(infos),
         "dtypes": {dtype: _sum(group) for dtype, group in dtypes.items()},
-    }
+    } | ({"unreadable": unreadable} if unreadable else {})
     if json:
         fields = ("name", "dtype", "shape", "nbytes", "file", "offset")
         tensors = [
@@ -80,6 +82,10 @@ def _summary(report: dict[str, Any]) -> Iterator[str]:
     for dtype, sums in report["dtypes"].items():
         tensors, parameters = plural(sums["tensors"], "tensor"), count(sums["parameters"])
         yield f"  {dtype}: {tensors}, {parameters} parameters, {amount(sums['bytes'])}"
+    if "unreadable" in report:
+        yield click.style("Cannot be read", "yellow", bold=True)
+    for name, cause in report.get("unreadable", {}).items():
+        yield f"  {printable(name)}: {printable(cause)}"
     if report["metadata"]:
         yield click.style("Metadata", bold=True)
     for key, value in report["metadata"].items():

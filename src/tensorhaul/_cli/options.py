@@ -11,7 +11,7 @@ from tensorhaul._common.patterns import matches
 
 source = click.argument("source")
 format = click.option(
-    "--format", help="safetensors, torch, pdparams or pdiparams. By default the suffix decides."
+    "--format", help="safetensors, torch, pdparams or pdiparams. By default the content decides."
 )
 select = click.option(
     "--select", multiple=True, help="Only names that match this glob. Repeatable."

@@ -60,6 +60,19 @@ class DType(enum.StrEnum):
     BOOL = "BOOL", 8, "bool"
 
 
+class OtherDType(str):
+    """The name of a dtype that safetensors lacks. It has the attributes of a `DType`."""
+
+    @property
+    def value(self) -> str:
+        return str(self)
+
+    @property
+    def bits(self) -> int:
+        """As far as its name tells."""
+        return int(width[0]) if (width := re.search(r"\d{1,3}", self)) else 0
+
+
 # The spelling that NumPy, ml_dtypes and most frameworks share.
 LABELS = {dtype: dtype._label for dtype in DType}
 BY_LABEL = {label: dtype for dtype, label in LABELS.items()}
@@ -118,6 +131,6 @@ def parse_dtype(spec: object) -> DType:
         raise ValueError(f"unknown dtype {quote(spec)}; use one of {', '.join(DType)}") from None
 
 
-def byte_size(dtype: DType, shape: Sequence[int]) -> int:
+def byte_size(dtype: DType | OtherDType, shape: Sequence[int]) -> int:
     """Bytes that hold such a tensor, the last one perhaps partly."""
     return (math.prod(shape) * dtype.bits + 7) >> 3

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.dtypes import DType, parse_dtype
+from tensorhaul._common.dtypes import DType, OtherDType, parse_dtype
 
 Bytes = NDArray[np.uint8]
 Shape = tuple[int, ...]
@@ -20,25 +20,27 @@ Box = tuple[range, ...]  # the positions that a part of a tensor covers along ea
 MAX_RANK = 64
 
 
-class TensorInfo(msgspec.Struct, frozen=True, gc=False):
+class TensorInfo(msgspec.Struct, frozen=True, gc=False, repr_omit_defaults=True):
     """What is stored under a name, and where.
 
     Attributes:
         name: The tensor's name.
-        dtype: The stored dtype, before any cast.
+        dtype: The stored dtype, before any cast; its plain name if safetensors lacks it.
         shape: The size of each dimension.
         nbytes: The size of its values, laid end to end.
-        file: The file or URL that holds it.
+        file: The file or URL that holds it, or its first piece.
         offset: Where its data begins in `file`, in bytes. In safetensors it lies there in one
             piece. In a pickle it may be strided, compressed or encoded.
+        unreadable: Why asking for its values raises, or None.
     """
 
     name: str
-    dtype: DType
+    dtype: DType | OtherDType
     shape: Shape
     nbytes: int
     file: str
     offset: int
+    unreadable: str | None = None
 
 
 class RawTensor:

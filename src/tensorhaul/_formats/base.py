@@ -6,11 +6,13 @@ from typing import Protocol
 
 import msgspec
 
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.errors import Fault, FormatError
-from tensorhaul._common.messages import printable
+from tensorhaul._common.dtypes import DType, OtherDType, byte_size
+from tensorhaul._common.errors import Fault, FormatError, UnsupportedError
+from tensorhaul._common.messages import printable, quote
 from tensorhaul._common.tensors import Shape
-from tensorhaul._formats.stored_tensor import ByteSource, StoredTensor
+from tensorhaul._formats.stored_tensor import ByteSource, Refusal, StoredTensor
+
+REPAIR = "`tensorhaul convert FILE NEW.safetensors` writes a copy without them."
 
 
 class Table(msgspec.Struct, frozen=True):
@@ -21,15 +23,35 @@ class Table(msgspec.Struct, frozen=True):
     size: int  # the file's size, by its own account
     ties: dict[str, str] = {}  # names that are the very same data as an earlier one
     plain_values: list[str] = []  # the metadata keys that stand for values that are not tensors
+    notes: list[str] = []  # to warn of
+    faults: list[str] = []  # to warn of, too; `verify` counts them as damage
+    # What the model that was exported called its tensors, where the file has other names.
+    model_names: Callable[[], Mapping[str, str]] = dict
+
+
+class Siblings(Protocol):
+    """The other files of a folder."""
+
+    def names(self) -> list[str]: ...
+
+    def find(self, name: str) -> ByteSource | None:
+        """A file to look at, if it is there."""
+
+    def parts(self, names: Sequence[str]) -> Mapping[str, ByteSource | OSError]:
+        """Files that chunks may lie in. In the place of a missing one comes the error to raise."""
+
+    def threads(self) -> int:
+        """For many small reads."""
 
 
 class Context(msgspec.Struct, frozen=True):
     """What a format may need beyond its own bytes."""
 
     names: Sequence[str] | None = None
-    # The file with this suffix in place of the format's own, if there is one.
-    beside: Callable[[str], ByteSource | None] = lambda suffix: None
-    is_named: bool = False  # whether the source's name is a file's
+    folder: Siblings | None = None
+    file: str = ""  # its name in `folder`
+    is_guessed: bool = False  # whether only the content speaks for the format
+    drops_trailing: bool = False  # whether bytes after its end are a fault, and not an error
 
 
 class TensorOutline(Protocol):
@@ -74,6 +96,7 @@ class Format(abc.ABC):
     name: str
     suffixes: tuple[str, ...]  # the first is for new files
     extra_suffixes: tuple[str, ...] = ()  # of files that lie beside a model's weights
+    rare_suffixes: tuple[str, ...] = ()  # which count only in a folder that has nothing else
 
     # Whether it wins over other formats in a folder, and its suffix is never read as another.
     is_trusted = False
@@ -88,12 +111,27 @@ class Format(abc.ABC):
     def parse(self, source: ByteSource, context: Context) -> Table:
         """Every tensor of the result lies inside the file. Bad content is a `FormatError`."""
 
+    def recognises(self, source: ByteSource) -> bool:
+        """Whether the first bytes are this format's."""
+        return False
+
     def writer(self) -> FormatWriter | None:
         return None
 
-    def loose_files(self, names: Sequence[str]) -> list[str]:
-        """Those of a folder's files that hold one tensor each, under any suffix."""
+    def loose_files(self, names: Sequence[str], start_of: Callable[[str], bytes]) -> list[str]:
+        """Those of a folder's files that together are one checkpoint, under any suffix."""
         return []
+
+
+class DistributedFormat(Format):
+    """A folder in which each rank wrote its pieces. It is found by its files, not by `format=`."""
+
+    suffixes = ()
+    has_description = True  # whether a file describes it, which then means the whole checkpoint
+
+    @abc.abstractmethod
+    def own_files(self, names: Sequence[str]) -> list[str]:
+        """First the file to parse, even if it is missing; then the others. Empty if none is its."""
 
 
 def bad_file(file: str, cause: str, fault: Fault = Fault.DAMAGE, tensor: str = "") -> FormatError:
@@ -113,6 +151,31 @@ def wrong_size(file: str, expected: int, actual: int | None) -> FormatError:
         found = "more" if actual is None else actual
         cause = (
             f"there are trailing bytes after the last tensor: the file should have {expected} "
-            f"bytes but has {found}. Something was appended to it; download or copy it again."
+            f"bytes but has {found}. {REPAIR}"
         )
     return bad_file(file, cause)
+
+
+def trailing_fault(file: ByteSource, size: int) -> str:
+    extra = (file.size or 0) - size
+    return f"the {extra} bytes after the end of {quote(file.name)} are left out."
+
+
+def unsupported_tensor(
+    name: str, dtype: DType | str, shape: Shape, file: str, cause: str = ""
+) -> StoredTensor:
+    """One that is sound, and that we cannot represent; by default because of its dtype."""
+    cause = cause or f"has the dtype {quote(dtype)}, which safetensors cannot hold"
+    cure = "select the other tensors, or convert it in its own framework"
+    error = UnsupportedError(f"{printable(file)}: tensor {quote(name)} {cause}; {cure}")
+    return damaged_tensor(name, dtype, shape, file, error, f"it {cause}")
+
+
+def damaged_tensor(
+    name: str, dtype: DType | str, shape: Shape, file: str, error: Exception, cause: str = ""
+) -> StoredTensor:
+    """One that is listed, and raises `error` when it is asked for."""
+    shown = dtype if isinstance(dtype, DType) else OtherDType(printable(dtype[:40]))
+    refusal, nbytes = Refusal(error, cause or str(error), shown), byte_size(shown, shape)
+    held = dtype if isinstance(dtype, DType) else DType.U8
+    return StoredTensor(name, held, shape, nbytes, file, 0, False, refusal=refusal)

@@ -5,6 +5,11 @@ import re
 from tensorhaul._common.messages import option
 
 _AGAIN = "The download probably failed; check the address and your access, and fetch it again."
+UNKNOWN = (
+    "the file is none of the formats that are read: safetensors, torch's or Paddle's. "
+    "Check what wrote it, and get the model's safetensors release."
+)
+_AS_SAFETENSORS = "or get the safetensors release."
 _KINDS = (
     (
         rb"version https://git-lfs",
@@ -13,16 +18,36 @@ _KINDS = (
     (
         rb"PK\x03\x04",
         "a zip archive, such as torch.save writes. "
-        "If it is a torch checkpoint, name it .pt or pass " + option("format", "torch") + ".",
+        "If it is a torch checkpoint, name it .pt, and leave out " + option("format") + ".",
     ),
     (
         rb"\x80[\x02-\x05][\x95\x8a}c(\]]",
         "a pickle, such as torch.save or paddle.save writes. "
-        "Name it .pt or .pdparams, or pass "
-        + (option("format", "torch") + " or " + option("format", "pdparams") + "."),
+        "Name it .pt or .pdparams, and leave out " + option("format") + ".",
     ),
-    (rb"GGUF", "a GGUF file. Read it with the gguf package, or get the safetensors release."),
-    (rb"\x89HDF", "an HDF5 file. Read it with h5py, or get the safetensors release."),
+    (
+        rb"\([dl]p[01]\n|c[\w.]+\n\w+\np[01]\n",
+        "a pickle of protocol 0, which is not read. Save it again with the default protocol.",
+    ),
+    (
+        rb"(?s)(?=.{257}ustar).*sys_info",
+        "in the tar format of torch 0.1, which is not read. If you trust it, load it with "
+        "torch.load(weights_only=False), and save it again.",
+    ),
+    (rb"(?s).{257}ustar", "a tar archive. Unpack it, and open the checkpoint inside."),
+    (
+        rb"\0{16}[^\0]\0{3}\x08",
+        "a Paddle tensor stream. Name it .pdiparams, and leave out " + option("format") + ".",
+    ),
+    (rb"\x08[\x01-\x0f][\x12\x3a]", f"an ONNX model. Read it with onnx, {_AS_SAFETENSORS}"),
+    (rb"(?s).{4}TFL3", f"a TensorFlow Lite model. Read it with TensorFlow, {_AS_SAFETENSORS}"),
+    (
+        rb"[\x81-\x8f][\xa1-\xbf]\w+[\x81-\x8f\xde]",
+        f"MessagePack, such as Flax writes. Read it with flax.serialization, {_AS_SAFETENSORS}",
+    ),
+    (rb"lmgg|fmgg|tjgg", f"a GGML file. Read it with the program that wrote it, {_AS_SAFETENSORS}"),
+    (rb"GGUF", f"a GGUF file. Read it with the gguf package, {_AS_SAFETENSORS}"),
+    (rb"\x89HDF", f"an HDF5 file. Read it with h5py, {_AS_SAFETENSORS}"),
     (rb"\x93NUMPY", "a NumPy .npy file. Read it with numpy.load."),
     (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY", "compressed. Unpack it first."),
     (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body)", f"an HTML page. {_AGAIN}"),

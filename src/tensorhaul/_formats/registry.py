@@ -5,11 +5,17 @@ from typing import Literal
 from tensorhaul._common.errors import FormatError
 from tensorhaul._common.messages import printable, quote
 from tensorhaul._formats import paddle, safetensors, torch
-from tensorhaul._formats.base import Format
+from tensorhaul._formats.base import DistributedFormat, Format
+from tensorhaul._formats.stored_tensor import ByteSource
 
 FormatName = Literal["safetensors", "pdiparams", "pdparams", "torch"]
 DEFAULT: Format = safetensors.Safetensors()
 ALL = (DEFAULT, paddle.Pdiparams(), paddle.Pdparams(), torch.Torch())
+DISTRIBUTED: tuple[DistributedFormat, ...] = (
+    torch.TorchDistributed(),
+    paddle.PaddleDistributed(),
+    safetensors.RankShards(),
+)
 
 _BY_NAME = {format.name: format for format in ALL}
 _BY_SUFFIX = {suffix: format for format in ALL for suffix in format.suffixes}
@@ -47,3 +53,15 @@ def for_file(file: str, asked: Format | None) -> Format:
             f"{asked.name}; give it another name"
         )
     return asked or promised or DEFAULT
+
+
+def by_content(source: ByteSource) -> Format | None:
+    # Paddle's pickles come last, since any pickle looks like one.
+    order = sorted(ALL, key=lambda format: isinstance(format, paddle.Pdparams))
+    return next((format for format in order if format.recognises(source)), None)
+
+
+def described_by(file: str) -> DistributedFormat | None:
+    """The format of the checkpoint that a file of this name is the metadata of."""
+    described = (format for format in DISTRIBUTED if format.has_description)
+    return next((format for format in described if format.own_files([file])[:1] == [file]), None)

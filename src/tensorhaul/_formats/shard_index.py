@@ -137,7 +137,7 @@ def parse(reader: ByteSource) -> Index:
         if not isinstance(shard, str):
             raise bad_file(file, f"the shard of {quote(name)} is {quote(shard)}, not a file name.")
         if shard not in paths:
-            paths[shard] = _inside(shard, file)
+            paths[shard] = inside(shard, file)
         files[name] = paths[shard]
     metadata = index.get("metadata")
     recorded = metadata.get(annotations.TIES) if isinstance(metadata, dict) else None
@@ -145,7 +145,7 @@ def parse(reader: ByteSource) -> Index:
     return Index(files, [tie.alias for tie in ties])
 
 
-def _inside(shard: str, file: str) -> str:
+def inside(shard: str, file: str) -> str:
     numbered = shard_of(shard)
     if numbered and os.path.basename(file) in index_names(numbered[0]):
         return shard  # it differs from the index's own name only in its ending

@@ -1,11 +1,12 @@
 """How a tensor lies in storage: as chunks, each of which holds one box of it."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import msgspec
 
-from tensorhaul._common.dtypes import DType, byte_size
+from tensorhaul._common.dtypes import DType, OtherDType, byte_size
 from tensorhaul._common.tensors import Shape, TensorInfo
 
 
@@ -49,6 +50,18 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     crc: Crc | None = None
 
 
+class Refusal(msgspec.Struct, frozen=True):
+    """Why a tensor that is listed cannot be read."""
+
+    error: Exception
+    cause: str
+    dtype: DType | OtherDType
+
+
+# Gives the same boxes with their true offsets, strides and codecs, which may take reads.
+Locate = Callable[[Sequence[Chunk]], Sequence[Chunk]]
+
+
 class StoredTensor(msgspec.Struct, frozen=True, gc=False):
     """Made directly, it is a plain range: `nbytes` of row-major values at `offset` of `file`."""
 
@@ -60,26 +73,54 @@ class StoredTensor(msgspec.Struct, frozen=True, gc=False):
     offset: int
     is_plain: bool = True
     _chunks: tuple[Chunk, ...] = ()
+    _locate: Locate | None = None
+    refusal: Refusal | None = None
 
     @classmethod
     def of_chunks(
-        cls, name: str, dtype: DType, shape: Shape, chunks: Sequence[Chunk]
+        cls,
+        name: str,
+        dtype: DType,
+        shape: Shape,
+        chunks: Sequence[Chunk],
+        locate: Locate | None = None,
     ) -> "StoredTensor":
         """The chunks cover it exactly once. Values under 8 bits need one row-major chunk."""
         first = chunks[0]
-        is_plain = len(chunks) == 1 and first.strides is None and first.codec is None
+        is_plain = len(chunks) == 1 and not (first.strides or first.codec or locate)
         offset = first.offset if first.codec is None else first.codec.offset
         nbytes = byte_size(dtype, shape)
-        return cls(name, dtype, shape, nbytes, first.file, offset, is_plain, tuple(chunks))
+        return cls(name, dtype, shape, nbytes, first.file, offset, is_plain, tuple(chunks), locate)
+
+    def check(self) -> None:
+        """Raise if it cannot be read. Whoever asks for its values calls this first."""
+        if self.refusal is not None:
+            raise copy.copy(self.refusal.error)
 
     @property
-    def chunks(self) -> tuple[Chunk, ...]:
-        return self._chunks or (Chunk((0,) * len(self.shape), self.shape, self.file, self.offset),)
+    def chunks(self) -> Sequence[Chunk]:
+        return self.chunks_where(None)
+
+    def chunks_where(self, is_wanted: Callable[[Chunk], bool] | None) -> Sequence[Chunk]:
+        """`is_wanted` may look at a chunk's box alone."""
+        self.check()
+        chunks = self._chunks or [Chunk((0,) * len(self.shape), self.shape, self.file, self.offset)]
+        if is_wanted is not None and len(chunks) > 1:
+            chunks = list(filter(is_wanted, chunks))
+        return chunks if self._locate is None else self._locate(chunks)
+
+    @property
+    def files(self) -> list[str]:
+        return [chunk.file for chunk in self._chunks] or [self.file]
+
+    @property
+    def is_split(self) -> bool:
+        return len(self._chunks) > 1
 
     @property
     def is_row_major(self) -> bool:
         """Whether its values lie end to end, at least once they are decoded."""
-        return self.is_plain or (len(self._chunks) == 1 and self._chunks[0].strides is None)
+        return self.is_plain or (len(self._chunks) == 1 and self.chunks[0].strides is None)
 
     def flattened(self) -> "StoredTensor":
         """A row-major tensor as one dimension; of bytes, if its values are smaller than that."""
@@ -89,4 +130,5 @@ class StoredTensor(msgspec.Struct, frozen=True, gc=False):
         return self.of_chunks(self.name, dtype, shape, [chunk])
 
     def info(self) -> TensorInfo:
-        return TensorInfo(self.name, self.dtype, self.shape, self.nbytes, self.file, self.offset)
+        dtype, cause = (self.dtype, None) if (r := self.refusal) is None else (r.dtype, r.cause)
+        return TensorInfo(self.name, dtype, self.shape, self.nbytes, self.file, self.offset, cause)

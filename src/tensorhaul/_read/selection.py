@@ -33,16 +33,19 @@ class Selection(msgspec.Struct, frozen=True, gc=False):
 
 
 def select(tensor: StoredTensor, index: object) -> Selection:
+    tensor.check()
     resolved = resolve(tensor.shape, index)
-    shape, chunks = tuple(resolved.shape), tensor.chunks
+    shape = tuple(resolved.shape)
     if 0 in shape:
         return Selection(shape, 0, [])
     if tensor.dtype.bits < 8:
         return _select_packed(tensor, resolved)
     positions: list[Positions] = list(resolved.ranges)
-    if len(chunks) == 1 and len(resolved.arrays) > 1:
+    chunks = None if tensor.is_split else tensor.chunks
+    if chunks and len(resolved.arrays) > 1:
         chunks = (_merge_points(chunks[0], resolved, positions),)
     _narrow(resolved, positions)
+    chunks = chunks or tensor.chunks_where(lambda chunk: _holds_any(chunk, positions))
     counts, width = tuple(map(len, positions)), tensor.dtype.bits // 8
 
     def finish(data: Bytes, item: int) -> Bytes:
@@ -53,6 +56,13 @@ def select(tensor: StoredTensor, index: object) -> Selection:
     ranges = _ranges(tensor.name, chunks, positions, width)
     is_result = not (resolved.reorders or resolved.advanced)
     return Selection(shape, math.prod(counts) * width, ranges, None if is_result else finish)
+
+
+def _holds_any(chunk: Chunk, positions: Sequence[Positions]) -> bool:
+    return all(
+        bisect.bisect_left(held, low) < bisect.bisect_left(held, low + size)
+        for held, low, size in zip(positions, chunk.origin, chunk.shape, strict=True)
+    )
 
 
 def _narrow(resolved: ResolvedIndex, positions: list[Positions]) -> None:
@@ -98,20 +108,17 @@ def _ranges(
         for held, low, size, stride, place in zip(
             positions, chunk.origin, chunk.shape, strides, places, strict=True
         ):
-            if len(chunks) > 1:
+            if held[0] < low or held[-1] >= low + size:
                 first, end = bisect.bisect_left(held, low), bisect.bisect_left(held, low + size)
                 held, position = held[first:end], position + first * place
-            if not len(held):
-                break
             offset += (int(held[0]) - low) * stride * width
             if len(held) > 1 and isinstance(held, range):
                 axes.append((len(held), held.step * stride * width, place))
             elif len(held) > 1:
                 axes.append((len(held), Picks(np.subtract(held, held[0]), stride * width), place))
-        else:
-            if chunk.strides is not None:
-                axes.sort(key=lambda axis: reach_of(*axis[:2]) // (axis[0] - 1), reverse=True)
-            ranges.append((chunk, _folded(name, offset, position, axes, width)))
+        if chunk.strides is not None:
+            axes.sort(key=lambda axis: reach_of(*axis[:2]) // (axis[0] - 1), reverse=True)
+        ranges.append((chunk, _folded(name, offset, position, axes, width)))
     return ranges
 
 

@@ -30,6 +30,15 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def subfolder(self, name: str) -> "Folder | None": ...
 
+    def subfolders(self) -> list[str]:
+        """For a message; it may not know."""
+        return []
+
+    def start_of(self, name: str) -> bytes:
+        """A file's first bytes, to tell its kind by."""
+        with contextlib.closing(self.open(name)) as store:
+            return store.read(0, 32)
+
     def has(self, name: str) -> bool:
         try:
             self.open(name).close()
@@ -50,6 +59,14 @@ class LocalFolder(Folder):
     def names(self) -> list[str]:
         with os.scandir(self.name) as entries:
             return [entry.name for entry in entries if not _is_folder(entry)]
+
+    def subfolders(self) -> list[str]:
+        with os.scandir(self.name) as entries:
+            return [entry.name for entry in entries if _is_folder(entry)]
+
+    def start_of(self, name: str) -> bytes:
+        is_plain = os.path.isfile(path := self._path + name) and os.access(path, os.R_OK)
+        return super().start_of(name) if is_plain else b""  # opening a pipe would wait
 
     def open(self, name: str) -> Store:
         return opening.open_path(self._path + name)

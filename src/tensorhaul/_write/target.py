@@ -7,12 +7,12 @@ import stat
 from collections.abc import Sequence
 from typing import Any
 
-from tensorhaul._catalog.files import context_of
+from tensorhaul._catalog.files import FolderSiblings
 from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.messages import Advice, listing, option, parse_size, printable, quote, warn
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
-from tensorhaul._formats.base import TensorOutline
+from tensorhaul._formats.base import Context, TensorOutline
 from tensorhaul._storage import opening
 from tensorhaul._storage.destination import Destination, FileDestination, StreamDestination
 from tensorhaul._storage.folder import LocalFolder, is_url
@@ -85,7 +85,7 @@ class SaveTarget:
         )
         if self.has_loose_files and (
             not re.fullmatch(r"[^./\\:\0][^/\\:\0]{0,200}", name)
-            or not self.format.loose_files([name])
+            or not self.format.loose_files([name], lambda name: bytes(32))
             or shard_index.is_index(name)
             or (promised is not None and (promised.is_trusted or promised is self.format))
         ):
@@ -95,8 +95,8 @@ class SaveTarget:
 
     def check_fit(self, tensors: Sequence[TensorOutline]) -> None:
         if not self.has_loose_files:
-            folder = None if self.folder is None else LocalFolder(self.folder)
-            self.writer.check_fit(tensors, context_of(folder, self.file))
+            folder = None if self.folder is None else FolderSiblings(LocalFolder(self.folder))
+            self.writer.check_fit(tensors, Context(None, folder, self.file))
 
     def open(self) -> Destination:
         """The first step that touches anything."""

@@ -54,6 +54,7 @@ def from_catalog(
     name: str, catalog: Catalog, tensor: StoredTensor, io: str = "read"
 ) -> TensorSource:
     """A stored tensor, read a piece at a time."""
+    tensor.check()
     pieces = functools.partial(tensor_pieces, catalog, tensor, io)
 
     def any_thread() -> bool:

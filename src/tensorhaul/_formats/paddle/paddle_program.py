@@ -135,7 +135,7 @@ def parameters(program: ByteSource) -> dict[str, Described] | None:
         raise bad_file(program.name, f"it is over the limit of {MAX_PROGRAM} bytes for a program.")
     data = program.read(0, MAX_PROGRAM)
     try:
-        if not program.name.endswith(".json"):
+        if not (program.name.endswith(".json") or data.startswith(b'{"')):
             return dict(sorted(_from_protobuf(memoryview(data))))
         if not data.lstrip().startswith(b"{"):
             msgspec.json.decode(data, type=msgspec.Raw)  # raises unless it is JSON
@@ -156,7 +156,8 @@ def parameters(program: ByteSource) -> dict[str, Described] | None:
 
 def _from_json(program: _Program) -> Iterator[tuple[str, Described]]:
     for op in program.regions[0].blocks[0].ops:
-        if op.kind == "p" and _small(op.flags)[0]:
+        # A program that was saved with `trainable=False` has no flags.
+        if op.kind == "p" and (_small(op.flags) or [True])[0]:
             name, result = _small(op.attributes)[3], _small(op.result)
         elif op.kind == "1.data" and _attribute(op.flags, "persistable", [{}])[0].get("D"):
             name, result = _attribute(op.attributes, "name", None), _small(op.result)[0]

@@ -7,14 +7,24 @@ import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 
-from tensorhaul._common.dtypes import DType
+from tensorhaul._common.dtypes import DType, OtherDType
 from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.messages import listing, printable, quote, warn
 from tensorhaul._common.tensors import Shape, shape_overflows
-from tensorhaul._formats.base import Context, FormatWriter, Layout, Table, TensorOutline, bad_file
+from tensorhaul._formats.base import (
+    Context,
+    FormatWriter,
+    Layout,
+    Table,
+    TensorOutline,
+    bad_file,
+    unsupported_tensor,
+)
 from tensorhaul._formats.diagnosis import diagnose
-from tensorhaul._formats.paddle import paddle_program
+from tensorhaul._formats.paddle import COMBINED, RECORD, paddle_program
 from tensorhaul._formats.paddle.paddle_program import MAX_DESCRIPTION, PADDLE_RANK, Described
+from tensorhaul._formats.pickle.stand_ins import COMMON
+from tensorhaul._formats.pickle.unpickler import Unpickler
 from tensorhaul._formats.stored_tensor import ByteSource, StoredTensor
 
 MAX_RECORDS = 2_000_000
@@ -24,25 +34,45 @@ _PROGRAMS = (".json", ".pdmodel")
 
 def parse(reader: ByteSource, context: Context) -> Table:
     file, records = reader.name, list(_records(reader))
-    names, base = context.names, os.path.basename(file)
-    if names is None and (found := _program(context)) is not None:
+    names, base, notes = context.names, os.path.basename(file), list[str]()
+    has_suffix = base.lower().endswith(".pdiparams")
+    alone = len(records) == 1 and context.folder is not None and not has_suffix
+    if names is None and (base in COMBINED or not alone) and (found := _program(context)):
         program, expected = found
-        names = list(expected)
-        described = [(dtype, shape) for dtype, shape, _ in records]
-        if fault := _disagreement(expected, described):
-            cure = "Use the program that was exported with it, or pass names=."
-            raise bad_file(file, f"it disagrees with {printable(program)}: {fault}. {cure}")
-    elif names is None:
-        alone = len(records) == 1 and context.is_named and not base.endswith(".pdiparams")
+        fault = _disagreement(expected, [(dtype, shape) for dtype, shape, _ in records])
+        cause = f"it disagrees with {printable(program)}: {fault}."
+        if fault and has_suffix:
+            raise bad_file(
+                file, f"{cause} Use the program that was exported with it, or pass names=."
+            )
+        names = None if fault else list(expected)
+        notes += [f"{cause} So no names come from that."] if fault else []
+    if names is None:
         names = [base] if alone else [str(number) for number in range(len(records))]
     elif len(names) != len(records):
         left = "; the bytes of the others would be left over" if len(names) < len(records) else ""
         raise bad_file(file, f"it has {len(records)} tensors, but names= gives {len(names)}{left}.")
     info = {
         name: StoredTensor(name, dtype, shape, math.prod(shape) * dtype.bits // 8, file, offset)
+        if isinstance(dtype, DType)
+        else unsupported_tensor(name, dtype, shape, file)
         for name, (dtype, shape, offset) in zip(names, records, strict=True)
     }
-    return Table(info, None, reader.size or 0)
+    model_names = functools.partial(_layers_names, context)
+    return Table(info, None, reader.size or 0, notes=notes, model_names=model_names)
+
+
+def _layers_names(context: Context) -> dict[str, str]:
+    """The keys of the layer's state dict, which Paddle 2 records for each internal name."""
+    if context.folder is None or not (file := context.folder.find(f"{context.file}.info")):
+        return {}
+    records = Unpickler(file, COMMON).load()
+    names = {
+        internal: record.get("structured_name")
+        for internal, record in (records.items() if type(records) is dict else ())
+        if type(record) is dict
+    }
+    return {internal: name for internal, name in names.items() if isinstance(name, str)}
 
 
 @functools.lru_cache(maxsize=64)  # a model's layers repeat a few shapes
@@ -53,11 +83,12 @@ def _describe(descriptor: bytes) -> tuple[DType | str, Shape, int]:
     return dtype, shape, math.prod(shape)
 
 
-def _records(reader: ByteSource) -> Iterator[tuple[DType, Shape, int]]:
+def _records(reader: ByteSource) -> Iterator[tuple[DType | str, Shape, int]]:
     file, size, position = reader.name, reader.size or 0, 0
 
     def damaged(cause: str) -> Exception:
-        known = None if position else diagnose(reader.read(0, 4096))
+        start = b"" if position else reader.read(0, 4096)
+        known = None if position or RECORD.match(start) else diagnose(start)
         where = f"the record at byte {position}, or what is left over there,"
         return bad_file(file, known or f"{where} {cause}. Download or export the file again.")
 
@@ -83,13 +114,8 @@ def _records(reader: ByteSource) -> Iterator[tuple[DType, Shape, int]]:
             dtype, shape, count = _describe(descriptor)
         except (LookupError, TypeError, ValueError) as error:
             raise damaged(f"has a bad or cut off description: {error}") from None
-        if not isinstance(dtype, DType):
-            raise UnsupportedError(
-                f"{printable(file)}: the record at byte {position} is {dtype}, which safetensors "
-                "cannot hold; convert it in Paddle"
-            )
         start = position + _HEAD.size + length
-        end = start + count * dtype.bits // 8
+        end = start + count * (dtype if isinstance(dtype, DType) else OtherDType(dtype)).bits // 8
         if end > size:
             raise damaged(f"is cut off: it ends at {end}, and the file at {size}")
         yield dtype, shape, start
@@ -100,8 +126,13 @@ def _records(reader: ByteSource) -> Iterator[tuple[DType, Shape, int]]:
 
 
 def _program(context: Context) -> tuple[str, dict[str, Described]] | None:
-    for suffix in _PROGRAMS:
-        program = context.beside(suffix)
+    stem, suffix = os.path.splitext(context.file)
+    names = [stem + other for other in _PROGRAMS]
+    if suffix.lower() != ".pdiparams":
+        names = [COMBINED[context.file]] if context.file in COMBINED else []
+        names.append("__model__")
+    for name in dict.fromkeys(names):
+        program = None if context.folder is None else context.folder.find(name)
         if program is not None and (found := paddle_program.parameters(program)) is not None:
             return program.name, found
     return None
@@ -141,7 +172,8 @@ class PdiparamsWriter(FormatWriter):
 
     def check_fit(self, tensors: Sequence[TensorOutline], context: Context) -> None:
         """Refuse to put tensors beside a program that would then no longer run."""
-        if (found := _program(context)) is None:
+        is_export = context.file.lower().endswith(".pdiparams") or context.file in COMBINED
+        if not is_export or (found := _program(context)) is None:
             if _order(tensors) != list(range(len(tensors))):
                 warn(
                     "a Paddle tensor stream holds no names, and its records go in the order of the "

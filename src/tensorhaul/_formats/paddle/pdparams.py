@@ -1,20 +1,33 @@
 """What `paddle.save` writes: one pickle of NumPy arrays."""
 
 import dataclasses
+import functools
 import math
 import pickle
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from tensorhaul._common.dtypes import CARRIERS, CASTABLE, DType
 from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.messages import option, quote
 from tensorhaul._common.tensors import shape_overflows
-from tensorhaul._formats.base import FormatWriter, Layout, Table, TensorOutline, bad_file
+from tensorhaul._formats.base import (
+    REPAIR,
+    Context,
+    FormatWriter,
+    Layout,
+    Table,
+    TensorOutline,
+    bad_file,
+    trailing_fault,
+)
 from tensorhaul._formats.paddle.paddle_program import PADDLE_RANK
-from tensorhaul._formats.pickle.state import COMMON, MAX_TEXT, Array, Data, Flattener, allow, sizes
-from tensorhaul._formats.pickle.unpickler import LONG_TEXT, MAX_OPCODES, Unpickler
+from tensorhaul._formats.pickle.flatten import MAX_TEXT, Dialect, Unpickled, flatten
+from tensorhaul._formats.pickle.stand_ins import COMMON, Array, Data, allow, sizes
+from tensorhaul._formats.pickle.unpickler import LONG_TEXT, MAX_OPCODES, Placeholder, Unpickler
 from tensorhaul._formats.stored_tensor import ByteSource
 
 _NAMES = "StructuredToParameterName@@"
@@ -23,39 +36,50 @@ _PIECES = "UnpackBigParamInfor@@"
 _WRITTEN = CASTABLE | {DType.I64, DType.I32, DType.I16, DType.I8, DType.U8, DType.BOOL, DType.C64}
 
 
-def _dense(source: Any, scope: Any) -> Any:
+def _dense(source: Any = None, scope: Any = None, *_: Any) -> Any:
     """Paddle pickles a bare DenseTensor as `eval("data", {"data": array})`."""
     if source != "data" or type(scope) is not dict or type(scope.get("data")) is not Array:
-        raise ValueError("it calls 'builtins.eval', and nothing in a file is ever run")
+        return NotImplemented
     return scope["data"]
 
 
 _ALLOWED = COMMON | allow({"builtins.eval": _dense, "__builtin__.eval": _dense})
 
 
-def _as_tensor(value: Any) -> Array | None:
+def _as_tensor(is_paddles: bool, value: Any) -> Array | None:
     # Outside a flat state dict, a tensor is the pair of its internal name and its values.
     if type(value) is tuple and len(value) == 2 and isinstance(value[0], str):
-        value = value[1]
-    if type(value) is not Array:
+        value, is_paddles = value[1], True
+    if type(value) is Placeholder and value.name.startswith("torch._utils._rebuild"):
+        return Array("unknown", refusal='is torch\'s, and needs format="torch"')
+    if type(value) is not Array or value.dtype is None:
         return None
-    return dataclasses.replace(value, dtype=DType.BF16) if value.dtype is DType.U16 else value
+    if value.dtype is not DType.U16:
+        return value
+    if is_paddles:
+        return dataclasses.replace(value, dtype=DType.BF16)
+    doubt = 'is uint16, which Paddle uses for bfloat16; if Paddle wrote it, pass format="pdparams"'
+    return dataclasses.replace(value, refusal=doubt)
 
 
-def parse(reader: ByteSource) -> Table:
+def parse(reader: ByteSource, context: Context) -> Table:
     unpickler = Unpickler(reader, _ALLOWED)
-    root = unpickler.load()
-    if unpickler.position != reader.size:
-        cause = "there are trailing bytes after its pickle. If torch wrote it, pass "
+    root, end = unpickler.load(), unpickler.position
+    if end != reader.size and not (context.drops_trailing and type(root) is not int):
+        cause = f"there are trailing bytes after its pickle. {REPAIR} If torch wrote it, pass "
         raise bad_file(reader.name, cause + option("format", "torch") + ".")
+    is_paddles = not context.is_guessed
     if type(root) is dict:
-        root.pop(_NAMES, None)
+        is_paddles |= root.pop(_NAMES, None) is not None
         try:
-            root = _join_pieces(root, root.pop(_PIECES, {}), unpickler.position)
+            root = _join_pieces(root, root.pop(_PIECES, {}), end)
         except (AttributeError, LookupError, TypeError, ValueError):
             cause = "the pieces of a large parameter do not fit together. Save it again."
             raise bad_file(reader.name, cause) from None
-    return Flattener(reader, _as_tensor).table(root)
+    state = Unpickled(root, list(unpickler.unknown), unpickler.dict_attributes)
+    table = flatten(reader, state, Dialect(functools.partial(_as_tensor, is_paddles)))
+    faults = [] if end == reader.size else [trailing_fault(reader, end)]
+    return msgspec.structs.replace(table, faults=faults)
 
 
 def _join_pieces(state: dict[Any, Any], records: Any, file_size: int) -> dict[Any, Any]:

@@ -15,7 +15,7 @@ from tensorhaul._common.host_memory import paused_collector
 from tensorhaul._common.messages import printable, quote
 from tensorhaul._common.tensors import MAX_RANK
 from tensorhaul._formats import json_outline
-from tensorhaul._formats.base import Table, TensorOutline, bad_file, wrong_size
+from tensorhaul._formats.base import Table, TensorOutline, bad_file, trailing_fault, wrong_size
 from tensorhaul._formats.diagnosis import diagnose
 from tensorhaul._formats.stored_tensor import ByteSource, StoredTensor
 
@@ -52,7 +52,7 @@ _LEADING_METADATA = re.compile(
 _NEGATIVE_ZERO = re.compile(rb"-0\s*[,\]]")
 
 
-def parse(reader: ByteSource) -> Table:
+def parse(reader: ByteSource, drops_trailing: bool = False) -> Table:
     """Read and check a header. A file that passes has every tensor inside its bounds."""
     file, size = reader.name, reader.size
     start = reader.read(0, 8 if size is None else _FIRST_READ)
@@ -81,9 +81,12 @@ def parse(reader: ByteSource) -> Table:
         entries, metadata = _decode_usual(header) or _decode_any(header, file, start)
         del header
         end = 8 + length + _check_data(entries, file)
-    if size is not None and size != end:
+    tensors = _Tensors(entries, file, 8 + length)
+    if size is None or size == end:
+        return Table(tensors, metadata, end)
+    if size < end or not drops_trailing:
         raise wrong_size(file, end, size)
-    return Table(_Tensors(entries, file, 8 + length), metadata, end)
+    return Table(tensors, metadata, end, faults=[trailing_fault(reader, end)])
 
 
 _Decoded = tuple[dict[str, Entry], dict[str, str] | None]

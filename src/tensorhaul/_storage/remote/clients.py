@@ -65,10 +65,10 @@ class Client:
         store = self._connected()
         return _library.get(store, path, options={"range": span} if span else None)
 
-    def paths(self, prefix: str) -> list[str]:
+    def paths(self, prefix: str, folders: bool = False) -> list[str]:
         store = self._connected()
         listing = _library.list_with_delimiter(store, prefix or None)
-        return [item["path"] for item in listing["objects"]]
+        return listing["common_prefixes"] if folders else [i["path"] for i in listing["objects"]]
 
     def disown(self) -> None:
         """Forget the parent's store, and never free it: that takes the locks of its threads."""

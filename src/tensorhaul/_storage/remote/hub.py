@@ -47,6 +47,7 @@ class HubFolder(Folder):
     def __init__(self, name: str, repository: _Repository, prefix: str) -> None:
         self.name, self._repository, self._prefix = name, repository, prefix
         self._resolved: dict[str, Any] = {}
+        self._listed: list[str] = []
 
     def subfolder(self, name: str) -> Folder:
         if not name:
@@ -72,8 +73,13 @@ class HubFolder(Folder):
                     raise
                 self._find(objects.USUAL_NAMES[0])  # raises, with the cause
             return found
-        inside = [path[len(self._prefix) :] for path in paths if path.startswith(self._prefix)]
-        return [name for name in inside if "/" not in name]
+        self._listed = [
+            path[len(self._prefix) :] for path in paths if path.startswith(self._prefix)
+        ]
+        return [name for name in self._listed if "/" not in name]
+
+    def subfolders(self) -> list[str]:
+        return list({name.partition("/")[0] for name in self._listed if "/" in name})
 
     def open(self, name: str) -> Store:
         if not name:

@@ -281,9 +281,15 @@ class RemoteFolder(Folder):
 
     def names(self) -> list[str]:
         if self._http:
-            return first_present(self, USUAL_NAMES)
+            return first_present(self, (*USUAL_NAMES, ".metadata", "0.metadata"))
+        return self._list(folders=False)
+
+    def subfolders(self) -> list[str]:
+        return [] if self._http else self._list(folders=True)
+
+    def _list(self, folders: bool) -> list[str]:
         client, prefix = location(self._url)
-        paths = retried(lambda: _request(self.name, lambda: client.paths(prefix)))
+        paths = retried(lambda: _request(self.name, lambda: client.paths(prefix, folders)))
         return [path.rpartition("/")[2] for path in paths]
 
 

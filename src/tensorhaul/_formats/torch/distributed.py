@@ -1,0 +1,203 @@
+"""torch's distributed checkpoints: `.metadata`, and files that are runs of `torch.save` archives.
+
+Each archive holds one piece of a tensor, or one plain value.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from tensorhaul._common.dtypes import DType
+from tensorhaul._common.errors import Error, FormatError
+from tensorhaul._common.messages import quote
+from tensorhaul._common.tensors import Shape
+from tensorhaul._formats import assembly, shard_index
+from tensorhaul._formats.base import Siblings, Table, bad_file, damaged_tensor, unsupported_tensor
+from tensorhaul._formats.pickle.stand_ins import sizes
+from tensorhaul._formats.pickle.unpickler import Unpickler
+from tensorhaul._formats.stored_tensor import ByteSource, Chunk, StoredTensor
+from tensorhaul._formats.torch import archive
+from tensorhaul._formats.torch.stand_ins import ALLOWED, dtype_of
+
+_EDGE = 2048  # bytes at each end of an archive, which hold all but its data
+_VALUES_AT_ONCE = 256 << 10
+_TRANSFORMED = (
+    "was written through an extension, such as ZStandard, and only torch's "
+    "`format_utils.dcp_to_torch_save` reads that"
+)
+
+
+class _Archive(msgspec.Struct, frozen=True, gc=False):
+    path: str  # within the folder
+    start: int
+    end: int
+    is_transformed: bool
+
+
+class _Described(msgspec.Struct, gc=False):
+    dtype: DType | str
+    shape: Shape
+    pieces: list[tuple[Shape, Shape, _Archive | None]]
+
+
+def parse(first: ByteSource, others: Sequence[str], folder: Siblings) -> Table:
+    """`others` are the metadata files of further ranks."""
+    contents = _Contents()
+    for source in (first, *folder.parts(others).values()):
+        if isinstance(source, OSError):
+            raise source
+        with assembly.reading_metadata(source, "torch"):
+            contents.add(source)
+    files = _Files(folder, contents.ends)
+    with assembly.reading_metadata(first, "torch"):
+        tensors = {n: files.tensor(n, found, first.name) for n, found in contents.tensors.items()}
+    values, notes, faults = dict[str, str](), list[str](), list[str]()
+    for name, place in contents.values.items():
+        try:
+            table = files.value(name, place)
+        except (Error, FileNotFoundError) as error:
+            faults = faults or [f"{quote(name)}, and perhaps more values, are left out: {error}"]
+            continue
+        tensors = {**tensors, **table.tensors} if table.tensors else tensors
+        values |= table.metadata or {}
+        notes += table.notes
+    return Table(tensors, values or None, first.size or 0, {}, list(values), notes, faults)
+
+
+class _Contents:
+    def __init__(self) -> None:
+        self.tensors: dict[str, _Described] = {}
+        self.values: dict[str, _Archive] = {}
+        self.ends: dict[str, int] = defaultdict(int)  # how long each file should be
+
+    def add(self, source: ByteSource) -> None:
+        state = Unpickler(source, ALLOWED, max_opcodes=assembly.MAX_OPCODES).load().state
+        archives = {self._key(key): self._archive(at) for key, at in state["storage_data"].items()}
+        for path in self.ends:
+            shard_index.inside(path, source.name)
+        for name, item in state["state_dict_metadata"].items():
+            if not isinstance(name, str):
+                raise TypeError("a name is not text")
+            if item.name.endswith("BytesStorageMetadata"):
+                if (name, None) in archives:
+                    self.values.setdefault(name, archives[name, None])
+                continue
+            properties, shape = item.state["properties"].state, sizes(item.state["size"])
+            dtype = dtype_of(properties["dtype"] if type(properties) is dict else properties[0])
+            found = self.tensors.setdefault(name, _Described(dtype, shape, []))
+            if (found.dtype, found.shape) != (dtype, shape):
+                cause = f"its {quote(name)} differs from another rank's. {assembly.STALE}"
+                raise bad_file(source.name, cause)
+            for chunk in item.state["chunks"]:
+                origin, size = sizes(chunk.state["offsets"], False), chunk.state["sizes"]
+                found.pieces.append((origin, sizes(size, False), archives.get((name, origin))))
+
+    def _key(self, key: Any) -> tuple[str, Shape | None]:
+        name, origin = key.value.state["fqn"], key.value.state.get("offset")
+        if not isinstance(name, str):
+            raise TypeError("a name is not text")
+        return name, None if origin is None else sizes(origin, False)
+
+    def _archive(self, place: Any) -> _Archive:
+        state = place.state
+        path, (start, length) = (
+            state["relative_path"],
+            sizes((state["offset"], state["length"]), False),
+        )
+        if not isinstance(path, str):
+            raise TypeError("a file's name is not text")
+        self.ends[path] = max(self.ends[path], start + length)
+        return _Archive(path, start, start + length, bool(state.get("transform_descriptors")))
+
+
+class _Files:
+    def __init__(self, folder: Siblings, ends: Mapping[str, int]) -> None:
+        self._threads = folder.threads()
+        self._sources: dict[str, ByteSource] = {}
+        self._errors: dict[str, Exception] = {}
+        self._values: dict[bytes, Table] = {}  # an optimizer repeats a few for each parameter
+        self._recent: dict[str, _Prefetched] = {}
+        for path, source in folder.parts(list(ends)).items():
+            if isinstance(source, OSError):
+                self._errors[path] = source
+            elif source.size != ends[path]:
+                cause = f"it has {source.size} bytes, and the metadata expects {ends[path]}."
+                self._errors[path] = bad_file(source.name, f"{cause} {assembly.STALE}")
+            else:
+                self._sources[path] = source
+
+    def tensor(self, name: str, described: _Described, source: str) -> StoredTensor:
+        dtype, shape = described.dtype, described.shape
+        chunks, archives = [], dict[Shape, _Archive]()
+        for origin, size, place in described.pieces:
+            if place is None or 0 in size:
+                continue
+            if place.path in self._errors:
+                return damaged_tensor(name, dtype, shape, source, self._errors[place.path])
+            if place.is_transformed:
+                return unsupported_tensor(name, dtype, shape, source, _TRANSFORMED)
+            chunks.append(Chunk(origin, size, self._sources[place.path].name, place.start))
+            archives.setdefault(origin, place)
+
+        def find(chunk: Chunk) -> Chunk:
+            return self._piece(name, dtype, chunk, archives[chunk.origin])
+
+        locate = assembly.on_demand(find, self._threads)
+        return assembly.assemble(name, dtype, shape, chunks, source, locate)
+
+    def _piece(self, name: str, dtype: DType | str, chunk: Chunk, place: _Archive) -> Chunk:
+        ends = [(place.start, _EDGE), (max(place.start, place.end - _EDGE), _EDGE)]
+        source = _Prefetched(self._sources[place.path], ends, place.end)
+        where = f"the piece of {quote(name)} at {list(chunk.origin)}"
+        try:
+            found = archive.parse_zip(source, place.start, place.end).tensors.get("tensor")
+        except FormatError:
+            cause = f"there is no sound archive at byte {place.start}, for {where}."
+            raise bad_file(source.name, f"{cause} {assembly.STALE}") from None
+        if found is None or (found.dtype, found.shape) != (dtype, chunk.shape):
+            held = "no tensor" if found is None else f"{found.dtype} {found.shape}"
+            cause = f"{where} is {held}, and the metadata says {dtype} {chunk.shape}."
+            raise bad_file(source.name, f"{cause} {assembly.STALE}")
+        return msgspec.structs.replace(found.chunks[0], origin=chunk.origin)
+
+    def value(self, name: str, place: _Archive) -> Table:
+        """A file's values come first and together, so they are read many at once."""
+        if place.path in self._errors:
+            raise self._errors[place.path]
+        if place.is_transformed:
+            return Table({}, {name: "<transformed>"}, 0)
+        source, length = self._recent.get(place.path), place.end - place.start
+        if source is None or not source.has(place.start, length):
+            ahead = min(_VALUES_AT_ONCE, place.start + _EDGE)  # it grows with the run
+            whole = self._sources[place.path]
+            source = _Prefetched(whole, [(place.start, ahead)], whole.size or 0)
+            self._recent[place.path] = source
+        if length > _EDGE:
+            return archive.parse_zip(source, place.start, place.end, name)
+        known = self._values.get(content := source.read(place.start, length))
+        if known is None:
+            known = self._values[content] = archive.parse_zip(source, place.start, place.end, ".")
+        if known.tensors or known.notes:
+            return archive.parse_zip(source, place.start, place.end, name)
+        return Table({}, {name + key[1:]: text for key, text in (known.metadata or {}).items()}, 0)
+
+
+class _Prefetched:
+    """A source of which some ranges were read beforehand, since many small reads will follow."""
+
+    def __init__(self, source: ByteSource, ranges: list[tuple[int, int]], end: int) -> None:
+        self.name, self.size, self._source = source.name, source.size, source
+        self._held = {
+            at: source.read(at, min(length, end - at)) for at, length in dict(ranges).items()
+        }
+
+    def has(self, offset: int, length: int) -> bool:
+        return any(at <= offset <= at + len(data) - length for at, data in self._held.items())
+
+    def read(self, offset: int, length: int) -> bytes:
+        for at, data in self._held.items():
+            if at <= offset <= at + len(data) - length:
+                return data[offset - at : offset - at + length]
+        return self._source.read(offset, length)
