@@ -86,6 +86,7 @@ bench: .venv-test/ready
 
 bench-ranks: .venv-test/ready
 	$(BIN)/python benchmarks/ranks.py
+	$(BIN)/python benchmarks/training.py
 
 bench-scaling: .venv-test/ready
 	$(BIN)/python benchmarks/scaling.py

@@ -46,9 +46,11 @@ __all__ = [
     "install",
     "load",
     "load_into",
+    "load_state",
     "open",
     "register_framework",
     "save",
+    "save_state",
     "stream",
     "uninstall",
     "update_metadata",
@@ -59,6 +61,7 @@ if typing.TYPE_CHECKING:
     from tensorhaul._api.diff import DiffReport, diff
     from tensorhaul._api.load_into import LoadReport, load_into
     from tensorhaul._api.save import Writer, dumps, save, update_metadata
+    from tensorhaul._api.state import load_state, save_state
     from tensorhaul._api.verify import VerifyReport, verify
     from tensorhaul._integrations.install import install, uninstall
 else:
@@ -67,6 +70,7 @@ else:
         **dict.fromkeys(("DiffReport", "diff"), "_api.diff"),
         **dict.fromkeys(("LoadReport", "load_into"), "_api.load_into"),
         **dict.fromkeys(("Writer", "dumps", "save", "update_metadata"), "_api.save"),
+        **dict.fromkeys(("load_state", "save_state"), "_api.state"),
         **dict.fromkeys(("VerifyReport", "verify"), "_api.verify"),
         **dict.fromkeys(("install", "uninstall"), "_integrations.install"),
     }

@@ -19,6 +19,8 @@ from tensorhaul._common.dtypes import NUMPY
 ALL = "numpy,torch,paddle,jax,tensorflow,mlx,raw"
 # An environment that holds only some frameworks names them; a missing one is a failure.
 FRAMEWORKS = os.environ.get("TENSORHAUL_TEST_FRAMEWORKS", ALL).split(",")
+_PATHS = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+FIND_SUPPORT = {"PYTHONPATH": os.pathsep.join(_PATHS)}
 WHOLE = [dtype for dtype in DType if dtype.bits >= 8]
 
 

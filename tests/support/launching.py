@@ -6,7 +6,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
+
+from support import FIND_SUPPORT
 
 
 def free_ports(count):
@@ -15,10 +16,6 @@ def free_ports(count):
         for each in sockets:
             each.bind(("127.0.0.1", 0))
         return [each.getsockname()[1] for each in sockets]
-
-
-_PATHS = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-_FIND_SUPPORT = {"PYTHONPATH": os.pathsep.join(_PATHS)}
 
 
 def environments(size):
@@ -30,7 +27,7 @@ def environments(size):
     shared |= {"PADDLE_MASTER": endpoints[0], "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints)}
     for rank, endpoint in enumerate(endpoints):
         own = {"RANK": str(rank), "PADDLE_TRAINER_ID": str(rank)}
-        yield os.environ | _FIND_SUPPORT | shared | own | {"PADDLE_CURRENT_ENDPOINT": endpoint}
+        yield os.environ | FIND_SUPPORT | shared | own | {"PADDLE_CURRENT_ENDPOINT": endpoint}
 
 
 def launch(size, script, *arguments, timeout=200):

@@ -111,7 +111,9 @@ def diff(
                     faults.append(fault)
                 if faults:
                     changed[name] = "; ".join(faults)
-    old, new = (annotations.without_ours(catalog.metadata or {}) for catalog in (left, right))
+    old, new = (
+        c.state_values() | annotations.without_ours(c.metadata or {}) for c in (left, right)
+    )
     return DiffReport(
         len(both),
         [name for name in names if name not in right.tensors],

@@ -4,10 +4,12 @@ import contextlib
 import errno
 import os
 from collections.abc import Mapping
-from typing import Any, Self
+from concurrent.futures import Future
+from typing import Any, Literal, Self, Unpack, overload
 
+from tensorhaul._api import saving
 from tensorhaul._api.checkpoint import Checkpoint
-from tensorhaul._api.types import Path, Target, Tensors
+from tensorhaul._api.types import Path, SaveOptions, Target, Tensors
 from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.sources import open_catalog
 from tensorhaul._common.errors import UnsupportedError
@@ -17,16 +19,44 @@ from tensorhaul._common.progress import Meter, ProgressOption
 from tensorhaul._formats import annotations
 from tensorhaul._formats.base import FormatWriter
 from tensorhaul._formats.registry import FormatName
+from tensorhaul._frameworks import registry as frameworks
+from tensorhaul._frameworks.roles import Model
 from tensorhaul._storage import opening
 from tensorhaul._storage.destination import file_destination
 from tensorhaul._storage.sinks import BytesSink
-from tensorhaul._write import tensor_source
-from tensorhaul._write.inputs import checked_metadata, pairs_of
+from tensorhaul._write import capture, tensor_source
+from tensorhaul._write.background import wait_for_folder
+from tensorhaul._write.capture import Contents
+from tensorhaul._write.inputs import checked_metadata
 from tensorhaul._write.plan import SavePlanner
 from tensorhaul._write.session import SaveSession, run_plan
 from tensorhaul._write.target import SaveTarget
 
 
+@overload
+def save(
+    tensors: Tensors,
+    target: Target,
+    *,
+    background: Literal[False] = ...,
+    **options: Unpack[SaveOptions],
+) -> None: ...
+@overload
+def save(
+    tensors: Tensors,
+    target: Target,
+    *,
+    background: Literal[True],
+    **options: Unpack[SaveOptions],
+) -> "Future[None]": ...
+@overload
+def save(
+    tensors: Tensors,
+    target: Target,
+    *,
+    background: bool,
+    **options: Unpack[SaveOptions],
+) -> "Future[None] | None": ...
 def save(
     tensors: Tensors,
     target: Target,
@@ -40,7 +70,9 @@ def save(
     durable: bool | None = None,
     format: FormatName | None = None,
     progress: ProgressOption = False,
-) -> None:
+    group: object = None,
+    background: bool = False,
+) -> "Future[None] | None":
     """Write a checkpoint. For a path this is all or nothing, also when it is sharded.
 
     An iterator of pairs is consumed one at a time, and a `Checkpoint` is copied piece by
@@ -48,7 +80,8 @@ def save(
 
     Args:
         tensors: A mapping, an iterable of `(name, tensor)` pairs, or a `Checkpoint`, whose
-            metadata is then the default. Frameworks may be mixed, and a value may be a `Slice`.
+            metadata is then the default. Frameworks may be mixed, and a value may be a `Slice` or
+            a distributed tensor. Also a torch module or a Paddle layer, whose ties are kept.
         target: A file, a folder or a binary file object. Parent folders are made.
         metadata: Strings to strings. Keys that begin with "tensorhaul." are dropped.
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
@@ -60,29 +93,33 @@ def save(
         durable: Whether to sync to disk first. By default, when a checkpoint is being replaced.
         format: The format, where the target's suffix does not tell.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+        group: A torch or Paddle process group, or "jax", all of whose ranks make this call. They
+            write one checkpoint together, of all the names that any of them holds.
+        background: Whether to return as soon as the tensors are copied, and may change again.
+
+    Returns:
+        With `background`, a future that is done when the checkpoint is in place.
 
     Raises:
         UnsupportedError: The format cannot hold a tensor.
         ValueError: A name, the metadata or an option is not valid.
         FileExistsError: There is a checkpoint, and `overwrite` is false.
+        GroupError: A rank failed, or the ranks hold different values under one name.
         OSError: The target cannot be written. It is whole: the old version, or the new one.
     """
-    if isinstance(tensors, Checkpoint):
-        metadata = tensors.metadata if metadata is None else metadata
-        tensors = {name: tensors.slice(name) for name in tensors}
-    pairs = pairs_of(tensors)
-    where = SaveTarget(target, format, max_shard_size, overwrite, durable)
-    session = SaveSession(where, metadata, dtype, dedupe, checksums, progress)
-    with contextlib.closing(session):
-        # Another kind of mapping may make its tensors on demand.
-        if isinstance(tensors, dict | list | tuple):
-            session.save_all(pairs)
-            return
-        session.start()
-        for name, tensor in pairs:
-            session.add(session.inputs.take(name, tensor))
-            del tensor
-        session.commit()
+
+    def describe() -> Contents:
+        if isinstance(tensors, Checkpoint):
+            slices = {name: tensors.slice(name) for name in tensors}
+            kept = tensors.metadata if metadata is None else metadata
+            return Contents(slices, kept, dedupe, tensors._catalog.own_structure())
+        model = frameworks.role_of(tensors) if hasattr(tensors, "state_dict") else None
+        if isinstance(model, Model):
+            return capture.of_model(model, metadata)
+        return Contents(tensors, metadata, dedupe)
+
+    options = dtype, max_shard_size, checksums, overwrite, durable, format, progress
+    return saving.run(describe, saving.SaveCall(target, *options, group, background))
 
 
 def dumps(
@@ -157,6 +194,7 @@ class Writer:
             raise ValueError("a Writer is used once; make a new one")
         with contextlib.ExitStack() as undo:
             undo.callback(self._session.close)
+            wait_for_folder(self._session.target.folder)
             self._session.start()
             undo.pop_all()
         self._state = "open"

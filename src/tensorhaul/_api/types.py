@@ -22,11 +22,15 @@ class _Buffer(Protocol):
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 
+class _Model(Protocol):
+    def state_dict(self) -> Any: ...
+
+
 Path = str | os.PathLike[str]
 _OneSource = Path | bytes | _Buffer | _Readable
 Source = _OneSource | Sequence[_OneSource]
 Target = Path | _Writable
-Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
+Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]] | _Model
 Split = int | Mapping[str, int | None] | None
 
 
@@ -47,3 +51,20 @@ class LoadOptions(OpenOptions, total=False):
 
 class StreamOptions(LoadOptions, total=False):
     max_memory: int | str
+
+
+# Those of `save_state` and `save`, for the overloads that type their result.
+class SaveStateOptions(TypedDict, total=False):
+    metadata: Mapping[str, str] | None
+    dtype: object
+    max_shard_size: int | str | None
+    dedupe: bool
+    checksums: bool
+    overwrite: bool
+    durable: bool | None
+    progress: ProgressOption
+    group: object
+
+
+class SaveOptions(SaveStateOptions, total=False):
+    format: FormatName | None

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 
@@ -73,6 +74,40 @@ class Catalog:
         if notes := list(dict.fromkeys([*notes, *more])):
             first, *rest = notes if len(notes) < 7 else [*notes[:5], f"{len(notes) - 5} more."]
             warn(" Also, ".join([f"{printable(self.name)}: {first}", *rest]), UserWarning)
+
+    def structure(self) -> Any:
+        """The state that was saved, with a `TensorRef` for each tensor."""
+        from tensorhaul._formats import structure
+
+        if self.metadata is not None and annotations.STATE in self.metadata:
+            return structure.decode(self.metadata, self.name)
+        if len(self.files) == 1 and (nesting := self.files[0].table.nesting) is not None:
+            return nesting()
+        framework = (
+            "torch"
+            if (self.implied_metadata | (self.metadata or {})).get("format") == "pt"
+            else "numpy"
+        )
+        return {name: structure.TensorRef(name, framework) for name in self.tensors}
+
+    def fingerprint(self) -> str:
+        """Of its names and metadata, which tell one step's state from another's."""
+        import xxhash
+
+        described = list(self.tensors), sorted((self.metadata or {}).items())
+        return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(described))
+
+    def own_structure(self) -> list[Any]:
+        """The one that `save_state` recorded, if it did."""
+        return [self.structure()] if annotations.STATE in (self.metadata or ()) else []
+
+    def state_values(self) -> dict[str, str]:
+        """The plain values that `save_state` stored, as text."""
+        if not (recorded := self.own_structure()):
+            return {}
+        from tensorhaul._formats import structure
+
+        return dict(structure.plain_values(recorded[0]))
 
     def dtype_of(self, name: str) -> DType | None:
         return self.tensors[name].dtype if name in self.tensors else None

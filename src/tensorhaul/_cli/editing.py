@@ -73,8 +73,9 @@ def convert(
     with tensorhaul.Checkpoint._to_convert(source_of(source), format) as checkpoint:
         names = chosen(checkpoint, select)
         metadata = checkpoint._catalog.implied_metadata | checkpoint.metadata
+        pairs = list(zip(_renamed(names, rules), map(checkpoint.slice, names), strict=True))
         tensorhaul.save(
-            list(zip(_renamed(names, rules), map(checkpoint.slice, names), strict=True)),
+            pairs if select or rules else checkpoint,  # which keeps a state's structure
             sys.stdout.buffer if target == "-" else target,
             metadata=metadata,
             dtype=dtype,

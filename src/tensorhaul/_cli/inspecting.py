@@ -36,7 +36,9 @@ def inspect(source: str, select: tuple[str, ...], stats: bool, format: Any, json
         "metadata": checkpoint.metadata,
         "total": _sum(infos),
         "dtypes": {dtype: _sum(group) for dtype, group in dtypes.items()},
-    } | ({"unreadable": unreadable} if unreadable else {})
+    }
+    extras = {"unreadable": unreadable, "state": checkpoint._catalog.state_values()}
+    report |= {key: value for key, value in extras.items() if value}
     if json:
         fields = ("name", "dtype", "shape", "nbytes", "file", "offset")
         tensors = [
@@ -86,11 +88,12 @@ def _summary(report: dict[str, Any]) -> Iterator[str]:
         yield click.style("Cannot be read", "yellow", bold=True)
     for name, cause in report.get("unreadable", {}).items():
         yield f"  {printable(name)}: {printable(cause)}"
-    if report["metadata"]:
-        yield click.style("Metadata", bold=True)
-    for key, value in report["metadata"].items():
-        line = f"  {printable(key[:200])}: {printable(value[:200])}{'…' * (len(value) > 200)}"
-        yield line if len(line) <= output.width() else line[: output.width() - 1] + "…"
+    for section in ("metadata", "state"):
+        if report.get(section):
+            yield click.style(section.title(), bold=True)
+        for key, value in report.get(section, {}).items():
+            line = f"  {printable(key[:200])}: {printable(value[:200])}{'…' * (len(value) > 200)}"
+            yield line if len(line) <= output.width() else line[: output.width() - 1] + "…"
 
 
 def _tree(infos: list[TensorInfo]) -> list[str]:

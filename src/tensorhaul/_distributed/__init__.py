@@ -1,4 +1,4 @@
-"""Reads that the ranks of a process group share."""
+"""Reads and saves that the ranks of a process group share."""
 
 from tensorhaul._common.messages import quote
 from tensorhaul._frameworks import registry as frameworks
@@ -14,7 +14,7 @@ def ranks_of(group: object) -> Ranks:
     if found is None:
         raise TypeError(
             "group is a tensorhaul.Rank, or a torch or Paddle process group that this "
-            f"process is in, not {quote(group)}"
+            f'process is in, or "jax", not {quote(group)}'
         )
     from tensorhaul._distributed.executor import ProcessGroup
 

@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 import numpy as np
+import xxhash
 
 from tensorhaul._common.errors import Error, GroupError
 from tensorhaul._common.messages import printable
@@ -14,6 +16,8 @@ from tensorhaul._common.tensors import Bytes
 from tensorhaul._frameworks.groups import Group
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.partition import Rank
+
+_BUSY = b"\0"
 
 
 class Coordinator(Ranks):
@@ -39,7 +43,9 @@ class Coordinator(Ranks):
                 self._gather(b"it stopped iterating early")
             raise error
         mine = b"" if error is None else f"{type(error).__name__}: {error}".encode(errors="replace")
-        failed = [(rank, text) for rank, text in enumerate(self._gather(mine[:2000])) if text]
+        while _BUSY in (votes := self._gather(mine[:2000])):
+            pass
+        failed = [(rank, text) for rank, text in enumerate(votes) if text]
         if error is not None and not isinstance(error, Exception):
             raise error
         if failed:
@@ -49,10 +55,50 @@ class Coordinator(Ranks):
             more = f"; and {len(failed) - 3} more ranks failed" if len(failed) > 3 else ""
             raise GroupError("; ".join(causes[:3]) + more) from error
 
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Around a step that may take long, such as a sync, after which a vote comes.
+
+        Where ranks that wait for that vote would time out, a thread keeps putting it off.
+        """
+        if self.group.patience is None:
+            yield
+            return
+        done = threading.Event()
+
+        def put_off() -> None:
+            with contextlib.suppress(GroupError):  # the vote itself will meet that too
+                while not done.wait(self.group.patience):
+                    self._gather(_BUSY)
+
+        thread = threading.Thread(target=put_off, name="tensorhaul")
+        with contextlib.suppress(RuntimeError):  # no thread to be had, as during an exit
+            thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            if thread.ident is not None:
+                thread.join()
+
     def share(self, value: Any) -> list[Any]:
         return [
             msgspec.msgpack.decode(data) for data in self._gather(msgspec.msgpack.encode(value))
         ]
+
+    def share_once(self, data: bytes) -> list[bytes]:
+        """Every rank's bytes. Only the first of the ranks that have the same ones sends them."""
+        digests, firsts = self._gather(xxhash.xxh3_128_digest(data)), dict[bytes, int]()
+        senders = [firsts.setdefault(digest, rank) for rank, digest in enumerate(digests)]
+        if len(firsts) == 1:
+            return [data] * len(senders)
+        sent = self._gather(data if senders[self.group.index] == self.group.index else b"")
+        return [sent[sender] for sender in senders]
+
+    def beside(self) -> "Coordinator":
+        """Collective. The same ranks, for another thread."""
+        with self.talking():
+            return Coordinator(self.group.beside(lambda number: int(self.share(number)[0])))
 
     def agree(self, claims: dict[str, str]) -> None:
         shared = self.share(claims)

@@ -15,6 +15,7 @@ from tensorhaul._formats.base import bad_file
 PREFIX = "tensorhaul."
 TIES = PREFIX + "ties"
 CHECKSUMS = PREFIX + "checksums"
+STATE = PREFIX + "state"
 _VERSION = 1
 T = TypeVar("T")
 
@@ -33,15 +34,15 @@ class Checksum(msgspec.Struct, array_like=True):
     xxh3: str  # the 64-bit hash of the stored bytes, in hexadecimal
 
 
-class _Versioned(msgspec.Struct):
+class Versioned(msgspec.Struct):
     version: int
 
 
-class _Ties(_Versioned):
+class _Ties(Versioned):
     ties: list[Tie]
 
 
-class _Checksums(_Versioned):
+class _Checksums(Versioned):
     tensors: dict[str, Checksum]
 
 
@@ -50,7 +51,7 @@ def without_ours(metadata: Mapping[str, str]) -> dict[str, str]:
 
 
 def encode(ties: Sequence[Tie], checksums: dict[str, Checksum] | None) -> dict[str, str]:
-    records: dict[str, _Versioned] = {TIES: _Ties(_VERSION, list(ties))} if ties else {}
+    records: dict[str, Versioned] = {TIES: _Ties(_VERSION, list(ties))} if ties else {}
     if checksums is not None:
         records[CHECKSUMS] = _Checksums(_VERSION, checksums)
     return {key: msgspec.json.encode(record).decode() for key, record in records.items()}
@@ -59,26 +60,32 @@ def encode(ties: Sequence[Tie], checksums: dict[str, Checksum] | None) -> dict[s
 def ties(metadata: Mapping[str, str] | None, file: str) -> list[Tie]:
     if not metadata or TIES not in metadata:
         return []
-    return _decode(metadata, TIES, _Ties, file).ties
+    return decode(metadata, TIES, _Ties, file).ties
 
 
 def checksums(metadata: Mapping[str, str] | None, file: str) -> dict[str, Checksum] | None:
     if not metadata or CHECKSUMS not in metadata:
         return None
-    return _decode(metadata, CHECKSUMS, _Checksums, file).tensors
+    return decode(metadata, CHECKSUMS, _Checksums, file).tensors
 
 
-def _decode(metadata: Mapping[str, str], key: str, kind: type[T], file: str) -> T:
+def decode(
+    metadata: Mapping[str, str], key: str, kind: type[T], file: str, has_shapes: bool = True
+) -> T:
     try:
         text = metadata[key].encode()
-        version = msgspec.json.decode(text, type=_Versioned).version
+        version = msgspec.json.decode(text, type=Versioned).version
         if version > _VERSION:
             raise UnsupportedError(
                 f"{printable(file)}: its {key} has version {version}; upgrade tensorhaul to read it"
             )
-        if json_outline.has_long_list(text):
+        if has_shapes and json_outline.has_long_list(text):
             raise msgspec.ValidationError(f"a rank is over the limit of {MAX_RANK}")
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-        cause = f"its metadata {key} is damaged: {printable(str(error)[:200])}."
-        raise bad_file(file, f"{cause} Download or save it again.") from None
+        raise damaged(key, file, error) from None
+
+
+def damaged(key: str, file: str, error: Exception) -> Exception:
+    cause = f"its metadata {key} is damaged: {printable(str(error)[:200])}."
+    return bad_file(file, f"{cause} Download or save it again.")

@@ -50,7 +50,7 @@ def assemble(
     for piece in pieces:
         if 0 not in piece.shape:
             boxes.setdefault((piece.origin, piece.shape), piece)
-    if fault := _fault(shape, list(boxes)):
+    if fault := cover_fault(shape, list(boxes)):
         return mixed_up(name, dtype, shape, source, fault)
     if not boxes:
         return StoredTensor(name, dtype, shape, 0, source, 0)
@@ -59,7 +59,7 @@ def assemble(
     return StoredTensor.of_chunks(name, dtype, shape, list(boxes.values()), locate)
 
 
-def _fault(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> str | None:
+def cover_fault(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> str | None:
     """A box is the sum of the orthants at its corners, with alternating signs. So boxes cover a
     tensor once exactly if their corners cancel its own, and the first left over shows where not.
     """

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 
@@ -27,6 +27,7 @@ class Table(msgspec.Struct, frozen=True):
     faults: list[str] = []  # to warn of, too; `verify` counts them as damage
     # What the model that was exported called its tensors, where the file has other names.
     model_names: Callable[[], Mapping[str, str]] = dict
+    nesting: Callable[[], Any] | None = None  # the state that it was, as `structure` has it
 
 
 class Siblings(Protocol):

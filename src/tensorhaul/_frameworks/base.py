@@ -18,6 +18,7 @@ from tensorhaul._common.tensors import MAX_RANK, Bytes, Shape, Tensor, blocks
 
 if TYPE_CHECKING:
     from tensorhaul._frameworks.groups import Group
+    from tensorhaul._frameworks.roles import Role
 
 WHOLE_BYTES = frozenset(dtype for dtype in DType if dtype.bits >= 8)
 # Stand-ins of the same width, for frameworks that take no NumPy array of the real dtype.
@@ -41,6 +42,15 @@ class Sharding(abc.ABC):
     @abc.abstractmethod
     def assemble(self, shards: list[Tensor], dtype: DType, shape: Shape) -> Tensor:
         """The framework's tensor for the whole, from the values of `local_shards`."""
+
+
+class Spread(msgspec.Struct, frozen=True):
+    """A tensor of which this process holds only parts, or none."""
+
+    dtype: DType
+    shape: Shape
+    parts: list[tuple[Shape, Tensor]]  # each one's origin, and its values
+    identity: Hashable  # which tied tensors share
 
 
 class Device(msgspec.Struct, frozen=True):
@@ -129,6 +139,22 @@ class Framework(abc.ABC):
     def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> "FillTarget | None":
         """What fills the given `tensors` of a mapping; without them, a model, if it is one."""
         return None if tensors is None else FillTarget(self, target, tensors)
+
+    def role(self, value: Any) -> "Role | None":
+        """What one of the framework's objects is in a training state."""
+        return None
+
+    def revive(self, kind: str, value: Any) -> Any:
+        """The value that a `Convertible` stood for."""
+        raise UnsupportedError(f"{self.name} has no {quote(kind)}; upgrade tensorhaul to read it")
+
+    def spread(self, tensor: Tensor) -> Spread | None:
+        """None for a tensor that is all in this process."""
+        return None
+
+    def own_group(self, tensor: Tensor) -> object:
+        """The `group` that a save of this tensor means, where the framework has only one."""
+        return None
 
     def hold(self, tensor: Tensor) -> Tensor:
         """A tensor that keeps this one's present memory, even if this one is given other memory."""

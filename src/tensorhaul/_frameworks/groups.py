@@ -19,6 +19,16 @@ class Group(abc.ABC):
     size: int
     device: Device | None  # where tensors' data travels; None for the host
     vote_device: Device | None  # where small messages do
+    patience: float | None = None  # seconds that a collective safely waits, if they are few
+    pads = False  # whether `all_to_all` takes room for the longest message from every rank
+    sends_data_beside = True  # whether the group from `beside` has an `all_to_all`
+
+    @abc.abstractmethod
+    def beside(self, agree: Callable[[int], int]) -> "Group":
+        """The same ranks, for another thread to use while the caller's collectives go on.
+
+        It is collective. `agree` gives every rank the first rank's number.
+        """
 
     @abc.abstractmethod
     def prefer(self, device: Device | None) -> None:

@@ -1,6 +1,7 @@
 """One adapter for each framework, imported on first use."""
 
 import importlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.messages import near, quote
 from tensorhaul._frameworks.base import FillTarget, Framework
 from tensorhaul._frameworks.groups import Group
+from tensorhaul._frameworks.roles import Role, common_role
 
 # Each adapter is the module of its name. With it: its other names, and the packages that
 # define its tensors' classes.
@@ -20,7 +22,7 @@ _BUILT_IN = {
     "mlx": ((), ("mlx",)),
     "raw": ((), ("tensorhaul",)),
 }
-_MODULES = {"torch": "torch.adapter", "paddle": "paddle.adapter"}
+_MODULES = {"torch": "torch.adapter", "paddle": "paddle.adapter", "jax": "jax.adapter"}
 _BY_NAME = {alias: name for name, (aliases, _) in _BUILT_IN.items() for alias in (name, *aliases)}
 _BY_PACKAGE = {package: name for name, (_, packages) in _BUILT_IN.items() for package in packages}
 
@@ -76,7 +78,17 @@ def model_holder(model: object) -> FillTarget | None:
     return next(filter(None, holders), None)
 
 
+def role_of(value: object) -> Role | None:
+    found = next(filter(None, (adapter.role(value) for adapter in _defining(value))), None)
+    # Any library may register its classes as JAX's pytrees, and some of those have any attribute.
+    if found is None and sys.modules.get("jax") and not hasattr(type(value), "state_dict"):
+        found = get("jax").role(value)
+    return found or common_role(value)
+
+
 def process_group(group: object) -> Group | None:
+    if isinstance(group, str):
+        return get(group).group(group) if group in _BUILT_IN else None
     return next(filter(None, (adapter.group(group) for adapter in _defining(group))), None)
 
 

@@ -5,7 +5,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from tensorhaul._storage import opening
 from tensorhaul._storage.folder import Folder
@@ -63,8 +63,29 @@ class Destination(abc.ABC):
     def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
         """Make the files the checkpoint."""
 
+    def invitation(self) -> Any:
+        """Plain data with which other ranks make a `Guest`. It needs `takes_many`."""
+        raise NotImplementedError
+
+    def adopt(self, receipts: Any) -> None:
+        """Take over the files that a `Guest` has finished."""
+        raise NotImplementedError
+
     def close(self) -> None:  # noqa: B027 (only some have anything to remove)
         """Remove what was not published."""
+
+
+class Guest(Destination):
+    """Another rank's way into a destination, which publishes or removes what this one writes."""
+
+    takes_many = True
+
+    @abc.abstractmethod
+    def receipts(self) -> Any:
+        """Plain data for `adopt`."""
+
+    def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
+        raise NotImplementedError
 
 
 class OneFileDestination(Destination):

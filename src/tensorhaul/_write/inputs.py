@@ -13,6 +13,7 @@ from tensorhaul._common.messages import check_text, listing, printable, quote, w
 from tensorhaul._common.patterns import Rule
 from tensorhaul._formats import annotations
 from tensorhaul._frameworks import registry as frameworks
+from tensorhaul._frameworks.base import Spread
 from tensorhaul._kernels.cast import cast_target, warn_overflow
 from tensorhaul._read.cast_rule import CastRule, is_scale
 from tensorhaul._read.slices import Slice
@@ -26,7 +27,7 @@ def pairs_of(tensors: object) -> Iterator[tuple[str, Any]]:
         return iter(tensors.items())
     if hasattr(tensors, "state_dict"):
         raise TypeError(
-            f"pass the {type(tensors).__name__}'s `state_dict()`, not the object itself"
+            f"pass the {type(tensors).__name__} to `save_state`, or pass its `state_dict()`"
         )
     if isinstance(tensors, str | bytes) or not isinstance(tensors, Iterable):
         raise TypeError(
@@ -70,9 +71,10 @@ class SaveInputs:
         dtype: object,
         dedupe: bool,
         lost: list[range],
+        has_group: bool = False,
     ) -> None:
         """`lost` has the addresses that no longer hold values."""
-        self._lost = lost
+        self._lost, self._has_group = lost, has_group
         self._overflowed: set[str] = set()
         self._target, self._check, self._dedupe = target, check, dedupe
         self._casts = CastRule(Rule("dtype", dtype, cast_target))
@@ -107,6 +109,7 @@ class SaveInputs:
                 "weights, and were cast; give the weights first, or give these the dtype None"
             )
         warn_overflow(self._overflowed, self._target)
+        self._overflowed.clear()
 
     def _describe(self, name: str, tensor: Any) -> _Described:
         check_text(name, "a tensor's name")
@@ -167,7 +170,9 @@ class SaveInputs:
                 f"{printable(self._target)}: {quote(name)} is a {type(tensor).__name__}, not a "
                 "tensor; convert it, put it in metadata, or see `register_framework`"
             )
-        item = tensor_source.from_tensor(name, tensor, framework)
+        if (spread := framework.spread(tensor)) is not None:
+            return self._spread(tensor_source.from_spread(name, spread, framework), spread, tensor)
+        item = tensor_source.from_tensor(name, tensor, framework, staged=not self._has_group)
         view = framework.view(tensor) if self._lost else None
         if view is not None and any(address_of(view) in span for span in self._lost):
             raise ValueError(
@@ -175,6 +180,16 @@ class SaveInputs:
                 'the file emptied it. Save to its path instead, or load with io="read".'
             )
         return _Described(item, lambda: framework.identity(tensor), may_change=True)
+
+    def _spread(self, item: TensorSource, spread: Spread, tensor: Any) -> _Described:
+        if not self._has_group:
+            whole = next((part for _, part in item.parts or () if part.shape == item.shape), None)
+            if whole is None:
+                raise UnsupportedError(
+                    "other ranks hold parts of it; call `save` on all of them, with group="
+                )
+            item = whole
+        return _Described(item, lambda: (spread.identity, tensor), may_change=False)
 
 
 def _reference(anchor: object, held: bool) -> Callable[[], object]:

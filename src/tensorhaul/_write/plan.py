@@ -4,6 +4,7 @@ Nothing here reads a tensor or touches storage.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import msgspec
 
@@ -18,6 +19,9 @@ class Alias(msgspec.Struct):
     name: str
     target: str
     nbytes = 0
+
+
+Item = TypeVar("Item", bound=TensorOutline | Alias)
 
 
 class FilePlan(msgspec.Struct, frozen=True):
@@ -56,10 +60,14 @@ class SavePlanner(msgspec.Struct, frozen=True):
     metadata: dict[str, str] | None
     single: str | None
     shard_size: int | None
+    first_metadata: dict[str, str] = {}  # of ours, which only the first file gets
 
     def plan(self, items: Iterable[TensorOutline | Alias]) -> SavePlan:
         """The whole plan, for tensors that are known ahead. It is made of the steps below."""
-        files: list[list[TensorOutline | Alias]] = [[]]
+        return self.complete([self.file(n, part) for n, part in enumerate(self.deal(items))])
+
+    def deal(self, items: Iterable[Item]) -> list[list[Item]]:
+        files: list[list[Item]] = [[]]
         nbytes = 0
         for item in items:
             if files[-1] and self.is_full(nbytes, item):
@@ -67,7 +75,7 @@ class SavePlanner(msgspec.Struct, frozen=True):
                 nbytes = 0
             files[-1].append(item)
             nbytes += item.nbytes
-        return self.complete([self.file(items) for items in files])
+        return files
 
     def is_full(self, nbytes: int, item: TensorOutline | Alias) -> bool:
         """Whether `item` begins a new file, after one with so many bytes of data."""
@@ -77,6 +85,7 @@ class SavePlanner(msgspec.Struct, frozen=True):
 
     def file(
         self,
+        number: int,
         items: Sequence[TensorOutline | Alias],
         checksums: dict[str, annotations.Checksum] | None = None,
     ) -> FilePlan:
@@ -86,7 +95,7 @@ class SavePlanner(msgspec.Struct, frozen=True):
             for position, item in enumerate(items if len(tensors) < len(items) else ())
             if isinstance(item, Alias)
         ]
-        ours = annotations.encode(ties, checksums)
+        ours = annotations.encode(ties, checksums) | ({} if number else self.first_metadata)
         layout = self.layout(tensors, (self.metadata or {}) | ours if ours else self.metadata)
         names, nbytes = [tensor.name for tensor in tensors], sum(t.nbytes for t in tensors)
         return FilePlan(names, list(layout), nbytes, ties)

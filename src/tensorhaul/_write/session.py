@@ -1,13 +1,14 @@
 """One save, from its options to its commit."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tensorhaul._common.messages import listing, option, printable, warn
 from tensorhaul._common.process import OneProcess
 from tensorhaul._common.progress import Meter, ProgressOption, check_progress, metering
 from tensorhaul._common.threads import for_each
+from tensorhaul._formats import structure
 from tensorhaul._storage.base import cores
 from tensorhaul._storage.destination import Destination
 from tensorhaul._storage.local import in_place
@@ -66,15 +67,22 @@ class SaveSession:
         target: SaveTarget,
         metadata: object,
         dtype: object,
-        dedupe: bool,
+        dedupe: bool | None,
         checksums: bool,
         progress: ProgressOption,
+        state: Sequence[Any] = (),
+        has_group: bool = False,
     ) -> None:
-        self._target, self._checksums, self._progress = target, checksums, progress
+        """`state` has the structure, if there is one. A `dedupe` of None means where it can."""
+        dedupe = target.writer.holds_metadata if dedupe is None else dedupe
+        self.target, self.checksums, self.progress = target, checksums, progress
         checked = checked_metadata(metadata)
         check_progress(progress)
         name, format = printable(target.name), target.format.name
         if not target.writer.holds_metadata:
+            if state:
+                warn(f"{name}: {format} holds no metadata, so the state's structure is left out")
+                state = ()
             asked = {"max_shard_size": target.shard_size, "dedupe": dedupe, "checksums": checksums}
             if refused := [key for key, value in asked.items() if value]:
                 cause = f" is for safetensors, not {format}; leave it out"
@@ -83,55 +91,53 @@ class SaveSession:
                 warn(f"{name}: {format} holds no metadata, so {listing(lost)} is left out")
         target.warn_if_misleading()
         single = None if target.has_loose_files else target.file
-        self._planner = SavePlanner(target.writer.layout, checked, single, target.shard_size)
+        ours = structure.encode(state[0]) if state else {}
+        self.planner = SavePlanner(target.writer.layout, checked, single, target.shard_size, ours)
         self.inputs = SaveInputs(
-            target.name, target.check, dtype, dedupe, in_place.lost(target.given)
+            target.name, target.check, dtype, dedupe, in_place.lost(target.given), has_group
         )
         self._files: list[FilePlan] = []
         self._builder: FileBuilder | None = None
         self._process = OneProcess()
         self._cleanup = contextlib.ExitStack()
 
-    def save_all(self, pairs: Iterable[tuple[str, Any]]) -> None:
+    def save_all(self, items: Sequence[TensorSource | Alias]) -> None:
         """For tensors that are all at hand, and so are checked before anything is touched."""
-        items = self.inputs.take_all(pairs)
         tensors = [item for item in items if not isinstance(item, Alias)]
         total = sum(tensor.nbytes for tensor in tensors)
         # The old bytes may be what is being saved, so all are read before any is replaced.
-        if in_place.prepare(self._target.given) or self._checksums:
+        if in_place.prepare(self.target.given) or self.checksums:
             self.start(total)
             for item in items:
                 self.add(item)
             self.commit()
             return
-        self._target.check_fit(tensors)
-        with metering(self._progress, total, "Saving") as meter:
-            run_plan(
-                self._planner.plan(items), tensors, self._target.open, meter, self.inputs.report
-            )
+        self.target.check_fit(tensors)
+        with metering(self.progress, total, "Saving") as meter:
+            run_plan(self.planner.plan(items), tensors, self.target.open, meter, self.inputs.report)
 
     def start(self, total: int = 0) -> None:
-        in_place.prepare(self._target.given)
-        self._meter = self._cleanup.enter_context(metering(self._progress, total, "Saving"))
-        self._destination = self._cleanup.enter_context(contextlib.closing(self._target.open()))
+        in_place.prepare(self.target.given)
+        self._meter = self._cleanup.enter_context(metering(self.progress, total, "Saving"))
+        self._destination = self._cleanup.enter_context(contextlib.closing(self.target.open()))
         self._builder = self._new_builder()
 
     def add(self, item: TensorSource | Alias) -> None:
         """Write a tensor now, so that the caller may change or drop it."""
-        self._process.check(self._target.name)
+        self._process.check(self.target.name)
         assert self._builder is not None
-        if self._builder.items and self._planner.is_full(self._builder.nbytes, item):
+        if self._builder.items and self.planner.is_full(self._builder.nbytes, item):
             self._finish_file(self._builder)
             self._builder.close()
             self._builder = self._new_builder()
         self._builder.add(item)
 
     def commit(self) -> None:
-        self._process.check(self._target.name)
+        self._process.check(self.target.name)
         assert self._builder is not None
-        self._target.check_fit(self._builder.tensors)
+        self.target.check_fit(self._builder.tensors)
         self._finish_file(self._builder)
-        plan = self._planner.complete(self._files)
+        plan = self.planner.complete(self._files)
         self.inputs.report()  # a warning that is an error still stops the save
         self._destination.publish(plan.names, plan.index_maker())
 
@@ -143,8 +149,8 @@ class SaveSession:
                 self._builder.close()
 
     def _new_builder(self) -> FileBuilder:
-        return FileBuilder(self._destination, self._target.writer, self._checksums, self._meter)
+        return FileBuilder(self._destination, self.target.writer, self.checksums, self._meter)
 
     def _finish_file(self, builder: FileBuilder) -> None:
-        self._files.append(self._planner.file(builder.items, builder.checksums))
+        self._files.append(self.planner.file(len(self._files), builder.items, builder.checksums))
         builder.finish(len(self._files) - 1, self._files[-1])

@@ -14,10 +14,11 @@ from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import Context, TensorOutline
 from tensorhaul._storage import opening
-from tensorhaul._storage.destination import Destination, FileDestination, StreamDestination
+from tensorhaul._storage.destination import Destination, FileDestination, Guest, StreamDestination
 from tensorhaul._storage.folder import LocalFolder, is_url
 from tensorhaul._storage.local import disk
 from tensorhaul._storage.local.folder_destination import FolderDestination
+from tensorhaul._storage.local.guest_destination import GuestDestination
 from tensorhaul._storage.local.local_store import anchored
 from tensorhaul._storage.sinks import Sink
 from tensorhaul._write import replaced
@@ -33,7 +34,9 @@ class SaveTarget:
         max_shard_size: object,
         overwrite: bool,
         durable: bool | None,
+        prefers_folder: bool = False,
     ) -> None:
+        """With `prefers_folder`, a new name without a suffix of ours means one."""
         self.given, self._overwrite, self._durable = given, overwrite, durable
         self._format_given = format is not None
         self.name = "<bytes>" if isinstance(given, Sink) else opening.check_target(given)
@@ -49,7 +52,7 @@ class SaveTarget:
                 raise ValueError(
                     option("max_shard_size") + " needs a path as the target, not a stream"
                 )
-        self.is_folder = path is not None and self._means_folder(path)
+        self.is_folder = path is not None and self._means_folder(path, prefers_folder)
         self.format = formats.for_file("" if self.is_folder else self.name, formats.by_name(format))
         writer = self.format.writer()
         if writer is None:
@@ -68,13 +71,18 @@ class SaveTarget:
         if not overwrite and path is not None and os.path.isfile(shown):
             raise disk.exists_error(shown)
 
-    def _means_folder(self, path: str) -> bool:
+    def _means_folder(self, path: str, is_preferred: bool) -> bool:
         status = disk.status_of(path)
         return (
             (status is not None and stat.S_ISDIR(status.st_mode))
             or os.path.basename(path) in ("", os.curdir, os.pardir)
             or (self.shard_size is not None and formats.by_suffix(path) is None)
+            or (is_preferred and status is None and formats.by_suffix(path) is None)
         )
+
+    def short_name(self) -> str:
+        """What ranks can compare, though each may have the folder mounted elsewhere."""
+        return os.path.join(os.path.basename(os.path.realpath(self.folder or "/")), self.file)
 
     def check(self, tensor: TensorOutline) -> None:
         """Raise if the tensor cannot be saved here so that it loads again."""
@@ -112,6 +120,13 @@ class SaveTarget:
                 return FolderDestination(self.folder, self._shown_folder, old, *options)
         shown = os.path.join(self._shown_folder, self.file)
         return FileDestination(os.path.join(self.folder, self.file), shown, *options)
+
+    def join(self, invitation: Any) -> Guest:
+        """For a rank that writes some files of a save which another rank has opened."""
+        assert self.folder is not None
+        return GuestDestination(
+            self.folder, os.path.join(self._shown_folder, self.file), *invitation
+        )
 
     def warn_if_misleading(self) -> None:
         """Say so if readers would look elsewhere, or expect another format."""

@@ -16,7 +16,7 @@ from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.messages import quote
 from tensorhaul._common.tensors import Bytes, Shape, Tensor, flat_bytes
 from tensorhaul._formats.stored_tensor import StoredTensor
-from tensorhaul._frameworks.base import Framework
+from tensorhaul._frameworks.base import Framework, GpuMemory, Spread
 from tensorhaul._gpu import pinned_pool
 from tensorhaul._kernels.cast import cast
 from tensorhaul._read.pieces import tensor_pieces
@@ -33,17 +33,39 @@ class TensorSource(msgspec.Struct, gc=False):
     # Whether pieces take work to make, and stay valid while the next ones are made.
     computed: bool = False
     any_thread: Callable[[], bool] = lambda: False  # whether a thread of ours may make them
+    on_gpu: Callable[[], GpuMemory | None] = lambda: (
+        None
+    )  # its very bytes, if a driver copy gets them
+    # For a tensor that is spread over ranks, in the place of `pieces`: the origins and the values
+    # of the parts that this rank holds.
+    parts: "list[tuple[Shape, TensorSource]] | None" = None
 
 
-def from_tensor(name: str, tensor: Tensor, framework: Framework) -> TensorSource:
+def from_tensor(
+    name: str, tensor: Tensor, framework: Framework, staged: bool = True
+) -> TensorSource:
+    """`staged` pieces from a GPU hold pinned memory, so only a few may be under way at once."""
     tensor = framework.hold(tensor)
     dtype, shape = framework.describe(tensor)
     if dtype.bits < 8 and math.prod(shape) * dtype.bits % 8:
         raise UnsupportedError(f"{dtype} values of shape {shape} do not fill whole bytes; pad it")
     nbytes = byte_size(dtype, shape)
-    pieces = functools.partial(_pieces, name, tensor, framework, dtype, nbytes)
+    on_gpu = functools.partial(pinned_pool.reachable_memory, framework, tensor)
+    staging = on_gpu if staged else lambda: None
+    pieces = functools.partial(_pieces, name, tensor, framework, dtype, nbytes, staging)
     any_thread = functools.partial(_is_free_threaded, tensor, framework)
-    return TensorSource(name, dtype, shape, nbytes, pieces, False, any_thread)
+    return TensorSource(name, dtype, shape, nbytes, pieces, False, any_thread, on_gpu)
+
+
+def from_spread(name: str, spread: Spread, framework: Framework) -> TensorSource:
+    def pieces() -> Generator[Bytes, None, None]:
+        raise UnsupportedError(f"tensor {quote(name)} is spread over ranks")
+
+    dtype, shape = spread.dtype, spread.shape
+    if dtype.bits < 8:
+        raise UnsupportedError(f"{dtype} values are not gathered from ranks; view them as uint8")
+    parts = [(origin, from_tensor(name, part, framework, False)) for origin, part in spread.parts]
+    return TensorSource(name, dtype, shape, byte_size(dtype, shape), pieces, parts=parts)
 
 
 def _is_free_threaded(tensor: Tensor, framework: Framework) -> bool:
@@ -65,20 +87,25 @@ def from_catalog(
 
 
 def _pieces(
-    name: str, tensor: Tensor, framework: Framework, dtype: DType, nbytes: int
+    name: str,
+    tensor: Tensor,
+    framework: Framework,
+    dtype: DType,
+    nbytes: int,
+    staging: Callable[[], GpuMemory | None],
 ) -> Generator[Bytes, None, None]:
     try:
-        yield from _framework_pieces(tensor, framework, dtype, nbytes)
+        if (on_gpu := staging()) is not None:
+            yield from pinned_pool.download(on_gpu, nbytes)
+        else:
+            yield from _framework_pieces(tensor, framework, dtype)
     except UnsupportedError as error:
         raise UnsupportedError(f"tensor {quote(name)}: {error}") from None
 
 
 def _framework_pieces(
-    tensor: Tensor, framework: Framework, dtype: DType, nbytes: int
+    tensor: Tensor, framework: Framework, dtype: DType
 ) -> Generator[Bytes, None, None]:
-    if (on_gpu := pinned_pool.reachable_memory(framework, tensor)) is not None:
-        yield from pinned_pool.download(on_gpu, nbytes)
-        return
     left = None
     for array in framework.arrays(tensor, PIECE * 8 // max(8, dtype.bits)):
         if not array.dtype.isnative:
@@ -109,7 +136,10 @@ def converted(tensor: TensorSource, dtype: DType, overflowed: set[str]) -> Tenso
                 yield out
 
     nbytes = byte_size(dtype, tensor.shape)
-    return TensorSource(tensor.name, dtype, tensor.shape, nbytes, pieces, True, tensor.any_thread)
+    parts = tensor.parts and [(at, converted(part, dtype, overflowed)) for at, part in tensor.parts]
+    return TensorSource(
+        tensor.name, dtype, tensor.shape, nbytes, pieces, True, tensor.any_thread, parts=parts
+    )
 
 
 def checksum(tensor: TensorSource) -> str:

@@ -1,5 +1,6 @@
 """Paddle's distributed checkpoints: `N.metadata`, and a state dict of pieces from each rank."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -10,13 +11,14 @@ import msgspec
 from tensorhaul._common.dtypes import BY_LABEL, DType
 from tensorhaul._common.messages import listing, quote
 from tensorhaul._common.tensors import Shape
-from tensorhaul._formats import assembly, shard_index
+from tensorhaul._formats import assembly, shard_index, structure
 from tensorhaul._formats.base import Context, Siblings, Table, bad_file, damaged_tensor
 from tensorhaul._formats.paddle import pdparams
 from tensorhaul._formats.pickle.stand_ins import COMMON, sizes
 from tensorhaul._formats.pickle.unpickler import Unpickler
 from tensorhaul._formats.safetensors import header
 from tensorhaul._formats.stored_tensor import ByteSource, Chunk, StoredTensor
+from tensorhaul._formats.structure import TensorRef
 
 
 class _Piece(msgspec.Struct, frozen=True, gc=False):
@@ -52,7 +54,10 @@ def parse(source: ByteSource, folder: Siblings) -> Table:
             name: files.tensor(name, [piece.state for piece in pieces], paths, source.name)
             for name, pieces in described.items()
         }
-    return Table(tensors, None, source.size or 0)
+        paths_of_names = dict(state.get("flat_mapping") or {})
+    flat = {name: TensorRef(name, "paddle") for name in tensors}
+    nesting = functools.partial(structure.from_paths, flat, paths_of_names)
+    return Table(tensors, None, source.size or 0, nesting=nesting)
 
 
 def _key(name: Any, fields: Any) -> tuple[str, Shape, Shape | None]:

@@ -77,7 +77,10 @@ def parse(reader: ByteSource, context: Context) -> Table:
             cause = "the pieces of a large parameter do not fit together. Save it again."
             raise bad_file(reader.name, cause) from None
     state = Unpickled(root, list(unpickler.unknown), unpickler.dict_attributes)
-    table = flatten(reader, state, Dialect(functools.partial(_as_tensor, is_paddles)))
+    framework = "paddle" if is_paddles else "numpy"
+    table = flatten(
+        reader, state, Dialect(lambda array: framework, functools.partial(_as_tensor, is_paddles))
+    )
     faults = [] if end == reader.size else [trailing_fault(reader, end)]
     return msgspec.structs.replace(table, faults=faults)
 

@@ -1,22 +1,24 @@
 """Nested state made flat: tensors go in the table, and plain values in its metadata."""
 
+import functools
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from tensorhaul._common.dtypes import NUMPY, DType
+from tensorhaul._common.dtypes import DType
 from tensorhaul._common.host_memory import extent
 from tensorhaul._common.messages import listing, quote
 from tensorhaul._common.tensors import row_major
 from tensorhaul._formats.base import Table, bad_file, damaged_tensor, unsupported_tensor
 from tensorhaul._formats.pickle.graph import Children, Graph, children
-from tensorhaul._formats.pickle.stand_ins import Array, Data, Scalar
+from tensorhaul._formats.pickle.nesting import Nesting
+from tensorhaul._formats.pickle.stand_ins import Array, Bytestring, Data, Scalar
 from tensorhaul._formats.pickle.unpickler import Blob, Global, OddKey, Placeholder
 from tensorhaul._formats.stored_tensor import ByteSource, Chunk, Codec, Crc, StoredTensor
+from tensorhaul._formats.structure import TensorRef
 
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000
@@ -34,6 +36,7 @@ class Unpickled(msgspec.Struct, frozen=True):
 class Dialect(msgspec.Struct, frozen=True):
     """How one framework's pickles differ."""
 
+    framework: Callable[[Array], str]  # that its own loader gives a tensor in
     as_tensor: Callable[[Any], Array | None]
     # The tensors and submodules in a module's state dict; None for any other object.
     module_parts: Callable[[Placeholder], Children | None] = lambda value: None
@@ -54,6 +57,7 @@ class _Flattener:
         self._firsts: dict[object, str] = {}
         self._codecs: dict[Data, Codec] = {}
         self._listed: set[int] = set()
+        self._references: dict[int, TensorRef] = {}
         self._visits = self._text = self._repeated = 0
         self._graph = Graph([state.root, *state.nameless], lambda: self._count(0))
         self._visits = 0
@@ -64,13 +68,19 @@ class _Flattener:
             self._walk(name or ("tensor" if is_tensor else ""), root, 0, None)
         notes = []
         if unknown := sorted(self._state.unknown, key=lambda name: name.startswith("torch.")):
-            notes.append(f"nothing in a file is ever run, so it is read without {listing(unknown, 30)}.")
+            notes.append(
+                f"nothing in a file is ever run, so it is read without {listing(unknown, 30)}."
+            )
         if left_out := self._graph.paths(but=self._listed):
             notes.append(
                 f"the tensors at {listing(left_out)} are in no state dict, and are left out."
             )
         values, size = self._values, self._reader.size or 0
-        return Table(self._tensors, values or None, size, self._ties, list(values), notes)
+        nesting = Nesting(self._reader, self._graph, self._references, self._dialect.module_parts)
+        nested = functools.partial(nesting.of, self._state.root)
+        return Table(
+            self._tensors, values or None, size, self._ties, list(values), notes, nesting=nested
+        )
 
     def _unwrapped(self, root: Any) -> list[Any]:
         top: Any = root.pairs if type(root) is Placeholder else root
@@ -100,6 +110,7 @@ class _Flattener:
         holds_tensor = self._graph.holds_tensor(value) and not isinstance(value, Array)
         if (array := self._dialect.as_tensor(value)) is not None:
             self._listed.update([id(value), *(id(part) for _, part in children(value))])
+            self._references.setdefault(id(value), TensorRef(name, self._dialect.framework(array)))
             self._add(name, array)
         elif seen is None and (type(value) is dict or type(value) in (list, tuple)):
             if holds_tensor or type(value) is dict:
@@ -143,10 +154,13 @@ class _Flattener:
             return {key: self._plain(item, depth + 1) for key, item in pairs}
         if type(value) in (list, tuple):
             return [self._plain(item, depth + 1) for item in value]
-        if isinstance(value, Scalar) and isinstance(dtype := value.array.dtype, DType):
-            assert value.array.data is not None
-            item = np.frombuffer(value.array.data.get(self._reader), NUMPY[dtype])[0].item()
+        if isinstance(value, Scalar):
+            item = value.item(self._reader)
             return str(item) if isinstance(item, complex) else item
+        if isinstance(value, Bytestring):
+            return self._plain(value.payload, depth)
+        if isinstance(value, complex):
+            return [value.real, value.imag]
         if isinstance(value, Blob) and value.text and value.length < 1 << 20:
             self._count(depth, value.length)
             return self._reader.read(value.offset, value.length).decode(errors="replace")

@@ -41,9 +41,10 @@ class Array(Buildable):
     strides: Shape | None = None
     refusal: str = ""  # why it cannot be read, whatever its dtype
     attached: Any = None  # its attributes, or the objects that are its values
+    is_numpys: bool = False
 
     def build(self, state: Any) -> None:
-        self.attached = state
+        self.attached, self.is_numpys = state, True
         if type(state) is not tuple or len(state) < 4:  # a subclass with a state of its own
             return
         shape, dtype, fortran, payload = state[1:5] if type(state[0]) is int else state[:4]
@@ -80,6 +81,19 @@ class _NumpyDType(Buildable):
 class Scalar:
     array: Array
 
+    def item(self, reader: ByteSource) -> Any:
+        dtype, data = self.array.dtype, self.array.data
+        if not isinstance(dtype, DType) or data is None:
+            return "<object>"
+        return np.frombuffer(data.get(reader), NUMPY[dtype])[0].item()
+
+
+@dataclasses.dataclass(eq=False)
+class Bytestring:
+    """Before protocol 3, bytes are pickled as text."""
+
+    payload: str | Blob
+
 
 def sizes(values: Any, is_shape: bool = True) -> Shape:
     if type(values) not in (tuple, list) or len(values) > MAX_RANK:
@@ -103,6 +117,7 @@ def mapped(
 
 
 def _data(payload: Any, nbytes: int) -> Data:
+    payload = payload.payload if type(payload) is Bytestring else payload
     if isinstance(payload, str):
         inline = payload.encode("latin-1")
         if len(inline) == nbytes:
@@ -143,8 +158,9 @@ def _from_buffer(payload: Any, dtype: Any, shape: Any, order: Any, axes: Any = N
 
 
 def _encode(text: Any = "", encoding: Any = "latin1", *rest: Any) -> Any:
+    text = text.payload if type(text) is Bytestring else text
     is_bytes = encoding in ("latin1", "latin-1") and isinstance(text, str | Blob)
-    return text if is_bytes and not rest else NotImplemented
+    return Bytestring(text) if is_bytes and not rest else NotImplemented
 
 
 def as_sequence(items: Any = (), *rest: Any) -> Any:
@@ -163,6 +179,11 @@ def _ordered(pairs: Any = (), *rest: Any) -> Any:
     if pairs:
         pairs.clear()  # as in `_tuple`
     return table
+
+
+def _complex(*parts: Any) -> Any:
+    is_usual = len(parts) == 2 and all(type(part) is float for part in parts)
+    return complex(*parts) if is_usual else NotImplemented
 
 
 def _instance(kind: Any, _base: Any, content: Any) -> Placeholder:
@@ -196,7 +217,7 @@ COMMON = (
             "tuple": _tuple,
             "set": as_sequence,
             "frozenset": as_sequence,
-            "complex": lambda *parts: list(parts[:2]),
+            "complex": _complex,
             "bytes": _encode,
             "bytearray": _encode,
             "object": lambda *_: NotImplemented,

@@ -23,7 +23,12 @@ _MAGIC_BYTES = MAGIC.to_bytes(10, "little")
 _END_SIZE, _LONGEST_END = 22, 22 + (1 << 16)  # of a zip's last record, which may have a comment
 _MAX_PICKLE = 200_000_000  # when it has to be inflated
 _MAX_CODE = 20_000_000
-_DIALECT = Dialect(as_tensor, modules.pickled_parts, ("state_dict", "model"))
+_DIALECT = Dialect(
+    lambda array: "numpy" if array.is_numpys else "torch",
+    as_tensor,
+    modules.pickled_parts,
+    ("state_dict", "model"),
+)
 _SAVE_STATE = "and save its state dict."
 # Other zip archives, by the end of a member's name.
 _OTHER_ARCHIVES = {

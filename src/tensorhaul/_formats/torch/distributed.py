@@ -13,11 +13,12 @@ from tensorhaul._common.dtypes import DType
 from tensorhaul._common.errors import Error, FormatError
 from tensorhaul._common.messages import quote
 from tensorhaul._common.tensors import Shape
-from tensorhaul._formats import assembly, shard_index
+from tensorhaul._formats import assembly, shard_index, structure
 from tensorhaul._formats.base import Siblings, Table, bad_file, damaged_tensor, unsupported_tensor
 from tensorhaul._formats.pickle.stand_ins import sizes
 from tensorhaul._formats.pickle.unpickler import Unpickler
 from tensorhaul._formats.stored_tensor import ByteSource, Chunk, StoredTensor
+from tensorhaul._formats.structure import TensorRef
 from tensorhaul._formats.torch import archive
 from tensorhaul._formats.torch.stand_ins import ALLOWED, dtype_of
 
@@ -54,6 +55,7 @@ def parse(first: ByteSource, others: Sequence[str], folder: Siblings) -> Table:
     with assembly.reading_metadata(first, "torch"):
         tensors = {n: files.tensor(n, found, first.name) for n, found in contents.tensors.items()}
     values, notes, faults = dict[str, str](), list[str](), list[str]()
+    nestings = {}
     for name, place in contents.values.items():
         try:
             table = files.value(name, place)
@@ -63,23 +65,37 @@ def parse(first: ByteSource, others: Sequence[str], folder: Siblings) -> Table:
         tensors = {**tensors, **table.tensors} if table.tensors else tensors
         values |= table.metadata or {}
         notes += table.notes
-    return Table(tensors, values or None, first.size or 0, {}, list(values), notes, faults)
+        nestings[name] = table.nesting or (lambda: None)
+
+    def nesting() -> Any:
+        flat = {
+            name: nestings[name]() if name in nestings else TensorRef(name, "torch")
+            for name in contents.paths
+            if name in nestings or name in tensors
+        }
+        return structure.from_paths(flat, contents.paths)
+
+    size = first.size or 0
+    return Table(tensors, values or None, size, {}, list(values), notes, faults, nesting=nesting)
 
 
 class _Contents:
     def __init__(self) -> None:
         self.tensors: dict[str, _Described] = {}
         self.values: dict[str, _Archive] = {}
+        self.paths: dict[str, Any] = {}  # the keys that each name was joined from
         self.ends: dict[str, int] = defaultdict(int)  # how long each file should be
 
     def add(self, source: ByteSource) -> None:
         state = Unpickler(source, ALLOWED, max_opcodes=assembly.MAX_OPCODES).load().state
         archives = {self._key(key): self._archive(at) for key, at in state["storage_data"].items()}
+        paths = state.get("planner_data")
         for path in self.ends:
             shard_index.inside(path, source.name)
         for name, item in state["state_dict_metadata"].items():
             if not isinstance(name, str):
                 raise TypeError("a name is not text")
+            self.paths[name] = paths.get(name) if type(paths) is dict else None
             if item.name.endswith("BytesStorageMetadata"):
                 if (name, None) in archives:
                     self.values.setdefault(name, archives[name, None])
@@ -181,7 +197,8 @@ class _Files:
             known = self._values[content] = archive.parse_zip(source, place.start, place.end, ".")
         if known.tensors or known.notes:
             return archive.parse_zip(source, place.start, place.end, name)
-        return Table({}, {name + key[1:]: text for key, text in (known.metadata or {}).items()}, 0)
+        texts = {name + key[1:]: text for key, text in (known.metadata or {}).items()}
+        return Table({}, texts, 0, nesting=known.nesting)
 
 
 class _Prefetched:

@@ -118,6 +118,7 @@ def _from_host(values: Any, dtype: Any, *_: Any) -> Any:
     if type(values) is not Array:
         return NotImplemented
     stored, dtype = values.dtype, dtype_of(dtype)
+    values = dataclasses.replace(values, is_numpys=False)
     if not (isinstance(stored, DType) and isinstance(dtype, DType)) or stored is dtype:
         return dataclasses.replace(values, dtype=dtype if isinstance(stored, DType) else stored)
     if values.data is None or min(stored.bits, dtype.bits) < 8:

@@ -19,10 +19,13 @@ from tensorhaul._frameworks.base import (
     FillTarget,
     GpuFramework,
     GpuMemory,
+    Sharding,
+    Spread,
     no_code_for,
     no_such_device,
     parse_device,
 )
+from tensorhaul._frameworks.paddle.dist_tensor import DistSharding, local_box
 from tensorhaul._frameworks.paddle.group import PaddleGroup
 
 NATIVE: dict[DType, Any] = {
@@ -161,6 +164,27 @@ class Adapter(GpuFramework):
             tensors = target.state_dict(use_hook=False)  # a hook's copies would be filled in vain
         return None if tensors is None else _PaddleTarget(self, target, tensors)
 
+    def role(self, value: Any) -> Any:
+        from tensorhaul._frameworks.paddle import state
+
+        return state.role(self, value)
+
+    def revive(self, kind: str, value: Any) -> Any:
+        from tensorhaul._frameworks.paddle import state
+
+        is_known = kind == state.GENERATOR_STATE
+        return state.generator_state(value) if is_known else super().revive(kind, value)
+
+    def spread(self, tensor: Tensor) -> Spread | None:
+        if not tensor.is_dist():
+            return None
+        if tensor.dtype not in CODES:
+            raise no_code_for(tensor.dtype)
+        box = local_box(tensor)
+        is_held = box is not None and all(box)
+        parts = [(tuple(a.start for a in box or ()), tensor._local_value())] if is_held else []
+        return Spread(CODES[tensor.dtype], tuple(tensor.shape), parts, id(tensor))
+
     def hold(self, tensor: Tensor) -> Tensor:
         has_memory = tensor.is_dense() and not tensor.is_dist() and tensor._is_initialized()
         return _alias(tensor) if has_memory else tensor
@@ -199,8 +223,17 @@ class Adapter(GpuFramework):
 class _PaddleTarget(FillTarget):
     """Parameters made under `LazyGuard` have no memory yet, and take the loaded tensor's."""
 
+    def __init__(self, framework: Adapter, target: Any, tensors: Mapping[str, Tensor]) -> None:
+        self._distributed = {name: tensor for name, tensor in tensors.items() if tensor.is_dist()}
+        local = {name: tensor._local_value() for name, tensor in self._distributed.items()}
+        super().__init__(framework, target, {**tensors, **local})
+
+    def sharding(self, name: str) -> tuple[Shape, Sharding] | None:
+        tensor = self._distributed.get(name)
+        return None if tensor is None else (tuple(tensor.shape), DistSharding(tensor))
+
     def is_placeholder(self, name: str) -> bool:
-        return not self.tensors[name]._is_initialized()
+        return name not in self._distributed and not self.tensors[name]._is_initialized()
 
     def describe(self, name: str) -> tuple[DType, Shape]:
         tensor = self.tensors[name]
@@ -209,6 +242,8 @@ class _PaddleTarget(FillTarget):
         return super().describe(name)
 
     def key(self, name: str) -> Hashable:
+        if name in self._distributed:
+            return id(self._distributed[name])
         return id(self.tensors[name]) if self.is_placeholder(name) else super().key(name)
 
     def replace(self, names: list[str], tensor: Tensor) -> None:
@@ -216,5 +251,7 @@ class _PaddleTarget(FillTarget):
 
     def end(self, changed: list[str]) -> None:
         for name in changed:
-            if not self.is_placeholder(name):
-                self.tensors[name]._bump_inplace_version()
+            if self.tensors[name]._is_initialized():
+                (self._distributed if name in self._distributed else self.tensors)[
+                    name
+                ]._bump_inplace_version()

@@ -1,7 +1,8 @@
 """A `paddle.distributed` group. Its gloo has no all-to-all, so each rank scatters in turn."""
 
 import itertools
-from collections.abc import Sequence
+import secrets
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,12 @@ from tensorhaul._common.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import Device, GpuFramework
 from tensorhaul._frameworks.groups import Collective, Group
 
+_besides: dict[tuple[int, ...], Any] = {}  # by the ranks in them
+
 
 class PaddleGroup(Group):
     framework: GpuFramework
+    pads = True
 
     def __init__(self, framework: GpuFramework, group: Any) -> None:
         if not group.is_member():
@@ -25,7 +29,20 @@ class PaddleGroup(Group):
         # Any other backend works on the kind of device that is in use.
         place = None if "gloo" in str(group.backend).lower() else paddle.device.get_device()
         self.device = self.vote_device = framework.device(place)
+        self.patience = 5 if place is None else None  # its gloo gives up after 30 seconds
         self._rooms: dict[int, Bytes] = {}
+
+    def beside(self, agree: Callable[[int], int]) -> Group:
+        # Not `new_group`, which all ranks of the world must call.
+        ranks, core = tuple(self._group.ranks), paddle.base.core
+        if ranks not in _besides:
+            number = agree((1 << 30) + secrets.randbits(29))
+            store = core.create_or_get_global_tcp_store()
+            backend = core.ProcessGroupGloo.create(store, self.index, self.size, number)
+            _besides[ranks] = type(self._group)(
+                self.index, number, list(ranks), backend, "tensorhaul"
+            )
+        return PaddleGroup(self.framework, _besides[ranks])
 
     def prefer(self, device: Device | None) -> None:
         if self.device is not None and device is not None and device.kind == self.device.kind:

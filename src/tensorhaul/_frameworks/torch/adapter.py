@@ -18,10 +18,12 @@ from tensorhaul._frameworks.base import (
     FillTarget,
     GpuFramework,
     GpuMemory,
+    Spread,
     no_code_for,
     no_such_device,
     parse_device,
 )
+from tensorhaul._frameworks.torch import dtensor
 from tensorhaul._frameworks.torch.holder import TorchTarget
 
 NATIVE: dict[DType, torch.dtype] = {
@@ -164,6 +166,19 @@ class Adapter(GpuFramework):
         fits = tensors is not None or isinstance(target, torch.nn.Module)
         return TorchTarget(self, target, tensors, _outline) if fits else None
 
+    def role(self, value: Any) -> Any:
+        from tensorhaul._frameworks.torch import state
+
+        return state.role(value)
+
+    def spread(self, tensor: Tensor) -> Spread | None:
+        if type(tensor) is torch.Tensor or not dtensor.is_dtensor(tensor):
+            return None
+        local = tensor._local_tensor
+        dtype, shape = self.describe(local)[0], tuple(tensor.shape)
+        identity = local.untyped_storage()._cdata, local.storage_offset(), local.stride()
+        return Spread(dtype, shape, dtensor.local_parts(tensor), identity)
+
     def hold(self, tensor: Tensor) -> Tensor:
         is_odd = torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided
         return tensor if is_odd or tensor.is_nested or makes_own_values(tensor) else tensor.data
@@ -178,7 +193,7 @@ class Adapter(GpuFramework):
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise UnsupportedError(
                 f"it is a {type(tensor).__name__}, which keeps its values elsewhere; "
-                "save a plain tensor, such as a DTensor's `.full_tensor()`"
+                "save a plain tensor"
             )
         _check_storage(tensor)
         return _outline(tensor)

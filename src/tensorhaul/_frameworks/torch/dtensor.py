@@ -1,5 +1,6 @@
 """Which part of a DTensor is this rank's."""
 
+import itertools
 import sys
 from typing import Any
 
@@ -20,7 +21,7 @@ def is_dtensor(tensor: Tensor) -> bool:
     return any(isinstance(tensor, getattr(home, "DTensor", ())) for home in homes)
 
 
-def _local_index(tensor: Tensor) -> tuple[Any, ...]:
+def _local_positions(tensor: Tensor) -> list[Tensor]:
     """Found by letting each placement cut a list of positions, so strided shards come out right."""
     mesh, place = tensor.device_mesh, tensor.device_mesh.get_coordinate()
     if place is None:
@@ -34,6 +35,27 @@ def _local_index(tensor: Tensor) -> tuple[Any, ...]:
             positions = kept[dim].reshape([-1 if d == dim else 1 for d in range(tensor.ndim)])
             parts, _ = placement._split_tensor(positions, mesh.size(axis), with_padding=False)
             kept[dim] = parts[place[axis]].reshape(-1)
+    return kept
+
+
+def local_parts(tensor: Tensor) -> list[tuple[Shape, Tensor]]:
+    """The boxes that this rank holds: each one's origin, and a view of its values."""
+    if tensor.device_mesh.get_coordinate() is None:
+        return []
+    local, positions, runs = tensor._local_tensor.detach(), _local_positions(tensor), []
+    if tuple(map(len, positions)) != tuple(local.shape):
+        raise UnsupportedError("its local part has not the shape that its placements give")
+    for kept in (axis.numpy() for axis in positions):
+        cuts = [0, *(np.flatnonzero(np.diff(kept) != 1) + 1).tolist(), len(kept)]
+        runs.append([(int(kept[a]), slice(a, b)) for a, b in itertools.pairwise(cuts) if a < b])
+    return [
+        (tuple(start for start, _ in box), local[tuple(index for _, index in box)])
+        for box in itertools.product(*runs)
+    ]
+
+
+def _local_index(tensor: Tensor) -> tuple[Any, ...]:
+    kept = _local_positions(tensor)
     if all(bool((positions.diff() == 1).all()) for positions in kept):
         return tuple(slice(int(p[0]), int(p[-1]) + 1) if len(p) else slice(0) for p in kept)
     return np.ix_(*(positions.numpy() for positions in kept))

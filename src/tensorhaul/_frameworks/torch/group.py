@@ -1,6 +1,10 @@
 """A `torch.distributed` process group."""
 
-from collections.abc import Sequence
+import atexit
+import datetime
+import secrets
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +13,10 @@ import torch.distributed as dist
 from tensorhaul._common.tensors import Tensor
 from tensorhaul._frameworks.base import Device, Framework
 from tensorhaul._frameworks.groups import Collective, Group
+
+_TIMEOUT = datetime.timedelta(minutes=30)
+_besides: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+atexit.register(_besides.clear)  # a gloo thread that outlives the interpreter can abort it
 
 
 class TorchGroup(Group):
@@ -25,6 +33,20 @@ class TorchGroup(Group):
         self._room: Any = None
         self.prefer(None)
 
+    def beside(self, agree: Callable[[int], int]) -> Group:
+        # Not `new_group`, which all ranks of the world must call, and which ends with the others.
+        if self._group not in _besides:
+            store = dist.distributed_c10d._get_process_group_store(self._group)
+            own = dist.PrefixStore(f"tensorhaul-{agree(secrets.randbits(60))}", store)
+            _besides[self._group] = dist.ProcessGroupGloo(own, self.index, self.size, _TIMEOUT)
+        return _GlooGroup(self.framework, _besides[self._group])
+
+    def _gather(self, rows: list[Tensor], mine: Tensor) -> None:
+        dist.all_gather(rows, mine, group=self._group)
+
+    def _exchange(self, out: Tensor, mine: Tensor, received: list[int], sent: list[int]) -> None:
+        dist.all_to_all_single(out, mine, received, sent, group=self._group)
+
     def prefer(self, device: Device | None) -> None:
         fits = device is not None and getattr(device.native, "type", None) in self._accelerators
         bound = getattr(self._group, "bound_device_id", None)
@@ -40,7 +62,7 @@ class TorchGroup(Group):
         rows = list(self._room_for(mine, self.size * len(mine)).view(self.size, -1))
 
         def gather() -> Sequence[Tensor]:
-            dist.all_gather(rows, mine, group=self._group)
+            self._gather(rows, mine)
             return rows
 
         return gather
@@ -51,9 +73,7 @@ class TorchGroup(Group):
         out = self._room_for(mine, sum(received))
 
         def exchange() -> Sequence[Tensor]:
-            dist.all_to_all_single(
-                out, mine[: sum(sent)], list(received), list(sent), group=self._group
-            )
+            self._exchange(out, mine[: sum(sent)], list(received), list(sent))
             return list(torch.split(out, list(received)))
 
         return exchange
@@ -65,3 +85,18 @@ class TorchGroup(Group):
         if self._room is None or len(self._room) < nbytes or self._room.device != like.device:
             self._room = like.new_empty(nbytes + nbytes // 8)
         return self._room[:nbytes]
+
+
+class _GlooGroup(TorchGroup):
+    """A bare backend, which `torch.distributed` does not know of."""
+
+    def __init__(self, framework: Framework, backend: Any) -> None:
+        self.framework, self._group = framework, backend
+        self.index, self.size = backend.rank(), backend.size()
+        self.device = self.vote_device = self._room = None
+
+    def _gather(self, rows: list[Tensor], mine: Tensor) -> None:
+        self._group.allgather([rows], [mine]).wait()
+
+    def _exchange(self, out: Tensor, mine: Tensor, received: list[int], sent: list[int]) -> None:
+        self._group.alltoall_base(out, mine, received, sent, dist.AllToAllOptions()).wait()

@@ -50,7 +50,8 @@ class FolderDestination(Destination):
         self._prefix = ".tensorhaul-variables-" if checkpoint is None else f".tensorhaul-{key:08x}+"
         self._name = self._prefix + secrets.token_hex(4)
         self._labels = itertools.count()
-        self._files: dict[int, tuple[str, bytes]] = {}  # by number: a path, and its first bytes
+        # By number: a path and its first bytes, unless another rank has completed it.
+        self._files: dict[int, tuple[str, bytes | None]] = {}
         self._placed: list[str] = []  # new names in the folder that no index may have yet
         self._published = False
         self._successor: FolderDestination | None = None
@@ -77,6 +78,13 @@ class FolderDestination(Destination):
     def finish(self, number: int, file: Sink) -> None:
         assert isinstance(file, AtomicFile)
         self._files[number] = file.path, file.commit_unsealed()
+
+    def invitation(self) -> tuple[str, bool]:
+        return self._name, self._durable
+
+    def adopt(self, receipts: Iterable[tuple[int, str]]) -> None:
+        for number, name in receipts:
+            self._files[number] = os.path.join(self._folder, self._name, name), None
 
     def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
         with self._naming_target():
@@ -211,7 +219,8 @@ class FolderDestination(Destination):
     def _seal(self, number: int, predecessors: Iterable[str]) -> None:
         """Complete a staged file, with the mode of the first predecessor that there is."""
         descriptor = self._open_staged(number)
-        disk.write_at(descriptor.number, 0, memoryview(self._files[number][1]))
+        if (start := self._files[number][1]) is not None:
+            disk.write_at(descriptor.number, 0, memoryview(start))
         for name in predecessors:
             status = disk.status_of(self._path(name))
             if status is not None and stat.S_ISREG(status.st_mode):
@@ -287,7 +296,8 @@ class FolderDestination(Destination):
             disk.sync_folder(self._folder)
 
     def _open_staged(self, number: int) -> Descriptor:
-        return Descriptor(os.open(self._staged(number), os.O_WRONLY | O_BINARY))
+        access = os.O_RDONLY if self._files[number][1] is None else os.O_WRONLY
+        return Descriptor(os.open(self._staged(number), access | O_BINARY))
 
     def _staged(self, number: int) -> str:
         return self._files[number][0]

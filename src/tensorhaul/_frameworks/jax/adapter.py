@@ -1,4 +1,4 @@
-"""JAX, and so Flax."""
+"""JAX's arrays and shardings."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ from tensorhaul._frameworks.base import (
     Framework,
     LocalShard,
     Sharding,
+    Spread,
     as_numpy,
     no_code_for,
     no_such_device,
@@ -93,6 +94,16 @@ class _Sharding(Sharding):
 
 def _is_unreduced(sharding: Any) -> bool:
     return bool(getattr(getattr(sharding, "spec", None), "unreduced", False))
+
+
+def _is_elsewhere(tensor: Tensor) -> bool:
+    """Whether it is an ordinary array, of which this process lacks a part."""
+    if isinstance(tensor, jax.core.Tracer) or tensor.is_fully_addressable or tensor.is_deleted():
+        return False
+    is_whole_here = tensor.is_fully_replicated and tensor.sharding.addressable_devices
+    return not (is_whole_here or _is_unreduced(tensor.sharding)) and isinstance(
+        tensor.dtype, np.dtype
+    )
 
 
 def _is_viewable(tensor: Tensor) -> bool:
@@ -174,6 +185,34 @@ class Adapter(Framework):
         array = _array(memory, offset, dtype, shape)
         return jax.device_put(array, device.native).block_until_ready()
 
+    def role(self, value: Any) -> Any:
+        from tensorhaul._frameworks.jax import state
+
+        return state.role(self, value)
+
+    def revive(self, kind: str, value: Any) -> Any:
+        if not kind.startswith("key:"):
+            return super().revive(kind, value)
+        return jax.random.wrap_key_data(value, impl=kind.removeprefix("key:"))
+
+    def group(self, group: object) -> Any:
+        if not isinstance(group, str | jax.sharding.Mesh):
+            return None
+        from tensorhaul._frameworks.jax.group import JaxGroup
+
+        return JaxGroup()
+
+    def own_group(self, tensor: Tensor) -> object:
+        return self.name if _is_elsewhere(tensor) else None
+
+    def spread(self, tensor: Tensor) -> Spread | None:
+        if not _is_elsewhere(tensor):
+            return None
+        shape = tensor.shape
+        distinct = {box_of(shard.index, shape): shard.data for shard in tensor.addressable_shards}
+        parts = [(tuple(axis.start for axis in box), data) for box, data in distinct.items()]
+        return Spread(numpy_dtype(tensor.dtype), shape, parts, id(tensor))
+
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if not isinstance(tensor.dtype, np.dtype):
             raise no_code_for(tensor.dtype)
@@ -181,8 +220,7 @@ class Adapter(Framework):
             raise UnsupportedError("it is traced or was donated, and has no values")
         if _is_unreduced(tensor.sharding):
             raise UnsupportedError("it holds partial sums; reshard it first")
-        whole_here = tensor.is_fully_replicated and tensor.sharding.addressable_devices
-        if not (tensor.is_fully_addressable or whole_here):
+        if _is_elsewhere(tensor):
             raise UnsupportedError("other processes hold parts of it; gather it first")
         return numpy_dtype(tensor.dtype), tensor.shape
 

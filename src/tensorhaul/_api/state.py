@@ -1,0 +1,162 @@
+"""`save_state` and `load_state`."""
+
+import contextlib
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any, Literal, Unpack, overload
+
+from tensorhaul._api import saving
+from tensorhaul._api.restore import NOTHING, Restore
+from tensorhaul._api.types import SaveStateOptions, Source, Target
+from tensorhaul._catalog.sources import open_catalog
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.messages import printable
+from tensorhaul._common.progress import ProgressOption, check_progress
+from tensorhaul._distributed import ranks_of
+from tensorhaul._formats import registry as formats
+from tensorhaul._formats.registry import FormatName
+from tensorhaul._read.options import IoMode, ReadOptions
+from tensorhaul._storage import opening
+from tensorhaul._write.capture import Contents, capture
+
+
+@overload
+def save_state(
+    state: Any,
+    target: Target,
+    *,
+    background: Literal[False] = ...,
+    **options: Unpack[SaveStateOptions],
+) -> None: ...
+@overload
+def save_state(
+    state: Any,
+    target: Target,
+    *,
+    background: Literal[True],
+    **options: Unpack[SaveStateOptions],
+) -> "Future[None]": ...
+@overload
+def save_state(
+    state: Any,
+    target: Target,
+    *,
+    background: bool,
+    **options: Unpack[SaveStateOptions],
+) -> "Future[None] | None": ...
+def save_state(
+    state: Any,
+    target: Target,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    dtype: object = None,
+    max_shard_size: int | str | None = None,
+    dedupe: bool = True,
+    checksums: bool = False,
+    overwrite: bool = True,
+    durable: bool | None = None,
+    progress: ProgressOption = False,
+    group: object = None,
+    background: bool = False,
+) -> "Future[None] | None":
+    """Write a training run's whole state as an ordinary safetensors checkpoint, all or nothing.
+
+    Tensors are stored under their paths joined by dots, and the rest in metadata. Nothing is
+    pickled.
+
+    Args:
+        state: Nested dicts, lists and tuples of tensors, plain values, models, random generators,
+            objects with `state_dict()`, and JAX pytrees.
+        target: A folder, a file whose name ends in .safetensors, or a binary file object.
+        metadata: Strings to strings. Keys that begin with "tensorhaul." are dropped.
+        dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
+            `{pattern: dtype}`.
+        max_shard_size: Bytes of data in a shard: a number, or text such as "5GB". Without it,
+            there is a shard for each rank.
+        dedupe: Whether to store tied tensors once. They are restored as ties.
+        checksums: Whether to store a hash of each tensor, for `verify`.
+        overwrite: Whether an existing checkpoint may be replaced.
+        durable: Whether to sync to disk first. By default, when a checkpoint is being replaced.
+        progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+        group: A torch or Paddle process group, or "jax", all of whose ranks make this call. They
+            write one checkpoint together, of all the keys that any of them holds.
+        background: Whether to return as soon as the state is copied, and may change again.
+
+    Returns:
+        With `background`, a future that is done when the checkpoint is in place.
+
+    Raises:
+        UnsupportedError: A value cannot be stored. It is named by its path.
+        ValueError: The metadata or an option is not valid.
+        FileExistsError: There is a checkpoint, and `overwrite` is false.
+        GroupError: A rank failed, or the ranks hold different values under one key.
+        OSError: The target cannot be written. It is whole: the old version, or the new one.
+    """
+
+    def describe() -> Contents:
+        name = opening.check_target(target)
+        if formats.by_suffix(name) not in (None, formats.DEFAULT):
+            cure = "name a folder, or end the name in .safetensors"
+            raise UnsupportedError(f"{printable(name)}: a state is saved as safetensors; {cure}")
+        return capture(state, name, metadata, dedupe)
+
+    options = dtype, max_shard_size, checksums, overwrite, durable, None, progress
+    return saving.run(describe, saving.SaveCall(target, *options, group, background, True))
+
+
+def load_state(
+    source: Source,
+    into: Any = None,
+    *,
+    framework: str | None = None,
+    device: object = None,
+    group: object = None,
+    strict: bool = True,
+    io: IoMode = "auto",
+    format: FormatName | None = None,
+    progress: ProgressOption = False,
+) -> Any:
+    """Read a state with the nesting and the types that it was saved with.
+
+    Args:
+        source: What `save_state` wrote, or any other checkpoint: torch's, Paddle's and
+            distributed ones keep their nesting too.
+        into: A state of the same nesting, or a part of it. Its models, optimizers, other objects,
+            tensors, dicts and lists are restored in place. JAX's arrays cannot be, and the new
+            ones in the result take their shardings. All is checked before anything changes.
+        framework: That of the tensors which `into` has no place for; by default the one that each
+            was saved from, or NumPy if that is not installed.
+        device: Where those tensors go, and where meta tensors get real memory. Also
+            `{pattern: device}`.
+        group: A torch or Paddle process group, or "jax", all of whose ranks make this call and
+            fail together. With or without one, each rank reads only its own parts.
+        strict: Whether it is an error if the checkpoint lacks something that `into` holds, or if
+            a model's names differ. Otherwise that is a warning.
+        io: As for `load`.
+        format: The format, where neither the file's suffix nor its content tells.
+        progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+
+    Returns:
+        The whole state, with the objects of `into` in their places. Any other object is its
+        state dict.
+
+    Raises:
+        NoMatchError: `strict` is set, and the keys differ.
+        ValueError: A shape, a dtype or an optimizer does not fit.
+        FormatError: A file is damaged, or is not what its name says.
+        GroupError: Another rank failed.
+        OSError: A file or URL cannot be read.
+    """
+    ranks = ranks_of(group)
+    with contextlib.ExitStack() as cleanup:
+        with ranks.together():
+            check_progress(progress)
+            ReadOptions.parse(framework or "numpy", io=io)
+            catalog = cleanup.enter_context(contextlib.closing(open_catalog(source, format)))
+            catalog.warn()
+            restore = Restore(catalog, framework, device, io)
+            result = restore.plan(NOTHING if into is None else into, strict)
+        ranks.agree({"has a different checkpoint than {other}": catalog.fingerprint()})
+        with ranks.together():
+            restore.run(progress)
+            return result()

@@ -1,0 +1,223 @@
+"""The nesting and plain values of a saved state, and their JSON in `tensorhaul.state`.
+
+In memory it is the state itself, with a `TensorRef` for each tensor. In JSON, null, booleans,
+strings, finite floats and small integers stand for themselves; all else is `[kind, ...]`.
+"""
+
+import base64
+import collections
+import functools
+import math
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from tensorhaul._formats import annotations
+
+MAX_DEPTH = 100
+SCALARS = (type(None), bool, int, float, complex, str, bytes, bytearray, range)
+MAPPINGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered"}
+MAPPINGS[collections.Counter] = "counter"
+SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", set: "set", frozenset: "frozenset"}
+_CONTAINERS = {name: kind for kind, name in (MAPPINGS | SEQUENCES).items()}
+_VERSION = 1
+
+
+class TensorRef(msgspec.Struct, frozen=True):
+    name: str
+    framework: str
+    is_scalar: bool = False  # one of NumPy's
+
+
+class Converted(msgspec.Struct, frozen=True):
+    """A value of a framework's own type, such as a random key, which it can make from `value`."""
+
+    framework: str
+    kind: str
+    value: Any
+
+
+class Noted(msgspec.Struct, frozen=True):
+    """An object's state, and what else it takes to restore that into another object."""
+
+    value: Any
+    notes: Any
+
+
+class _Record(annotations.Versioned):
+    state: Any
+
+
+def is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def parts(node: Any) -> dict[Any, Any] | None:
+    """A container's items by their keys, fields or positions. A set counts as one value."""
+    if isinstance(node, Mapping):
+        return dict(node)
+    if is_named_tuple(node):
+        return dict(zip(node._fields, node, strict=True))
+    return dict(enumerate(node)) if isinstance(node, list | tuple) else None
+
+
+def rebuilt(node: Any, items: dict[Any, Any]) -> Any:
+    """A container of the same type as `node`, with other `parts`."""
+    if is_named_tuple(node):
+        return type(node)._make(items.values())
+    return type(node)(items if isinstance(node, Mapping) else items.values())
+
+
+def with_tensors(node: Any, replace: Callable[[TensorRef], Any]) -> Any:
+    if isinstance(node, TensorRef):
+        return replace(node)
+    if isinstance(node, Converted | Noted):
+        return msgspec.structs.replace(node, value=with_tensors(node.value, replace))
+    if (items := parts(node)) is None:
+        return node
+    return rebuilt(node, {key: with_tensors(item, replace) for key, item in items.items()})
+
+
+def tensor_names(node: Any) -> list[str]:
+    names: list[str] = []
+    with_tensors(node, lambda tensor: names.append(tensor.name))
+    return names
+
+
+def joined(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def plain_values(node: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Each value that is no tensor, as text to show or to compare."""
+    if isinstance(node, Converted | Noted):
+        yield from plain_values(node.value, path)
+    elif isinstance(node, Mapping) or tensor_names(node):
+        for key, item in (parts(node) or {}).items():
+            yield from plain_values(item, joined(path, key))
+    else:
+        yield path or "value", shown(node)
+
+
+def shown(value: Any) -> str:
+    try:
+        return repr(value)
+    except ValueError:  # an integer that Python refuses to print
+        return dumps(value).decode()
+
+
+@functools.lru_cache(maxsize=256)
+def named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    """Its own class is never imported. `namedtuple` takes nothing but identifiers."""
+    return collections.namedtuple(name, fields, rename=True)
+
+
+def dumps(node: Any) -> bytes:
+    return msgspec.json.encode(_encoded(node))
+
+
+def loads(text: bytes) -> Any:
+    return _decoded(msgspec.json.decode(text), 0)
+
+
+def encode(node: Any) -> dict[str, str]:
+    return {annotations.STATE: msgspec.json.encode(_Record(_VERSION, _encoded(node))).decode()}
+
+
+def decode(metadata: Mapping[str, str], file: str) -> Any:
+    record = annotations.decode(metadata, annotations.STATE, _Record, file, has_shapes=False)
+    try:
+        return _decoded(record.state, 0)
+    except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
+        raise annotations.damaged(annotations.STATE, file, error) from None
+
+
+def _encoded(node: Any) -> Any:
+    kind = type(node)
+    if kind is int:
+        return node if abs(node) < 1 << 53 else ["int", hex(node)]
+    if kind is float:
+        return node if math.isfinite(node) else ["float", struct.pack(">d", node).hex()]
+    if kind is str and not node.isascii() and node.encode(errors="replace").decode() != node:
+        return ["str", _encoded(node.encode(errors="surrogatepass"))]
+    if kind in (bytes, bytearray):
+        return [kind.__name__, base64.b64encode(node).decode()]
+    if kind is complex:
+        return ["complex", _encoded(node.real), _encoded(node.imag)]
+    if kind is range:
+        return ["range", *map(_encoded, (node.start, node.stop, node.step))]
+    if kind in MAPPINGS:
+        return [MAPPINGS[kind], *(_encoded(part) for pair in node.items() for part in pair)]
+    if kind in (set, frozenset):
+        return [SEQUENCES[kind], *sorted(map(_encoded, node), key=msgspec.json.encode)]
+    if kind in SEQUENCES:
+        return [SEQUENCES[kind], *map(_encoded, node)]
+    if is_named_tuple(node):
+        return ["namedtuple", kind.__name__, _encoded(parts(node))]
+    if kind is TensorRef:
+        return ["scalar" if node.is_scalar else "tensor", node.name, node.framework]
+    if kind is Converted:
+        return ["converted", node.framework, node.kind, _encoded(node.value)]
+    return ["noted", _encoded(node.value), _encoded(node.notes)] if kind is Noted else node
+
+
+def _text(value: Any) -> str:
+    if type(value) is not str:
+        raise TypeError("a name is not text")
+    return value
+
+
+_MAKERS: dict[str, Callable[..., Any]] = {
+    "int": lambda digits: int(digits, 16),
+    "float": lambda bits: struct.unpack(">d", bytes.fromhex(bits))[0],
+    "str": lambda data: data.decode(errors="surrogatepass"),
+    "bytes": lambda text: base64.b64decode(_text(text)),
+    "bytearray": lambda text: bytearray(base64.b64decode(_text(text))),
+    "complex": complex,
+    "range": range,
+    "namedtuple": lambda name, items: named_tuple(name, tuple(items))._make(items.values()),
+    "tensor": lambda name, framework: TensorRef(_text(name), _text(framework)),
+    "scalar": lambda name, framework: TensorRef(_text(name), _text(framework), True),
+    "converted": lambda framework, kind, value: Converted(_text(framework), _text(kind), value),
+    "noted": Noted,
+}
+
+
+def _decoded(data: Any, depth: int) -> Any:
+    if type(data) is dict or depth > 2 * MAX_DEPTH + 2:
+        raise ValueError("it has an object, or is nested too deeply")
+    if type(data) is not list:
+        return data
+    kind, items = data[0], [_decoded(item, depth + 1) for item in data[1:]]
+    if kind not in _CONTAINERS:
+        return _MAKERS[kind](*items)
+    if _CONTAINERS[kind] in MAPPINGS:
+        return _CONTAINERS[kind](dict(zip(items[::2], items[1::2], strict=True)))
+    return _CONTAINERS[kind](items)
+
+
+def from_paths(values: Mapping[str, Any], paths: Mapping[str, Any]) -> dict[Any, Any]:
+    """What a distributed checkpoint flattened. Integers in a path are positions in lists."""
+    root: dict[Any, Any] = {}
+    made = {id(root)}
+    for name, value in values.items():
+        node, path = root, paths.get(name, ())
+        is_path = type(path) in (tuple, list) and all(type(key) in (str, int) for key in path)
+        *branches, last = path if is_path and 0 < len(path) < MAX_DEPTH else [name]
+        for key in branches:
+            if id(node.get(key)) not in made:
+                node[key] = {}
+                made.add(id(node[key]))
+            node = node[key]
+        node[last] = value
+
+    def with_lists(node: Any) -> Any:
+        if id(node) not in made:
+            return node
+        items = {key: with_lists(item) for key, item in node.items()}
+        is_list = items and all(type(key) is int and 0 <= key < 1 << 20 for key in items)
+        return [items.get(position) for position in range(max(items) + 1)] if is_list else items
+
+    return {key: with_lists(item) for key, item in root.items()}

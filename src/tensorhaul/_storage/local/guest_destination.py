@@ -1,0 +1,35 @@
+"""Writes one rank's files into the hidden folder of another rank's `FolderDestination`."""
+
+import errno
+import os
+import secrets
+
+from tensorhaul._storage.destination import Guest
+from tensorhaul._storage.local.atomic_file import AtomicFile
+from tensorhaul._storage.sinks import Sink
+
+
+class GuestDestination(Guest):
+    """Each file is whole, synced and closed before another machine hears of it, as NFS needs."""
+
+    def __init__(self, folder: str, shown: str, hidden: str, durable: bool) -> None:
+        self._hidden, self._shown, self._durable = os.path.join(folder, hidden), shown, durable
+        self._finished: list[tuple[int, str]] = []
+        if not os.path.isdir(self._hidden):
+            cause = "This rank does not see the first rank's folder; save to storage that all share"
+            raise FileNotFoundError(errno.ENOENT, cause, shown)
+
+    def create(self, name: str | None) -> Sink:
+        return self.scratch()
+
+    def scratch(self) -> AtomicFile:
+        path = os.path.join(self._hidden, f"guest-{secrets.token_hex(8)}.part")
+        return AtomicFile(path, self._shown, durable=self._durable)
+
+    def finish(self, number: int, file: Sink) -> None:
+        assert isinstance(file, AtomicFile)
+        file.commit()
+        self._finished.append((number, os.path.basename(file.path)))
+
+    def receipts(self) -> list[tuple[int, str]]:
+        return self._finished

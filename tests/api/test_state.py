@@ -1,0 +1,317 @@
+"""`save_state` and `load_state` in one process."""
+
+import argparse
+import collections
+import copy
+import io
+import json
+import math
+import os
+import random
+import struct
+
+import jax
+import numpy as np
+import optax
+import paddle
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from flax import linen, nnx
+from flax.training.train_state import TrainState
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tensorhaul
+from tensorhaul import FormatError, NoMatchError, UnsupportedError, load_state, save_state
+
+import support
+from support import assert_same, floats, run_python
+
+Pair = collections.namedtuple("Pair", "left right")
+KEYS = (
+    st.none() | st.booleans() | st.integers() | st.text() | st.binary() | st.tuples(st.integers())
+)
+SCALARS = KEYS | st.floats() | st.complex_numbers() | st.frozensets(st.integers(0, 7))
+SCALARS |= st.just(20_000).map(lambda bits: 1 << bits)
+SCALARS |= st.sampled_from([-(1 << 63), "\ud800", bytearray(b"a"), range(1, 9, 2)])
+
+
+def containers(inner):
+    pairs = st.dictionaries(KEYS, inner, max_size=3)
+    lists = st.lists(inner, max_size=3)
+    ordered = pairs.map(collections.OrderedDict)
+    return pairs | ordered | lists | lists.map(tuple) | st.builds(Pair, inner, inner)
+
+
+def exactly(value):
+    """Something that is equal only for equal types, orders and bits."""
+    if isinstance(value, dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return type(value).__name__, [(exactly(key), exactly(item)) for key, item in items]
+    if isinstance(value, float | complex):
+        return type(value), struct.pack("dd", value.real, value.imag)
+    return type(value), support.summary(value) if hasattr(value, "shape") else value
+
+
+@given(st.recursive(SCALARS | st.just(2).map(floats), containers, max_leaves=12))
+def test_any_state_comes_back_as_it_was(state):
+    save_state(state, file := io.BytesIO())
+    assert exactly(load_state(file.getvalue())) == exactly(state)
+
+
+def test_tensors_come_back_in_their_frameworks_under_their_paths(tmp_path):
+    state = {
+        "t": [torch.ones(2), {3: paddle.ones([1])}],
+        "j": jax.numpy.ones(2),
+        "s": np.float64(2),
+    }
+    state |= {"a.b": floats(1), "a": {"b": floats(2)}, "counts": collections.Counter([1, 1])}
+    save_state(state, tmp_path / "run", metadata={"note": "text"}, max_shard_size=8)
+    assert exactly(load_state(tmp_path / "run")) == exactly(state)
+    checkpoint = tensorhaul.open(tmp_path / "run")
+    assert list(checkpoint) == ["t.0", "t.1.3", "j", "s", "a.b", "a.b#2"]
+    assert checkpoint.metadata == {"note": "text"}
+    assert isinstance(load_state(tmp_path / "run", framework="torch")["j"], torch.Tensor)
+
+
+def test_what_cannot_be_stored_is_refused_by_its_path(tmp_path):
+    looped = {}
+    looped["again"] = looped
+    for state, phrase in (
+        ({"a": [0, {"args": argparse.Namespace()}]}, r"'a\.1\.args' is a Namespace"),
+        ({"a": {object(): 1}}, "'a' has a key"),
+        ({"a": {"b": torch.ones(1).to_sparse()}}, r"'a\.b'.*sparse"),
+        (looped, "in itself"),
+    ):
+        with pytest.raises(UnsupportedError, match=phrase):
+            save_state(state, tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        ('{"version":2}', UnsupportedError),
+        ('{"version":1,"state":["exec","1"]}', FormatError),
+        ('{"version":1,"state":["dict",["list"],1]}', FormatError),
+        ('{"version":1,"state":["tensor","gone","numpy"]}', NoMatchError),
+        ('{"version":1,"state":' + '["list",' * 900 + "1" + "]" * 900 + "}", FormatError),
+    ],
+)
+def test_a_structure_that_is_newer_or_damaged(text, error):
+    data = support.file_bytes({"__metadata__": {"tensorhaul.state": text}})
+    assert tensorhaul.load(data) == {}
+    with pytest.raises(error):
+        load_state(data)
+
+
+class TorchRun:
+    def __init__(self, seed):
+        torch.manual_seed(seed)
+        torch.set_num_threads(1)  # or sums differ from one process to the next
+        layers = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout()
+        self.model = torch.nn.Sequential(*layers, torch.nn.Linear(4, 4))
+        self.model[3].weight = self.model[0].weight
+        self.optimizer = torch.optim.AdamW(self.model.parameters())
+        self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [2, 5])
+        self.scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+        self.data = np.random.default_rng(seed)
+        self.state = {**vars(self), "random": torch.default_generator, "python": random}
+
+    def step(self):
+        loss = self.model(torch.tensor(self.data.random((3, 4), "f4"))).square().sum()
+        self.scaler.scale(loss * random.random()).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.scheduler.step()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+
+class PaddleRun:
+    """Each has other generated names, as a new process with other code would."""
+
+    def __init__(self, seed, dtype="float32"):
+        generator = paddle.seed(seed)
+        layers = paddle.nn.Linear(4, 4), paddle.nn.BatchNorm1D(4), paddle.nn.Dropout()
+        self.model = paddle.nn.Sequential(*layers, paddle.nn.Linear(4, 4))
+        rate = paddle.optimizer.lr.StepDecay(0.1, 2)
+        groups = [{"params": layer.parameters()} for layer in self.model]
+        self.optimizer = paddle.optimizer.AdamW(rate, parameters=[g for g in groups if g["params"]])
+        self.state = {**vars(self), "random": generator, "scaler": paddle.amp.GradScaler()}
+        self.scheduler = rate
+
+    def step(self):
+        loss = self.model(paddle.rand([3, 4])).square().sum()
+        loss.backward()
+        self.optimizer.step()
+        self.scheduler.step()
+        self.optimizer.clear_grad()
+        return loss.item()
+
+
+class NnxRun:
+    def __init__(self, seed):
+        rngs = nnx.Rngs(seed)
+        layers = (
+            nnx.Linear(4, 4, rngs=rngs),
+            nnx.BatchNorm(4, rngs=rngs),
+            nnx.Dropout(0.5, rngs=rngs),
+        )
+        model = nnx.Sequential(*layers)
+        optimizer = nnx.Optimizer(
+            model, optax.adamw(optax.linear_schedule(0.1, 0, 9)), wrt=nnx.Param
+        )
+        self.state = {"model": model, "optimizer": optimizer, "data": nnx.Rngs(seed + 9)}
+
+    def step(self):
+        model, optimizer, data = self.state.values()
+        x = jax.random.normal(data(), (3, 4))
+        loss, gradients = nnx.value_and_grad(lambda model: (model(x) ** 2).sum())(model)
+        optimizer.update(model, gradients)
+        return loss.item()
+
+
+class LinenRun:
+    def __init__(self, seed):
+        model, key = linen.Dense(2), jax.random.key(seed)
+        params = model.init(key, np.ones((1, 4)))
+        train = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(0.1))
+        self.state = {"train": train, "key": key}
+
+    def step(self):
+        self.state["key"], key = jax.random.split(self.state["key"])
+        train, x = self.state["train"], jax.random.normal(key, (3, 4))
+        loss, grads = jax.value_and_grad(lambda p: (train.apply_fn(p, x) ** 2).sum())(train.params)
+        self.state["train"] = train.apply_gradients(grads=grads)
+        return loss.item()
+
+
+RESUME = """
+    import json, runpy, warnings
+    warnings.simplefilter("ignore")
+    kind = runpy.run_path(sys.argv[1])[sys.argv[2]]
+    kind(5), kind(6)
+    run = kind(1)
+    tensorhaul.load_state(sys.argv[3], into=run.state)
+    print(json.dumps([run.step() for _ in range(4)]))
+"""
+
+
+@pytest.mark.parametrize("kind", [TorchRun, PaddleRun, NnxRun, LinenRun])
+@pytest.mark.filterwarnings(
+    "ignore:When training", "ignore:AmpScaler", "ignore::DeprecationWarning"
+)
+def test_a_run_resumes_in_a_new_process_with_equal_losses(kind, tmp_path):
+    run = kind(0)
+    for _ in range(3):
+        run.step()
+    saving = save_state(run.state, tmp_path, background=True)
+    losses = [run.step() for _ in range(4)]
+    saving.result()
+    resumed = run_python(
+        RESUME, __file__, kind.__name__, tmp_path, env=os.environ | support.FIND_SUPPORT
+    )
+    assert json.loads(resumed.splitlines()[-1]) == losses
+    load_state(tmp_path, into=run.state)  # and into objects that have gone further
+    assert [run.step() for _ in range(4)] == losses
+
+
+def test_paddles_master_weights_and_generator_states(tmp_path):
+    half = paddle.nn.initializer.Constant(0.5)
+
+    def fresh():
+        layer = paddle.nn.Linear(2, 2)
+        layer.weight = layer.create_parameter([2, 2], dtype="float16", default_initializer=half)
+        optimizer = paddle.optimizer.Adam(parameters=layer.parameters(), multi_precision=True)
+        return {"layer": layer, "optimizer": optimizer, "random": paddle.get_rng_state()}
+
+    old, new = fresh(), fresh()
+    block = paddle.static.default_main_program().global_block()
+    old["optimizer"]._create_accumulators(block, old["layer"].parameters())
+    old["optimizer"]._master_weights[old["layer"].weight.name].add_(paddle.ones([2, 2]))
+    save_state(old, tmp_path)
+    paddle.set_rng_state(old["random"])
+    expected = paddle.rand([2]).tolist()
+    paddle.set_rng_state(load_state(tmp_path, into=new)["random"])
+    assert paddle.rand([2]).tolist() == expected
+    master = new["optimizer"].state_dict()["master_weights"][new["layer"].weight.name]
+    assert np.array_equal(master.numpy(), np.full((2, 2), 1.5))
+
+
+def test_a_misfit_changes_nothing(tmp_path):
+    run, other = TorchRun(0), TorchRun(1)
+    run.step()
+    save_state(run.state | {"step": 1}, tmp_path)
+    before = copy.deepcopy(other.model.state_dict())
+    few = torch.optim.AdamW(other.model[0].parameters())
+    for extra, error, phrase in (
+        ({"optimizer": few}, ValueError, "'optimizer' of `into`.*groups"),
+        ({"step": torch.ones(1)}, ValueError, "'step' of `into`"),
+        ({"steps": 0}, NoMatchError, "lacks 'steps'"),
+    ):
+        with pytest.raises(error, match=phrase):
+            load_state(tmp_path, into={"model": other.model, **extra})
+        assert_same(other.model.state_dict(), before)
+    into = {"model": other.model, "step": 0, "steps": 5}
+    with pytest.warns(UserWarning, match="lacks 'steps'"):
+        state = load_state(tmp_path, into=into, strict=False)
+    assert list(into.values()) == [state["model"], 1, 5] and "param_groups" in state["optimizer"]
+    assert_same(other.model.state_dict(), run.model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:.*nothing in a file")
+@pytest.mark.parametrize("distributed", [False, True])
+def test_torchs_own_checkpoints_keep_their_nesting(tmp_path, distributed):
+    run, other = TorchRun(0), TorchRun(1)
+    run.step()
+    names = ("model", "optimizer", "scheduler")
+    state = {name: run.state[name].state_dict() for name in names}
+    plain = {"values": (1, b"\xff", math.inf, None), "list": [torch.ones(1), "a"], "n": floats(2)}
+    if distributed:
+        state["scheduler"].pop("milestones")  # whose keys it turns into text
+        dcp.save(state | plain, checkpoint_id=tmp_path)
+    else:
+        torch.save(state | plain, tmp_path / "m.pt")
+    loaded = load_state(tmp_path, into={name: other.state[name] for name in names})
+    assert exactly({name: loaded[name] for name in plain}) == exactly(plain)
+    assert_same(other.model.state_dict(), state["model"])
+    assert exactly(other.optimizer.state_dict()) == exactly(state["optimizer"])
+    assert other.scheduler.state_dict() == run.scheduler.state_dict()
+
+
+def test_paddles_own_checkpoints_keep_their_nesting(tmp_path):
+    state = {"model": {"fc.w": paddle.ones([2])}, "more": {"a": {"b": paddle.zeros([1])}}}
+    paddle.distributed.save_state_dict(state, str(tmp_path / "ranks"))
+    assert exactly(load_state(tmp_path / "ranks")) == exactly(state)
+    paddle.save(state := state | {3: (1, 2.0, "a")}, str(tmp_path / "m.pdparams"))
+    assert exactly(load_state(tmp_path / "m.pdparams")) == exactly(state)
+
+
+def test_the_commands_work_on_a_state(tmp_path):
+    def command(*arguments, returncode=0):
+        code = "from tensorhaul._cli import main; main()"
+        return run_python(code, *arguments, returncode=returncode, cwd=tmp_path)
+
+    run = TorchRun(0)
+    for step in (1, 2):
+        save_state({"model": run.model, "step": step}, tmp_path / str(step))
+    assert "State\n  step: 1" in command("inspect", "1")
+    assert "step: '1' against '2'" in command("diff", "1", "2")
+    command("convert", "2", "whole/", "--max-shard-size", "50")
+    assert load_state(tmp_path / "whole")["step"] == 2
+    command("convert", "2", "part/", "--select", "model.*")
+    load_state(tmp_path / "part", into={"model": (other := TorchRun(1).model)})
+    assert_same(other.state_dict(), run.model.state_dict())
+
+
+def test_save_takes_a_model_with_its_ties(path):
+    layer = paddle.nn.Sequential(paddle.nn.Linear(2, 2), paddle.nn.Linear(2, 2))
+    layer[1].weight = layer[0].weight
+    module = TorchRun(0).model
+    for model, tied in ((torch.nn.DataParallel(module), "3.weight"), (layer, "1.weight")):
+        tensorhaul.save(model, path)
+        loaded = tensorhaul.load(path)
+        assert_same(loaded, getattr(model, "module", model).state_dict())
+        assert loaded[tied] is loaded["0.weight"]

@@ -1,0 +1,270 @@
+"""What each rank does in test_saving.py: `save_worker.py FRAMEWORK FOLDER SCENARIO...`."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorhaul
+from tensorhaul import GroupError
+from tensorhaul._distributed import save_schedule
+from tensorhaul._distributed.coordinator import Coordinator
+from tensorhaul._storage.local.atomic_file import AtomicFile
+from tensorhaul._storage.local.folder_destination import FolderDestination
+
+from support import assert_same, floats, sample
+
+ARRAYS = {"rows": floats(7, 5), "columns": floats(4, 7, seed=1), "few": floats(1, 3)}
+ARRAYS |= {"cube": sample("I32", (3, 8, 2)), "copied": sample("U8", (5,)), "scalar": floats()}
+ARRAYS |= {"tall": floats(600, 200), "wide": floats(100, 900), "none": floats(0, 3)}
+ARRAYS |= {f"stage.{number}": floats(40, seed=number) for number in range(12)}
+AXES = {"rows": 0, "columns": 1, "few": 0, "cube": 1, "tall": 0, "wide": 1}
+
+
+def same_files(ours, theirs):
+    return {f.name: f.read_bytes() for f in ours.iterdir()} == {
+        f.name: f.read_bytes() for f in theirs.iterdir()
+    }
+
+
+def distributed():
+    """Each rank has only its own stages."""
+    whole = tensorhaul.load(tensorhaul.dumps(ARRAYS), name)
+    return {
+        key: spread(tensor, AXES.get(key))
+        for key, tensor in whole.items()
+        if not key.startswith("stage") or int(key[6:]) * size // 12 == rank
+    }
+
+
+def as_one_process_would():
+    tensors = distributed()
+    for budget in (20_000, save_schedule.BUDGET):
+        save_schedule.BUDGET = budget
+        for number, options in enumerate([{}, {"checksums": True}, {"dtype": "bf16"}]):
+            options = options | {"max_shard_size": 300_000, "metadata": {"k": "v"}}
+            tensorhaul.save(ARRAYS, alone := folder / f"alone{rank}-{number}", **options)
+            tensorhaul.save(tensors, folder / "group", group=world, **options)
+            assert same_files(folder / "group", alone)
+    tensorhaul.save(tensors, folder / "even", group=world)
+    assert len(list(folder.glob("even/*.safetensors"))) == size
+    tensorhaul.save(tensors, folder / "one.safetensors", group=world)
+    assert (folder / "one.safetensors").read_bytes() == tensorhaul.dumps(ARRAYS)
+    assert_same(tensorhaul.load(folder / "even"), ARRAYS)
+
+    zeros = tensorhaul.load(tensorhaul.dumps({k: v * 0 for k, v in ARRAYS.items()}), name)
+    into = {key: spread(t, t.ndim - 1 if key in AXES else None) for key, t in zeros.items()}
+    loaded = tensorhaul.load_state(folder / "even", into=into, group=world)
+    tensorhaul.save(loaded, folder / "one.safetensors", group=world)
+    assert (folder / "one.safetensors").read_bytes() == tensorhaul.dumps(ARRAYS)
+
+
+def in_the_background():
+    tensors = distributed()
+    for step in range(3):
+        state = {"model": tensors, "step": step, "own": {rank: np.full(2, rank)}}
+        saving = tensorhaul.save_state(state, folder / "run", group=world, background=True)
+        state["own"][rank] += 9
+        for _ in range(20):
+            assert total(rank) == sum(range(size))
+    saving.result()
+    state = tensorhaul.load_state(folder / "run", framework="numpy")
+    assert_same(state["model"], ARRAYS)
+    assert state["step"] == 2 and [own[0] for own in state["own"].values()] == list(range(size))
+
+
+def disagreements():
+    target, last = folder / "refused", rank == size - 1
+    for state, options, phrase in (
+        ({"log": {"loss": 0.5 + last}}, {}, r"'log.loss' differs.*0.5 on rank 0.*{rank: value}"),
+        ({"random": np.full(3, last)}, {}, "'random' differs"),
+        ({"a": floats(1 + last)}, {}, r"'a' differs.*\(1,\)"),
+        ({"a": object() if last else 1}, {}, f"rank {size - 1} failed.*'a' is a object"),
+        ({}, {"checksums": last}, "other options"),
+    ):
+        with pytest.raises(GroupError, match=phrase):
+            tensorhaul.save_state(state, target, group=world, **options)
+    assert not target.exists()
+    tensorhaul.save({"bn.running_mean": np.full(1, rank)}, folder / "statistics", group=world)
+    assert tensorhaul.load(folder / "statistics")["bn.running_mean"] == 0
+    if name != "jax":
+        with pytest.raises(tensorhaul.UnsupportedError, match="group="):
+            tensorhaul.save(distributed(), target)
+
+
+def _fail(*_):
+    raise OSError(28, "No space left on device")
+
+
+def failures():
+    save_schedule.BUDGET, target, tensors = 20_000, folder / "kept", distributed()
+    tensorhaul.save(old := {"old": floats(2)}, target, group=world)
+    steps = [(1, AtomicFile, "write"), (0, AtomicFile, "write"), (1, AtomicFile, "commit")]
+    steps += [(0, FolderDestination, "invitation"), (0, FolderDestination, "_seal")]
+    for background in (False, True):
+        for culprit, owner, method in steps:
+            with pytest.MonkeyPatch.context() as patch:
+                if rank == culprit:
+                    patch.setattr(owner, method, _fail)
+                with pytest.raises(GroupError, match=f"rank {culprit} failed.*No space"):
+                    tensorhaul.save(tensors, target, group=world, background=background).result()
+            assert_same(tensorhaul.load(target), old)
+    tensorhaul.save(old, target, group=world)
+    assert os.listdir(target) == ["model.safetensors"]
+
+
+def a_slow_commit():
+    seal, gather, votes = FolderDestination._seal, Coordinator._gather, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Coordinator, "_gather", lambda *a: votes.append(a[1]) or gather(*a))
+        patch.setattr(FolderDestination, "_seal", lambda *a: time.sleep(6) or seal(*a))
+        tensorhaul.save({"a": floats(1)}, folder / "slow", group=world)
+    assert (b"\0" in votes) == (rank == 0) and list(tensorhaul.load(folder / "slow")) == ["a"]
+
+
+def killed():
+    save_schedule.BUDGET, culprit = 20_000, int(os.environ["CULPRIT"])
+    tensorhaul.save({"old": floats(2)}, folder / "kept", group=world)
+    if rank == culprit:
+        AtomicFile.write = lambda *_: os.kill(os.getpid(), 9)
+    with pytest.raises(GroupError, match="lost its group"):
+        tensorhaul.save(distributed(), folder / "kept", group=world)
+    print("finished", flush=True)
+    os._exit(0)
+
+
+def two_dimensions():
+    """FSDP2 over tensor parallelism, and rows that are dealt out in turns."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    grid = dtensors.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(5, 14), torch.nn.Linear(14, 3))
+    whole = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    styles = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+    fully_shard(parallel.parallelize_module(model, grid["tensor"], styles), mesh=grid["data"])
+    turns = torch.arange(32.0).view(16, 2)
+    local = turns.view(2, 4, 2, 2)[:, rank].reshape(4, 2)
+    strided = dtensors.DTensor.from_local(local, mesh, [_StridedShard(0, split_factor=2)])
+    tensorhaul.save(model.state_dict() | {"turns": strided}, folder / "grid", group=world)
+    assert_same(tensorhaul.load(folder / "grid"), whole | {"turns": turns})
+    half = torch.distributed.new_subgroups(2)[0]
+    with pytest.raises(GroupError, match=r"hole.*all the ranks of its mesh"):
+        tensorhaul.save(model, folder / f"half{rank // 2}", group=half)
+
+
+def without_a_group():
+    tensorhaul.save(distributed(), folder / "implied")
+    assert_same(tensorhaul.load(folder / "implied"), ARRAYS)
+
+
+def llama():
+    """Two ranks train and save; any other number resumes from that."""
+    import transformers
+    from torch.distributed.fsdp import fully_shard
+
+    sizes = {"hidden_size": 16, "intermediate_size": 22, "vocab_size": 50}
+    config = transformers.LlamaConfig(
+        num_hidden_layers=2, num_attention_heads=2, tie_word_embeddings=True, **sizes
+    )
+    torch.manual_seed(size)
+    model = transformers.LlamaForCausalLM(config)
+    for part in (*model.model.layers, model) if size > 1 else ():
+        fully_shard(part, mesh=mesh)
+    optimizer, tokens = torch.optim.AdamW(model.parameters(), 0.01), torch.arange(9)[None]
+
+    def losses(steps):
+        for _ in range(steps):
+            (loss := model(tokens, labels=tokens).loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item()
+
+    state = {"model": model, "optimizer": optimizer}
+    if not (folder / "run").exists():
+        list(losses(2))
+        tensorhaul.save(model, folder / "model", group=world)
+        config.save_pretrained(folder / "model") if rank == 0 else None
+        saving = tensorhaul.save_state(state, folder / "run", group=world, background=True)
+        np.save(folder / f"losses{rank}.npy", list(losses(3)))
+        saving.result()
+    else:
+        tensorhaul.load_state(folder / "run", into=state, group=world if size > 1 else None)
+        tolerance = 0 if size == 2 else 1e-5  # gradients are averaged in another order
+        assert np.allclose(list(losses(3)), np.load(folder / "losses0.npy"), tolerance, 0)
+
+
+if __name__ == "__main__":
+    name, folder = sys.argv[1], Path(sys.argv[2])
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if name == "torch":
+        import torch
+        from torch.distributed import tensor as dtensors
+
+        torch.distributed.init_process_group("gloo")
+        world, mesh = torch.distributed.group.WORLD, dtensors.init_device_mesh("cpu", (size,))
+
+        def spread(tensor, axis):
+            if axis is None:
+                return tensor
+            return dtensors.distribute_tensor(tensor, mesh, [dtensors.Shard(axis)])
+
+        def total(value):
+            torch.distributed.all_reduce(summed := torch.tensor([value]))
+            return summed.item()
+
+    elif name == "paddle":
+        import paddle
+
+        world = paddle.distributed.init_parallel_env()
+        mesh = paddle.distributed.ProcessMesh(list(range(size)))
+
+        def spread(tensor, axis):
+            if axis is None:
+                return tensor
+            dist = paddle.distributed  # which cannot cut one row into three
+            placement = dist.Shard(axis) if tensor.shape[axis] >= size - 1 else dist.Replicate()
+            return dist.shard_tensor(tensor, mesh, [placement])
+
+        def total(value):
+            paddle.distributed.all_reduce(summed := paddle.to_tensor([value]))
+            return summed.item()
+
+    else:
+        import jax
+        from jax.experimental import multihost_utils
+
+        jax.config.update("jax_num_cpu_devices", 2)
+        address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
+        jax.distributed.initialize(
+            address,
+            size,
+            rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
+        world, mesh = "jax", jax.sharding.Mesh(jax.devices(), ("x",))
+
+        def spread(tensor, axis):
+            if axis is None or tensor.shape[axis] % mesh.size:
+                return tensor
+            sharding = jax.NamedSharding(mesh, jax.P(*[None] * axis, "x"))
+            return jax.make_array_from_callback(
+                tensor.shape, sharding, np.asarray(tensor).__getitem__
+            )
+
+        def total(value):
+            return multihost_utils.process_allgather(np.array(value)).sum()
+
+    for scenario in sys.argv[3:]:
+        globals()[scenario]()
+    if name == "torch":
+        torch.distributed.destroy_process_group()
+    print("finished", flush=True)
+    if name == "torch":
+        os._exit(0)  # a gloo thread that outlives its group can abort the interpreter's shutdown

@@ -1,0 +1,111 @@
+"""Saving from ranks, with real processes."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tensorhaul
+from tensorhaul._distributed import inventory, save_schedule
+from tensorhaul._write.plan import Alias
+
+import save_worker
+from support import launching
+
+ALL = "as_one_process_would", "in_the_background", "disagreements", "failures"
+
+
+def run_ranks(size, name, folder, *scenarios):
+    for code, output in launching.launch(size, save_worker.__file__, name, folder, *scenarios):
+        assert code == 0 and "finished" in output, output[-3000:]
+
+
+@pytest.mark.parametrize(("name", "size"), [*itertools.product(["torch", "paddle"], [2, 3])])
+def test_ranks_save_one_checkpoint(tmp_path, name, size):
+    run_ranks(size, name, tmp_path, *ALL)
+
+
+def test_jax_over_several_processes(tmp_path):
+    run_ranks(2, "jax", tmp_path, *ALL, "without_a_group")
+
+
+def test_paddles_ranks_are_kept_from_timing_out(tmp_path):
+    run_ranks(2, "paddle", tmp_path, "a_slow_commit")
+
+
+def test_a_mesh_of_two_dimensions(tmp_path):
+    run_ranks(4, "torch", tmp_path, "two_dimensions")
+
+
+@pytest.mark.parametrize(("name", "culprit"), [("torch", 0), ("paddle", 1)])
+def test_a_killed_rank_leaves_the_old_checkpoint(tmp_path, monkeypatch, name, culprit):
+    monkeypatch.setenv("CULPRIT", str(culprit))
+    results = launching.launch(2, save_worker.__file__, name, tmp_path, "killed")
+    assert results[culprit][0] == -9 and "finished" in results[1 - culprit][1], results
+    assert list(tensorhaul.load(tmp_path / "kept")) == ["old"]
+    tensorhaul.save({}, tmp_path / "kept")
+    assert [file.name for file in (tmp_path / "kept").iterdir()] == ["model.safetensors"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_llama_resumes_on_any_number_of_ranks(tmp_path):
+    for size in (2, 2, 1, 3):
+        run_ranks(size, "torch", tmp_path, "llama")
+    model, tokens = (
+        transformers.LlamaForCausalLM.from_pretrained(tmp_path / "model"),
+        torch.arange(9),
+    )
+    loss = model(tokens[None], labels=tokens[None]).loss.item()
+    assert loss == pytest.approx(np.load(tmp_path / "losses0.npy")[0], rel=1e-6)
+
+
+def test_the_manuals_example(tmp_path):
+    example = Path(__file__).parents[2] / "examples/train_fsdp.py"
+    for size, step in ((2, 10), (3, 20)):
+        for code, output in launching.launch(size, example, tmp_path / "run"):
+            assert code == 0 and f"reached step {step}" in output, output[-3000:]
+        assert tensorhaul.load_state(tmp_path / "run")["step"] == step
+
+
+class Sized(Alias):
+    nbytes: int = 0
+
+
+@given(st.lists(st.integers(0, 50), max_size=20), st.integers(1, 6))
+def test_every_rank_gets_a_file(sizes, ranks):
+    items = [Sized(str(number), "", size) for number, size in enumerate(sizes)]
+    files = save_schedule.deal_evenly(items, ranks)
+    assert [item for file in files for item in file] == items
+    assert len(files) == max(1, min(ranks, sum(map(bool, sizes))))
+    totals = [sum(item.nbytes for item in file) for file in files]
+    assert max(totals) <= sum(sizes) / len(files) + 2 * max(sizes, default=0)
+    assert min(totals) or not any(sizes)
+
+
+@given(st.integers(1, 9), st.lists(st.tuples(st.integers(1, 40), st.booleans()), max_size=9))
+def test_rounds_are_bounded_and_bring_every_byte(ranks, tensors):
+    holdings = []
+    for length, by_rows in tensors:
+        edges = np.linspace(0, length, ranks + 1).astype(int)
+        lows, highs = np.zeros((ranks, 2), int), np.full((ranks, 2), length)
+        lows[:, int(by_rows)], highs[:, int(by_rows)] = edges[:-1], edges[1:]
+        holdings.append(save_schedule.Holdings((length, length), 2, np.arange(ranks), lows, highs))
+    queues = [list(range(rank, len(holdings), ranks)) for rank in range(ranks)]
+    arrived = [0] * len(holdings)
+    for blocks in save_schedule.rounds(queues, holdings, 200):
+        traffic = np.zeros((ranks, ranks), int)
+        for block in blocks:
+            traffic[block.parts.ranks, block.writer] += block.sizes
+            arrived[block.tensor] += block.sizes.sum()
+        assert max(*traffic.sum(0), *(traffic.sum(1) - traffic.diagonal())) <= 200
+    assert arrived == [2 * length**2 for length, _ in tensors]
+
+
+def test_names_that_only_some_ranks_hold_keep_their_place():
+    assert "".join(inventory.merged_order(["a1b4z", "a2b5z", "a3b6z"])) == "a123b456z"
+    assert "".join(inventory.merged_order(["ab", "cd"])) == "abcd"
