@@ -9,7 +9,7 @@ EXTRA_TESTS = $(call tests_named,cast cli remote other_frameworks jax)
 
 GPU_ARCH ?= x86_64
 FUZZ_SECONDS ?= 600
-FUZZ = .venv-fuzz/bin/python tests/formats/fuzzing.py $(@:fuzz-%=%) build/fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=20
+FUZZ = PYTHONPATH=tests:$$PYTHONPATH .venv-fuzz/bin/python tests/formats/fuzzing.py $(@:fuzz-%=%) build/fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=20
 
 .PHONY: demo test test-oldest-extras test-packaging test-hub fuzz fuzz-kernels lint bench bench-ranks bench-scaling \
 	gpu-wheels gpu-check
@@ -55,7 +55,7 @@ test-integrations: .venv-integrations/vllm .venv-integrations-paddle/ready
 	$(call ECOSYSTEM,integrations,vllm torch_libraries)
 	$(call ECOSYSTEM,integrations-paddle,paddleformers)
 
-fuzz: $(addprefix fuzz-,header index stream program pdparams torch kernels)
+fuzz: $(addprefix fuzz-,header index stream program pdparams torch torch_ranks paddle_ranks state kernels)
 
 fuzz-%: .venv-fuzz/ready
 	$(FUZZ)

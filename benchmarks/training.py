@@ -26,20 +26,20 @@ from harness import duration
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import launching
 
-COUNT, SHAPE, REPEATS, STEPS = 64, (2048, 2048), 5, 60
+COUNT, PART, REPEATS, STEPS = 64, (1024, 2048), 5, 60
 
 
 def one_rank(folder):
     import torch
     import torch.distributed as dist
     import torch.distributed.checkpoint as dcp
-    from torch.distributed.tensor import Shard, init_device_mesh, randn
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo")
     world, mesh, target = dist.group.WORLD, init_device_mesh("cpu", (2,)), folder / "saved"
     its_own = dist.new_group()  # async_save's collectives would otherwise meet the training's
-    state = {f"w{i}": randn(SHAPE, device_mesh=mesh, placements=[Shard(0)]) for i in range(COUNT)}
+    state = {f"w{i}": DTensor.from_local(torch.randn(PART), mesh, [Shard(0)]) for i in range(COUNT)}
     local, work = {name: t.to_local() for name, t in state.items()}, torch.randn(1024, 1024)
     expected = harness.digest(local)
 
@@ -93,9 +93,8 @@ def one_rank(folder):
     print("| Route | Until it returns | Training time lost | Extra MiB |\n|---|---|---|---|")
     for label in routes:
         lost = duration(max(0, statistics.median(totals[label]) - alone)) if totals[label] else ""
-        print(
-            f"| {label} | {duration(statistics.median(pauses[label]))} | {lost} | {peaks[label] >> 20} |"
-        )
+        pause = duration(statistics.median(pauses[label]))
+        print(f"| {label} | {pause} | {lost} | {peaks[label] >> 20} |")
     dist.destroy_process_group()
 
 

@@ -7,19 +7,24 @@ import contextlib
 import json
 import random
 import re
+import shutil
 import sys
+import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 if __name__ == "__main__":
     import atheris
 
     with atheris.instrument_imports(include=["tensorhaul"]):
+        import tensorhaul._formats.paddle.distributed
         import tensorhaul._formats.paddle.pdiparams
         import tensorhaul._formats.paddle.pdparams
         import tensorhaul._formats.torch.archive
+        import tensorhaul._formats.torch.distributed
 
-        tensorhaul.load, tensorhaul.verify  # noqa: B018
+        tensorhaul.load_state, tensorhaul.verify  # noqa: B018
 
 import numpy as np
 import safetensors
@@ -29,6 +34,8 @@ from tensorhaul._formats import shard_index
 from tensorhaul._formats.paddle import paddle_program
 from tensorhaul._kernels import cast
 from tensorhaul._storage.buffer import BufferStore
+
+import support
 
 DATA = Path(__file__).parents[1] / "data"
 # The differences that docs/switching.md lists, and ties, which the original does not know.
@@ -42,11 +49,13 @@ VALUES = [None, True, -1, 0, 1, 2, 8, 2.0, 2**32, 2**61, 2**63 - 1, 2**63, 2**64
 
 def _read(data, format):
     with tensorhaul.open(data, "raw", format=format) as checkpoint:
-        tensors = {n: checkpoint[n] for n, info in checkpoint.info.items() if info.nbytes < 1 << 20}
+        infos = [info for info in checkpoint.info.values() if not info.unreadable]
+        tensors = {info.name: checkpoint[info.name] for info in infos if info.nbytes < 1 << 20}
+        checkpoint._catalog.structure()
         for name, tensor in tensors.items():
             info = checkpoint.info[name]
             assert (tensor.dtype, tensor.shape) == (info.dtype, info.shape)
-    with contextlib.suppress(tensorhaul.UnsupportedError):
+    with contextlib.suppress(tensorhaul.UnsupportedError, FileNotFoundError):
         tensorhaul.load(data, "numpy", format=format, select=list(tensors) or None)
         tensorhaul.verify(data, format=format)
     return tensors
@@ -80,6 +89,24 @@ def _program(data):
     paddle_program.parameters(BufferStore(data, "m.json" if data[:1] == b"{" else "m.pdmodel"))
 
 
+def _ranks(seed, name, data):
+    """The metadata is mutated, beside the data files of its seed."""
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(DATA / "seeds" / seed, folder, dirs_exist_ok=True)
+        Path(folder, name).write_bytes(data)
+        _read(folder, None)
+
+
+def _state(data):
+    arrays = {"w": np.ones(2), "3.5.a": np.int8(1)}
+    header, start = support.header_of(file := tensorhaul.dumps(arrays))
+    metadata = {"__metadata__": {"tensorhaul.state": data.decode(errors="replace")}}
+    with contextlib.suppress(tensorhaul.NoMatchError):
+        source = support.file_bytes(metadata | header, file[start:])
+        tensorhaul.diff(source, source)
+        tensorhaul.load_state(source, framework="numpy")
+
+
 def _kernels(data):
     """The first bytes choose the dtypes, the alignment, and sizes that may not fit."""
     kinds, skew, repeats, error = data[:4].ljust(4, b"\0")
@@ -107,6 +134,9 @@ TARGETS = {
     "program": (_program, "seeds/program.*"),
     "pdparams": (lambda data: _read(data, "pdparams"), "seeds/*.pdparams"),
     "torch": (lambda data: _read(data, "torch"), "seeds/*.pt"),
+    "torch_ranks": (partial(_ranks, "torch-ranks", ".metadata"), "seeds/torch-ranks/.metadata"),
+    "paddle_ranks": (partial(_ranks, "paddle-ranks", "0.metadata"), "seeds/*-ranks/0.metadata"),
+    "state": (_state, "seeds/state.json"),
     "kernels": (_kernels, "seeds/*.cast"),
 }
 

@@ -33,6 +33,15 @@ def test_files_of_the_first_release(name):
     assert report and report.checksummed == {"summed.safetensors": 5, "sharded": 4}.get(name, 0)
 
 
+def test_a_state_of_version_1():
+    state = tensorhaul.load_state(DATA / "state-1")
+    assert state.pop("w").tolist() == [1, 1] and state[3][5].a == 1
+    assert state == {
+        3: (1 << 70, float("inf"), b"a", 1j, {1}, (1,), range(2)),
+        "o": {"a": [None, True, "x", 0.5]},
+    }
+
+
 def _parameters(owner, function):
     for position, p in enumerate(inspect.signature(function).parameters.values()):
         if p.name != "self" and not p.name.startswith("_"):

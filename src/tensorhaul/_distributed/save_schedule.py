@@ -26,9 +26,10 @@ class Holdings(msgspec.Struct, frozen=True):
     lows: Numbers
     highs: Numbers
 
-    def rows(self, chosen: NDArray[np.intp] | NDArray[np.bool_]) -> "Holdings":
-        ranks, lows, highs = self.ranks[chosen], self.lows[chosen], self.highs[chosen]
-        return Holdings(self.shape, self.width, ranks, lows, highs)
+    def rows(self, chosen: NDArray[np.intp]) -> "Holdings":
+        # Column by column in memory, which makes sums over a row many times faster.
+        lows, highs = (np.take(side.T, chosen, axis=1).T for side in (self.lows, self.highs))
+        return Holdings(self.shape, self.width, self.ranks[chosen], lows, highs)
 
     def sizes(self) -> Numbers:
         sizes: Numbers = (self.highs - self.lows).prod(axis=1) * self.width
@@ -125,4 +126,6 @@ def _deliveries(
             highs = np.minimum(held.highs, np.array([axis.stop for axis in box], np.int64))
             touched = np.flatnonzero((lows < highs).all(axis=1))
             parts = Holdings(held.shape, held.width, held.ranks, lows, highs).rows(touched)
-            yield Delivery(writer, number, box, held.lows[touched], parts, parts.sizes())
+            yield Delivery(
+                writer, number, box, np.take(held.lows.T, touched, axis=1).T, parts, parts.sizes()
+            )

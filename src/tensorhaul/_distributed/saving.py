@@ -63,8 +63,12 @@ class GroupPlan:
                 self.holdings[number] = save_schedule.without_replicas(
                     self.holdings[number], writer, number
                 )
-                if held.entries[number].is_spread:
-                    _check_cover(held.entries[number].name, self.holdings[number])
+        checked = set()  # a model's layers repeat a few layouts
+        for entry, own in zip(held.entries, self.holdings, strict=True):
+            layout = own.shape, own.lows.tobytes(), own.highs.tobytes()
+            if entry.is_spread and layout not in checked:
+                _check_cover(entry.name, own)
+                checked.add(layout)
         self.outlines = [item for item in items if not isinstance(item, Alias)]
 
 

@@ -175,7 +175,7 @@ def _tuple(items: Any = ()) -> Any:
 def _ordered(pairs: Any = (), *rest: Any) -> Any:
     if rest or (type(pairs) is not list and pairs != ()):
         return NotImplemented
-    table = fill({}, pairs)
+    table = fill({}, [part for key, value in pairs for part in (key, value)])
     if pairs:
         pairs.clear()  # as in `_tuple`
     return table

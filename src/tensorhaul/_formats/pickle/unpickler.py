@@ -6,7 +6,7 @@ was done with it. Long payloads are skipped and their place is noted, so listing
 
 import pickle as op  # for the names of opcodes alone
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -103,6 +103,7 @@ class Unpickler:
             AttributeError,
             EOFError,
             LookupError,
+            StopIteration,
             TypeError,
             ValueError,
         ) as error:
@@ -172,9 +173,9 @@ class Unpickler:
         return self._allowed.get(name) or self.unknown.setdefault(name, Global(name))
 
     def _call(self, function: Any, arguments: Any) -> Any:
-        if type(arguments) is not tuple or type(function) not in (Global, Placeholder):
-            raise TypeError("it calls something that cannot be called")
-        if type(function) is Placeholder:
+        if type(function) is not Global or type(arguments) is not tuple:
+            if type(function) is not Placeholder:
+                raise TypeError("it calls something that cannot be called")
             return Placeholder(function.name, (function, arguments))
         if function.call is not None:
             if (result := function.call(*arguments)) is not NotImplemented:
@@ -183,82 +184,91 @@ class Unpickler:
         return Placeholder(function.name, arguments)
 
     def _run(self) -> Any:
-        """Frequent opcodes are spelled out here, by frequency: a call for each triples the time."""
+        """Frequent opcodes are spelled out here: a call for each would triple the time."""
         stack: list[Any] = []
         marked: list[list[Any]] = []
         memo: dict[int, Any] = {}
         data, base, count = self._window, self._window_start, self.opcodes
-        at, last = self.position - base, len(data) - _AHEAD
+        at, last, most = self.position - base, len(data) - _AHEAD, self._max_opcodes
         try:
-            for count in range(self.opcodes + 1, self._max_opcodes + 1):  # noqa: B007
-                if at > last:
+            while True:
+                if at > last or count >= most:
                     self.position = base + at
+                    if count >= most:
+                        raise self._bad(f"its pickle is over the limit of {most} opcodes.")
                     self._move_window(0)
                     data, base, at = self._window, self.position, 0
                     last = len(data) - _AHEAD
                 code = data[at]
-                at += 1
-                if code == _MEMOIZE:
-                    memo[len(memo)] = stack[-1]
-                elif code == _BINGET:
-                    at += 1
-                    stack.append(memo[data[at - 1]])
-                elif code == _BININT1:
-                    at += 1
+                count += 1
+                if code == _LONG_BINGET:
+                    at += 5
+                    stack.append(memo[_unsigned(data, at - 4)[0]])
+                    continue
+                if code == _BININT1:
+                    at += 2
                     stack.append(data[at - 1])
-                elif code == _MARK:
+                    continue
+                if code == _BINGET:
+                    at += 2
+                    stack.append(memo[data[at - 1]])
+                    continue
+                at += 1
+                if code == _MARK:
                     marked.append(stack)
                     stack = []
-                elif code == _EMPTY_DICT:
-                    stack.append({})
                 elif code == _EMPTY_TUPLE:
                     stack.append(())
-                elif code == _SETITEMS:
-                    items, stack = iter(stack), marked.pop()
-                    fill(stack[-1], zip(items, items, strict=True))
-                elif code == _BUILD:
-                    self._build(stack.pop(), stack[-1])
-                elif code in _CALLS:
-                    arguments = stack.pop()
-                    stack[-1] = self._call(stack[-1], arguments)
+                elif code == _EMPTY_DICT:
+                    stack.append({})
                 elif code == _TUPLE1:
                     stack[-1] = (stack[-1],)
                 elif code == _TUPLE2:
                     stack[-1] = stack.pop(-2), stack[-1]
+                elif code in _CALLS:
+                    arguments = stack.pop()
+                    stack[-1] = self._call(stack[-1], arguments)
+                elif code == _BUILD:
+                    self._build(stack.pop(), stack[-1])
+                elif code == _SETITEMS:
+                    items, stack = stack, marked.pop()
+                    fill(stack[-1], items)
                 elif code == _BININT2:
                     at += 2
                     stack.append(data[at - 2] | data[at - 1] << 8)
                 elif code == _BININT:
                     at += 4
                     stack.append(_signed(data, at - 4)[0])
-                elif code == _LONG_BINGET:
-                    at += 4
-                    stack.append(memo[_unsigned(data, at - 4)[0]])
+                elif code == _SHORT_BINUNICODE:
+                    start, at = at + 1, at + 1 + data[at]
+                    stack.append(data[start:at].decode())
                 elif code == _LONG_BINPUT:
                     at += 4
                     memo[_unsigned(data, at - 4)[0]] = stack[-1]
                 elif code == _BINPUT:
                     at += 1
                     memo[data[at - 1]] = stack[-1]
-                elif code == _SHORT_BINUNICODE:
-                    start, at = at + 1, at + 1 + data[at]
-                    stack.append(data[start:at].decode())
+                elif code == _MEMOIZE:
+                    memo[len(memo)] = stack[-1]
                 elif code == _STOP:
                     return stack.pop()
                 else:
                     self.position = base + at
                     try:
                         if code in _TO_THE_MARK:
-                            listed, stack = stack, marked.pop()
-                            self._collect(data[at - 1 : at], listed, stack)
+                            items, stack = stack, marked.pop()
+                            self._collect(data[at - 1 : at], items, stack)
                         else:
                             self._step(data[at - 1 : at], stack)
                     finally:
                         data, base = self._window, self._window_start
                         at, last = self.position - base, len(data) - _AHEAD
+                    continue
+                if data[at] == _MEMOIZE:  # which follows most of them
+                    at, count = at + 1, count + 1
+                    memo[len(memo)] = stack[-1]
         finally:
             self.position, self.opcodes = base + at, count
-        raise self._bad(f"its pickle is over the limit of {self._max_opcodes} opcodes.")
 
     def _build(self, state: Any, target: Any) -> None:
         if type(target) is Placeholder:
@@ -293,7 +303,7 @@ class Unpickler:
         elif code == op.APPEND:
             _extend(stack[-2], [stack.pop()])
         elif code == op.SETITEM:
-            fill(stack[-3], [(stack.pop(-2), stack.pop())])
+            fill(stack[-3], [stack.pop(-2), stack.pop()])
         elif code == op.GLOBAL:
             stack.append(self._global(self._line(), self._line()))
         elif code == op.STACK_GLOBAL:
@@ -369,13 +379,15 @@ def _extend(target: Any, items: list[Any]) -> None:
     list.extend(target, items)
 
 
-def fill(table: Any, pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+def fill(table: Any, items: list[Any]) -> dict[Any, Any]:
+    """`items` has each key, and then its value."""
     if type(table) is Placeholder:
         table.pairs = table = table.pairs or {}
     if type(table) is not dict:
         raise TypeError("it sets items of something that is not a dict")
-    for key, value in pairs:
-        table[key if type(key) is str or _is_plain_key(key) else OddKey(key)] = value
+    following = iter(items)
+    for key in following:
+        table[key if type(key) is str or _is_plain_key(key) else OddKey(key)] = next(following)
     return table
 
 

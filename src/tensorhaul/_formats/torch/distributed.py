@@ -118,14 +118,12 @@ class _Contents:
 
     def _archive(self, place: Any) -> _Archive:
         state = place.state
-        path, (start, length) = (
-            state["relative_path"],
-            sizes((state["offset"], state["length"]), False),
-        )
-        if not isinstance(path, str):
-            raise TypeError("a file's name is not text")
-        self.ends[path] = max(self.ends[path], start + length)
-        return _Archive(path, start, start + length, bool(state.get("transform_descriptors")))
+        path, start, length = state["relative_path"], state["offset"], state["length"]
+        if not (type(path) is str and type(start) is type(length) is int and start >= 0 <= length):
+            raise TypeError("a piece has no file, or no place in it")
+        if (end := start + length) > self.ends[path]:
+            self.ends[path] = end
+        return _Archive(path, start, end, bool(state.get("transform_descriptors")))
 
 
 class _Files:
