@@ -1,4 +1,4 @@
-"""The README's chart, from the rows of one run of the core suite."""
+"""The README's chart, from the rows of one run of the programs suite."""
 
 import matplotlib.pyplot as plt
 
@@ -9,6 +9,7 @@ COLOURS = {"tensorhaul": "#0b6bcb", "safetensors, its best route": "#9aa3ad"}
 
 def draw(rows, path):
     """Each row has its own scale, on which its slower bar is full."""
+    rows = [row for row in rows if row["peers"]]
     plt.rcParams.update({"font.size": 10, "svg.fonttype": "none", "svg.hashsalt": "tensorhaul"})
     figure, axes = plt.subplots(figsize=(8, 0.5 * len(rows) + 0.9), layout="constrained")
     handles = {}
@@ -20,7 +21,7 @@ def draw(rows, path):
             handles[label] = axes.barh(place + shift, time / scale, 0.38, color=colour)
             axes.text(1.02, place + shift, duration(time), va="center", size=9)
         axes.text(1.3, place, f"{rival / row['ours']:.1f}x", va="center", ha="right", weight="bold")
-        for limit in row["limits"].values():
+        for limit in sorted(row["limits"].values())[:1]:
             span = (place - 0.42, place + 0.42)
             handles["the raw operation"] = axes.vlines(limit / scale, *span, color="#d9480f")
     axes.set_yticks(range(len(rows)), [row["title"] for row in rows])

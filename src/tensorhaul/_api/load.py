@@ -84,7 +84,7 @@ def open(
         io: "auto" maps local safetensors files and reads the rest. "map" always maps. "read" and
             "direct" (past the page cache) give tensors that nothing done to the file can reach.
             "gds" reads through GPUDirect Storage.
-        format: The format, where the file's suffix does not tell.
+        format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
 
     Returns:
@@ -160,7 +160,7 @@ def load(
         io: "auto" maps local safetensors files and reads the rest. "map" always maps. "read" and
             "direct" (past the page cache) give tensors that nothing done to the file can reach.
             "gds" reads through GPUDirect Storage.
-        format: The format, where the file's suffix does not tell.
+        format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
 
@@ -249,7 +249,7 @@ def stream(
         group: A `Rank`, or a torch or Paddle process group, all of whose ranks make this call.
         io: As for `load`, except that "auto" reads, since a mapping is not read ahead.
             "gds" reads through GPUDirect Storage.
-        format: The format, where the file's suffix does not tell.
+        format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
         max_memory: The most that is read and not yet yielded, unless one tensor is larger: a

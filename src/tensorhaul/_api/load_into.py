@@ -69,7 +69,7 @@ def load_into(
         io: "auto" maps local safetensors files and reads the rest. "map" always maps. "read" and
             "direct" (past the page cache) give tensors that nothing done to the file can reach.
             "gds" reads through GPUDirect Storage.
-        format: The format, where the file's suffix does not tell.
+        format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
 

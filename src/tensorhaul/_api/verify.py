@@ -66,7 +66,7 @@ def verify(
         source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
             or a list of these.
         finite: Whether NaN and infinity count as damage too.
-        format: The format, where the file's suffix does not tell.
+        format: The format, where neither the file's suffix nor its content tells.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
 
     Returns:
