@@ -11,7 +11,7 @@ GPU_ARCH ?= x86_64
 FUZZ_SECONDS ?= 600
 FUZZ = PYTHONPATH=tests:$$PYTHONPATH .venv-fuzz/bin/python tests/formats/fuzzing.py $(@:fuzz-%=%) build/fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=20
 
-.PHONY: demo test test-oldest-extras test-packaging test-hub fuzz fuzz-kernels lint bench bench-ranks bench-scaling \
+.PHONY: demo test test-slow test-oldest-extras test-packaging test-hub fuzz fuzz-kernels lint bench bench-ranks bench-scaling \
 	gpu-wheels gpu-check
 .PRECIOUS: .venv-%/ready
 
@@ -38,6 +38,9 @@ test-oldest-extras: .venv-oldest-extras/ready
 
 test-packaging: .venv-packaging/ready
 	.venv-packaging/bin/pytest -v --noconftest tests/system/packaging_matrix.py
+
+test-slow: .venv-test/ready
+	$(BIN)/pytest -q -n 2 -m slow
 
 test-hub: .venv-test/ready
 	$(BIN)/pytest -q -m hub

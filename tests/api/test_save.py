@@ -177,7 +177,8 @@ def test_short_writes_are_continued(path, monkeypatch):
 def test_a_killed_save_leaves_nothing_that_loads(path, unnamed):
     tensorhaul.save(OLD, path)
     code = f"""
-        tensorhaul._storage.local.atomic_file._O_TMPFILE *= {unnamed}
+        from tensorhaul._storage.local import atomic_file
+        atomic_file._O_TMPFILE *= {unnamed}
         tensors = {{str(i): np.ones(1 << 18) for i in range(4)}}
         die = lambda done, total: done == total and os.kill(os.getpid(), 9)
         tensorhaul.save(tensors, sys.argv[1], progress=die)

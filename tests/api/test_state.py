@@ -246,8 +246,11 @@ def test_a_misfit_changes_nothing(tmp_path):
     save_state(run.state | {"step": 1}, tmp_path)
     before = copy.deepcopy(other.model.state_dict())
     few = torch.optim.AdamW(other.model[0].parameters())
+    backwards = torch.optim.AdamW([*other.model.parameters()][::-1])
     for extra, error, phrase in (
         ({"optimizer": few}, ValueError, "'optimizer' of `into`.*groups"),
+        ({"optimizer": torch.optim.SGD(other.model.parameters())}, ValueError, "another kind"),
+        ({"optimizer": backwards}, ValueError, "its saved exp_avg"),
         ({"step": torch.ones(1)}, ValueError, "'step' of `into`"),
         ({"steps": 0}, NoMatchError, "lacks 'steps'"),
     ):
@@ -270,7 +273,6 @@ def test_torchs_own_checkpoints_keep_their_nesting(tmp_path, distributed):
     state = {name: run.state[name].state_dict() for name in names}
     plain = {"values": (1, b"\xff", math.inf, None), "list": [torch.ones(1), "a"], "n": floats(2)}
     if distributed:
-        state["scheduler"].pop("milestones")  # whose keys it turns into text
         dcp.save(state | plain, checkpoint_id=tmp_path)
     else:
         torch.save(state | plain, tmp_path / "m.pt")
@@ -314,4 +316,73 @@ def test_save_takes_a_model_with_its_ties(path):
         tensorhaul.save(model, path)
         loaded = tensorhaul.load(path)
         assert_same(loaded, getattr(model, "module", model).state_dict())
+        tensorhaul.load_into(model, path)
         assert loaded[tied] is loaded["0.weight"]
+
+
+def test_a_meta_model_trains_on_with_its_optimizer(tmp_path):
+    run = TorchRun(0)
+    run.step()
+    save_state(run.state, tmp_path, background=True)  # which the load waits for
+    losses = [run.step() for _ in range(3)]
+    with torch.device("meta"):
+        other = TorchRun(1)
+    load_state(tmp_path, into=other.state)
+    assert [other.step() for _ in range(3)] == losses
+
+
+def test_counters_are_never_cast(tmp_path):
+    state = {"step": torch.tensor(1001.0), "w": torch.ones(2), "model": torch.nn.Linear(1, 1)}
+    save_state(state, tmp_path, dtype="bfloat16")
+    assert [info.dtype for info in tensorhaul.open(tmp_path).info.values()] == [
+        "F32",
+        *["BF16"] * 3,
+    ]
+
+
+def test_a_paddle_optimizer_goes_back_to_before_its_first_step(tmp_path):
+    layer = paddle.nn.Linear(2, 2)
+    optimizer = paddle.optimizer.Adam(parameters=layer.parameters())
+
+    def losses():
+        for _ in range(3):
+            (loss := layer(paddle.ones([1, 2])).square().sum()).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            yield loss.item()
+        optimizer.set_lr(0.1)
+
+    optimizer.set_lr(0.5)
+    save_state([layer, optimizer], tmp_path)
+    first = list(losses())
+    load_state(tmp_path, into=[layer, optimizer])
+    assert list(losses()) == first
+    with pytest.raises(UnsupportedError, match=r"'0'.*inner_optimizer"):
+        save_state([paddle.incubate.LookAhead(optimizer)], tmp_path)
+
+
+class Tracker:
+    def __init__(self, seen):
+        self.state = {"args": argparse.Namespace(), "seen": seen, "hooks": [{}], "off": {}}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:.*nothing in a file")
+@pytest.mark.parametrize("distributed", [False, True])
+def test_what_torchs_formats_lose_is_mended(tmp_path, distributed):
+    model = torch.nn.Linear(1, 1)
+    state = {"t": Tracker({1}).state, "off": {}, "m": torch.nn.DataParallel(model).state_dict()}
+    dcp.save(state, checkpoint_id=tmp_path) if distributed else torch.save(state, tmp_path / "m.pt")
+    into = {
+        "t": Tracker(set()),
+        "off": torch.amp.GradScaler(enabled=False),
+        "m": torch.nn.Linear(1, 1),
+    }
+    with pytest.warns(UserWarning, match=r"'t\.args' are objects"):
+        load_state(tmp_path, into=into)
+    assert into["t"].state == state["t"] and into["m"].weight == model.weight

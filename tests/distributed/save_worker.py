@@ -81,6 +81,7 @@ def disagreements():
     for state, options, phrase in (
         ({"log": {"loss": 0.5 + last}}, {}, r"'log.loss' differs.*0.5 on rank 0.*{rank: value}"),
         ({"random": np.full(3, last)}, {}, "'random' differs"),
+        ({"late": np.arange(1 << 20) // 900_000 * last}, {}, "'late' differs"),
         ({"a": floats(1 + last)}, {}, r"'a' differs.*\(1,\)"),
         ({"a": object() if last else 1}, {}, f"rank {size - 1} failed.*'a' is a object"),
         ({}, {"checksums": last}, "other options"),
@@ -156,6 +157,15 @@ def two_dimensions():
     half = torch.distributed.new_subgroups(2)[0]
     with pytest.raises(GroupError, match=r"hole.*all the ranks of its mesh"):
         tensorhaul.save(model, folder / f"half{rank // 2}", group=half)
+
+
+def stages():
+    stage = torch.nn.ModuleDict({str(rank): torch.nn.Linear(1, 1)})
+    stage.register_buffer("count", torch.tensor(rank))
+    with pytest.warns(RuntimeWarning, match=r"'model\.count' differ between ranks"):
+        tensorhaul.save_state({"model": stage}, folder / "stages", group=world)
+    tensorhaul.load_state(folder / "stages", into={"model": stage}, group=world)
+    assert stage.count == 0
 
 
 def without_a_group():

@@ -1,6 +1,5 @@
 """Saving from ranks, with real processes."""
 
-import itertools
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +24,8 @@ def run_ranks(size, name, folder, *scenarios):
         assert code == 0 and "finished" in output, output[-3000:]
 
 
-@pytest.mark.parametrize(("name", "size"), [*itertools.product(["torch", "paddle"], [2, 3])])
+@pytest.mark.parametrize("name", ["torch", "paddle"])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ranks_save_one_checkpoint(tmp_path, name, size):
     run_ranks(size, name, tmp_path, *ALL)
 
@@ -34,12 +34,13 @@ def test_jax_over_several_processes(tmp_path):
     run_ranks(2, "jax", tmp_path, *ALL, "without_a_group")
 
 
+@pytest.mark.slow
 def test_paddles_ranks_are_kept_from_timing_out(tmp_path):
     run_ranks(2, "paddle", tmp_path, "a_slow_commit")
 
 
 def test_a_mesh_of_two_dimensions(tmp_path):
-    run_ranks(4, "torch", tmp_path, "two_dimensions")
+    run_ranks(4, "torch", tmp_path, "two_dimensions", "stages")
 
 
 @pytest.mark.parametrize(("name", "culprit"), [("torch", 0), ("paddle", 1)])
@@ -53,6 +54,7 @@ def test_a_killed_rank_leaves_the_old_checkpoint(tmp_path, monkeypatch, name, cu
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_a_llama_resumes_on_any_number_of_ranks(tmp_path):
     for size in (2, 2, 1, 3):
         run_ranks(size, "torch", tmp_path, "llama")

@@ -1,6 +1,6 @@
 """Input at and past each limit, under a cap of 1.5 GiB on address space.
 
-`pytest -s` prints what each case took.
+`pytest -s -m slow` prints what each case took.
 """
 
 import io
@@ -138,6 +138,7 @@ CAPPED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_input_at_a_limit_opens_and_past_it_is_refused(name, tmp_path):
     make, expected = CASES[name]

@@ -15,6 +15,7 @@ from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Device
 from tensorhaul._gpu import gds, pinned_pool
 from tensorhaul._read.session import LoadSession
+from tensorhaul._write import background
 
 import support
 from support import assert_same, floats, handmade, sample, simulated_gpu
@@ -147,6 +148,22 @@ def test_saves_wait_for_queued_work(gpu, saved, tmp_path, options):
     tensorhaul.save(loaded, tmp_path / "gpu", **options)
     tensorhaul.save(ARRAYS | {"big": changed}, tmp_path / "host", **options)
     assert (tmp_path / "gpu").read_bytes() == (tmp_path / "host").read_bytes()
+
+
+@pytest.mark.parametrize("dtype", [None, "f16"])
+def test_a_background_save_has_its_snapshot_when_it_returns(gpu, saved, path, dtype, monkeypatch):
+    monkeypatch.setattr(background, "_processes", {})
+    loaded, pinned = tensorhaul.load(saved, gpu.name, "cuda"), []
+    for step in (1, 2):
+        gpu.fill_later(loaded["big"], changed := ARRAYS["big"] + step)
+        saving = tensorhaul.save(loaded, path, dtype=dtype, background=True)
+        gpu.fill_later(loaded["big"], changed * 0)
+        saving.result()
+        assert path.read_bytes() == tensorhaul.dumps(ARRAYS | {"big": changed}, dtype=dtype)
+        pinned.append(gpu.driver.pinned if gpu.name == "simulated" else 0)
+    assert pinned[0] == pinned[1]
+    if gpu.name == "simulated":  # the fixture checks the pool's own bound
+        gpu.driver.pinned -= sum(map(len, background._here().buffers._blocks[True]))
 
 
 def test_load_into_waits_for_queued_work(gpu, saved):

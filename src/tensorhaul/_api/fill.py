@@ -29,7 +29,7 @@ class Fill:
     def __init__(
         self, holder: FillTarget, session: LoadSession, stored: Mapping[str, StoredTensor]
     ) -> None:
-        self._holder, self._session = holder, session
+        self.holder, self._session = holder, session
         holder.adapt(stored, lambda name: session.request(stored[name]).shape)
         tied: dict[object, list[str]] = defaultdict(list)
         for name in holder.tensors:
@@ -53,7 +53,7 @@ class Fill:
                 self.missing += names
 
     def _request(self, name: str, tensor: StoredTensor) -> TensorRequest:
-        holder = self._holder
+        holder = self.holder
         where = f"{printable(tensor.file)}: tensor {quote(name)}"
         dtype, shape = holder.describe(name)
         whole, sharding = holder.sharding(name) or (tensor.shape, None)
@@ -82,7 +82,7 @@ class Fill:
 
     def _memory(self, name: str, request: TensorRequest) -> Bytes | GpuMemory | None:
         """The tensor's own bytes, if the file's can go straight there."""
-        framework, tensor = self._holder.framework, self._holder.tensors[name]
+        framework, tensor = self.holder.framework, self.holder.tensors[name]
         view = framework.view(tensor)
         if not request.can_land_in(on_gpu=view is None):
             return None
@@ -107,7 +107,7 @@ class Fill:
                 )
 
     def run(self, ranks: Ranks, meter: Meter) -> None:
-        holder, session = self._holder, self._session
+        holder, session = self.holder, self._session
         pairs = list(zip(self.requests, self._names, strict=True))
         # Values that have to be copied into their tensors come in bounded batches, on every rank.
         copies = any(r.into is None and not holder.is_placeholder(names[0]) for r, names in pairs)

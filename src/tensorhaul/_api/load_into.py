@@ -18,6 +18,7 @@ from tensorhaul._formats.registry import FormatName
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import FillTarget, Framework
+from tensorhaul._frameworks.roles import Model
 from tensorhaul._read.options import IoMode
 from tensorhaul._read.session import LoadSession, loading_meter
 
@@ -92,6 +93,7 @@ def load_into(
             options = [ranks.options(h.framework.name, device, None, io, split) for h in holders]
             catalog = cleanup.enter_context(contextlib.closing(open_catalog(source, format, names)))
             catalog.warn()
+            holders = _unwrapped(target, holders, catalog)
             stored = _by_targets_names(catalog, {name for h in holders for name in h.tensors})
             fills = [
                 Fill(holder, LoadSession(catalog, its_options, ranks), stored)
@@ -135,6 +137,15 @@ def _holders(target: Any) -> list[FillTarget]:
         groups[framework][name] = tensor
     holders = (framework.holder(target, tensors) for framework, tensors in groups.items())
     return [holder for holder in holders if holder is not None]
+
+
+def _unwrapped(target: object, holders: list[FillTarget], catalog: Catalog) -> list[FillTarget]:
+    """`save` leaves out the prefix that a data-parallel or compiled model's names have."""
+    model = frameworks.role_of(target) if hasattr(target, "state_dict") else None
+    if not isinstance(model, Model) or model.module is target:
+        return holders
+    fits = any(name in catalog.tensors for name in holders[0].tensors)
+    return holders if fits else _holders(model.module)
 
 
 def _by_targets_names(catalog: Catalog, wanted: set[str]) -> Mapping[str, StoredTensor]:

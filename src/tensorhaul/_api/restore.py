@@ -2,20 +2,21 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Container, Mapping, MutableMapping
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from tensorhaul._api.conforming import by_models_names, conformed, is_hollow
 from tensorhaul._api.fill import Fill
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.dtypes import CASTABLE
 from tensorhaul._common.errors import NoMatchError
 from tensorhaul._common.messages import listing, near, printable, quote, warn
 from tensorhaul._common.progress import ProgressOption
-from tensorhaul._formats import structure
-from tensorhaul._formats.structure import Converted, Noted, TensorRef, joined
+from tensorhaul._formats import annotations, structure
+from tensorhaul._formats.structure import Converted, Noted, TensorRef, Unbuilt, joined
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Framework
 from tensorhaul._frameworks.roles import Branch, Convertible, Model, Stateful, Template
@@ -30,7 +31,7 @@ Result = Callable[[], Any]  # to call once the tensors are read
 
 
 class Restore:
-    """`plan` checks and changes nothing; `run` reads; and the plan's result hands over the rest."""
+    """`plan` and `check` change nothing; `run` reads; and the plan's result hands over the rest."""
 
     def __init__(self, catalog: Catalog, framework: str | None, device: object, io: IoMode) -> None:
         self._catalog, self._framework, self._device, self._io = catalog, framework, device, io
@@ -41,24 +42,34 @@ class Restore:
         self._loose: dict[Framework, dict[str, Any]] = collections.defaultdict(dict)
         self._stored: dict[str, Any] = {}  # for the loose tensors, by their paths
         self._missing: list[str] = []
-        self._unexpected: list[str] = []
+        self.unexpected: list[str] = []
+        self.claimed: list[str] = []  # the models' names
+        self._kept: list[str] = []
+        self._is_foreign = annotations.STATE not in (catalog.metadata or ())
 
-    def plan(self, target: Any, strict: bool) -> Result:
+    def plan(self, target: Any) -> Result:
         result = self._node(self._catalog.structure(), target, "", False)
         for framework, tensors in self._loose.items():
             holder = framework.holder(tensors, tensors)
             assert holder is not None
             self._fills.append(Fill(holder, self._session(framework, False), self._stored))
+        return result
+
+    def check(self, strict: bool, claimed_elsewhere: Container[str]) -> None:
+        """A pipeline's other stages may hold what this rank's model lacks."""
+        self.unexpected = [name for name in self.unexpected if name not in claimed_elsewhere]
+        if self._kept:
+            cause = "are objects that are never built from a file, and keep their present values"
+            warn(f"{printable(self._catalog.name)}: {listing(self._kept)} {cause}", UserWarning)
         faults = [f"it lacks {listing(self._missing)}"] if self._missing else []
-        faults += [f"`into` lacks {listing(self._unexpected)}"] if self._unexpected else []
+        faults += [f"`into` lacks {listing(self.unexpected)}"] if self.unexpected else []
         if faults:
             text = f"{printable(self._catalog.name)} does not fit `into`: {'; '.join(faults)}."
-            text += near(self._missing[0], self._unexpected) if self._missing else ""
+            text += near(self._missing[0], self.unexpected) if self._missing else ""
             if strict:
                 cure = "pass strict=False to restore the rest"
                 raise NoMatchError(f"{text} Nothing was changed; {cure}.")
             warn(text, UserWarning)
-        return result
 
     def run(self, progress: ProgressOption) -> None:
         requests = [request for fill in self._fills for request in fill.requests]
@@ -102,13 +113,15 @@ class Restore:
             return lambda: frameworks.get(saved.framework).revive(saved.kind, value())
         if isinstance(saved, TensorRef):
             return self._tensor(saved, target, role, path, is_private)
+        if isinstance(role, Template) and not role.shape and type(saved) in (int, float):
+            return lambda: saved  # as a step count is before its first update
         items = structure.parts(saved)
         if not isinstance(role, Branch) and (role is not None or _is_fillable(target)):
             raise self._misfit(path, f"it is a tensor, and what is saved is {quote(saved, 80)}")
         if items is None:
             if isinstance(role, Branch) or any(map(_holds_state, _values(target))):
                 raise self._misfit(path, f"what is saved there is only {quote(saved, 80)}")
-            return lambda: saved
+            return lambda: str(saved) if isinstance(saved, Unbuilt) else saved
         return self._container(saved, items, target, role, path, is_private)
 
     def _container(
@@ -122,9 +135,10 @@ class Restore:
             absent = [
                 k for k in own if k not in items and (not is_sequence or _holds_state(own[k]))
             ]
+            absent = [key for key in absent if not (self._is_foreign and _has_no_state(own[key]))]
             self._missing += [joined(path, key) for key in absent]
             if isinstance(role, Branch) and not isinstance(target, MutableMapping):
-                self._unexpected += [joined(path, key) for key in items if key not in own]
+                self.unexpected += [joined(path, key) for key in items if key not in own]
         results = {
             key: self._node(item, own.get(key, NOTHING), joined(path, key), is_private)
             for key, item in items.items()
@@ -199,6 +213,8 @@ class Restore:
             raise self._misfit(path, "it is a model, and what is saved there is no state dict")
         holder = frameworks.model_holder(model.module)
         assert holder is not None
+        saved = by_models_names(saved, holder.tensors)
+        self.claimed += [joined(path, name) for name in holder.tensors]
         stored = {
             k: self._catalog.find(v.name) for k, v in saved.items() if isinstance(v, TensorRef)
         }
@@ -206,7 +222,7 @@ class Restore:
         self._missing += [joined(path, name) for name in fill.missing]
         others = [key for key in saved if key not in stored or key not in holder.tensors]
         own = model.state() if others else {}
-        self._unexpected += [joined(path, key) for key in others if key not in own]
+        self.unexpected += [joined(path, key) for key in others if key not in own]
         extras = self._node({key: saved[key] for key in others if key in own}, NOTHING, path, True)
 
         def result() -> Any:
@@ -217,6 +233,8 @@ class Restore:
         return result
 
     def _object(self, saved: Any, notes: Any, role: Stateful, target: Any, path: str) -> Result:
+        if self._is_foreign:
+            saved = conformed(saved, role.state(), path, self._kept)
         outline = structure.with_tensors(saved, lambda ref: self._catalog.find(ref.name).info())
         try:
             targets = role.targets(outline, notes)
@@ -225,6 +243,8 @@ class Restore:
         state = self._node(saved, _placed(role.state()) if targets is None else targets, path, True)
 
         def result() -> Any:
+            for fill in self._fills:
+                role.follow(fill.holder.replaced)
             role.restore(state())
             return target
 
@@ -258,6 +278,11 @@ def _holds_state(target: Any) -> bool:
     if structure.parts(target) is not None:
         return any(map(_holds_state, _values(target)))
     return frameworks.of(target) is not None or frameworks.role_of(target) is not None
+
+
+def _has_no_state(target: Any) -> bool:
+    role = frameworks.role_of(target)
+    return is_hollow(role.state() if isinstance(role, Stateful) else target)
 
 
 def _placed(state: Any) -> Any:

@@ -100,6 +100,7 @@ def _session(contents: Contents, call: SaveCall, has_group: bool) -> SaveSession
         call.progress,
         contents.state,
         has_group,
+        contents.counters,
     )
 
 

@@ -1,6 +1,7 @@
 """`save_state` and `load_state`."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Unpack, overload
@@ -17,6 +18,7 @@ from tensorhaul._formats import registry as formats
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._read.options import IoMode, ReadOptions
 from tensorhaul._storage import opening
+from tensorhaul._write.background import wait_for_folder
 from tensorhaul._write.capture import Contents, capture
 
 
@@ -152,11 +154,20 @@ def load_state(
         with ranks.together():
             check_progress(progress)
             ReadOptions.parse(framework or "numpy", io=io)
+            if (path := opening.as_path(source)) is not None:
+                wait_for_folder(path)
+                wait_for_folder(os.path.dirname(path) or ".")
             catalog = cleanup.enter_context(contextlib.closing(open_catalog(source, format)))
             catalog.warn()
             restore = Restore(catalog, framework, device, io)
-            result = restore.plan(NOTHING if into is None else into, strict)
+            result = restore.plan(NOTHING if into is None else into)
         ranks.agree({"has a different checkpoint than {other}": catalog.fingerprint()})
+        is_doubtful = any(ranks.share(bool(restore.unexpected)))
+        claimed = (
+            {name for own in ranks.share(restore.claimed) for name in own} if is_doubtful else ()
+        )
+        with ranks.together():
+            restore.check(strict, claimed)
         with ranks.together():
             restore.run(progress)
             return result()

@@ -12,7 +12,7 @@ import xxhash
 
 from tensorhaul._common.dtypes import DType, byte_size
 from tensorhaul._common.errors import GroupError
-from tensorhaul._common.messages import printable, quote
+from tensorhaul._common.messages import listing, printable, quote, warn
 from tensorhaul._common.tensors import Shape
 from tensorhaul._distributed.save_schedule import Holdings
 from tensorhaul._formats import structure
@@ -21,7 +21,7 @@ from tensorhaul._write.plan import Alias
 from tensorhaul._write.tensor_source import TensorSource
 
 K = TypeVar("K", bound=Hashable)
-_SAMPLED = 64 << 10  # bytes of a copy that are compared between ranks
+_SAMPLED = 64 << 10
 _STATISTICS = re.compile(r"(.*\.)?(running_mean|running_var|num_batches_tracked|_mean|_variance)")
 
 
@@ -30,7 +30,8 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
     dtype: DType = DType.U8
     shape: Shape = ()
     is_spread: bool = False
-    sample: str | None = None  # a hash of a copy's first bytes; None if copies may differ
+    digest: str | None = None  # of a copy; None if copies are expected to differ
+    is_buffer: bool = False
     tied_to: str | None = None
 
     @property
@@ -46,27 +47,26 @@ class Report(msgspec.Struct, frozen=True):
 
 
 def report(items: Sequence[TensorSource | Alias], state: list[Any], buffers: set[str]) -> bytes:
-    entries = [
-        Entry(item.name, tied_to=item.target)
-        if isinstance(item, Alias)
-        else Entry(
-            item.name, item.dtype, item.shape, item.parts is not None, _sample(item, buffers)
-        )
-        for item in items
-    ]
+    def entry(item: TensorSource) -> Entry:
+        is_spread, name = item.parts is not None, item.name
+        digest = None if is_spread or _STATISTICS.fullmatch(name) else _digest(item)
+        return Entry(name, item.dtype, item.shape, is_spread, digest, name in buffers)
+
+    entries = [Entry(i.name, tied_to=i.target) if isinstance(i, Alias) else entry(i) for i in items]
     return msgspec.msgpack.encode(Report(entries, structure.dumps(state)))
 
 
-def _sample(tensor: TensorSource, buffers: set[str]) -> str | None:
-    if tensor.parts is not None or tensor.name in buffers or _STATISTICS.fullmatch(tensor.name):
-        return None
-    state, left = xxhash.xxh3_64(), _SAMPLED
+def _digest(tensor: TensorSource) -> str:
+    """Of its first bytes, and then of all that is at hand without a download or a cast."""
+    first, whole = None, xxhash.xxh3_64()
+    is_at_hand = not tensor.computed and tensor.any_thread()
     with contextlib.closing(tensor.pieces()) as pieces:
         for piece in pieces:
-            state.update(piece[:left].data)
-            if (left := left - len(piece)) <= 0:
-                break
-    return state.hexdigest()
+            first = first or xxhash.xxh3_64_hexdigest(piece[:_SAMPLED].data)
+            if not is_at_hand:
+                return first
+            whole.update(piece.data)
+    return f"{first}:{whole.hexdigest()}"
 
 
 def own_parts(tensor: TensorSource) -> list[tuple[Shape, Shape, TensorSource]]:
@@ -132,7 +132,11 @@ class Inventory:
                 (entry.shape, entry.dtype.bits // 8) if entry.is_spread else ((entry.nbytes,), 1)
             )
             # Where copies may differ, the first rank's counts, whichever rank writes it.
-            end = end if entry.is_spread or entry.sample else min(end, start + 1)
+            end = (
+                end
+                if entry.is_spread or (entry.digest and not entry.is_buffer)
+                else min(end, start + 1)
+            )
             corners = rows[start:end, 2 : 2 + 2 * len(shape)]
             holdings.append(
                 Holdings(shape, width, rows[start:end, 0], corners[:, ::2], corners[:, 1::2])
@@ -142,16 +146,24 @@ class Inventory:
 
 def _entries(reports: Mapping[int, list[Entry]]) -> dict[str, Entry]:
     found: dict[str, tuple[int, Entry]] = {}
+    buffers: dict[str, None] = {}
     for rank, entries in reports.items():
         for entry in entries:
             first, known = found.setdefault(entry.name, (rank, entry))
-            if known.tied_to is not None and entry.tied_to is None:
+            if entry is known or entry.tied_to is not None:
+                continue
+            one, other = (f"{'spread ' * e.is_spread}{e.dtype} {e.shape}" for e in (known, entry))
+            digests = zip(*((e.digest or "").split(":") for e in (known, entry)), strict=False)
+            if known.tied_to is not None:
                 found[entry.name] = rank, entry  # a rank that holds it by itself gives it data
-            elif entry.tied_to is None and entry != known:
-                shown = [f"{'spread ' * e.is_spread}{e.dtype} {e.shape}" for e in (known, entry)]
-                if shown[0] == shown[1]:
-                    shown = ["one tensor", "another"]
-                raise _differs(entry.name, (first, shown[0]), (rank, shown[1]))
+            elif one != other:
+                raise _differs(entry.name, (first, one), (rank, other))
+            elif any(ours != theirs for ours, theirs in digests):
+                if not known.is_buffer:
+                    raise _differs(entry.name, (first, "one tensor"), (rank, "another"))
+                buffers[entry.name] = None
+    if buffers:
+        warn(f"the buffers {listing(buffers)} differ between ranks, and the first rank's are saved")
     return {name: entry for name, (_, entry) in found.items()}
 
 

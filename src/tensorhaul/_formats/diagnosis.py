@@ -18,12 +18,13 @@ _KINDS = (
     (
         rb"PK\x03\x04",
         "a zip archive, such as torch.save writes. "
-        "If it is a torch checkpoint, name it .pt, and leave out " + option("format") + ".",
+        "If it is a torch checkpoint, name it .pt or pass " + option("format", "torch") + ".",
     ),
     (
         rb"\x80[\x02-\x05][\x95\x8a}c(\]]",
         "a pickle, such as torch.save or paddle.save writes. "
-        "Name it .pt or .pdparams, and leave out " + option("format") + ".",
+        "Name it .pt or .pdparams, or pass "
+        + (option("format", "torch") + " or " + option("format", "pdparams") + "."),
     ),
     (
         rb"\([dl]p[01]\n|c[\w.]+\n\w+\np[01]\n",
@@ -37,7 +38,9 @@ _KINDS = (
     (rb"(?s).{257}ustar", "a tar archive. Unpack it, and open the checkpoint inside."),
     (
         rb"\0{16}[^\0]\0{3}\x08",
-        "a Paddle tensor stream. Name it .pdiparams, and leave out " + option("format") + ".",
+        "a Paddle tensor stream. Name it .pdiparams, or pass "
+        + option("format", "pdiparams")
+        + ".",
     ),
     (rb"\x08[\x01-\x0f][\x12\x3a]", f"an ONNX model. Read it with onnx, {_AS_SAFETENSORS}"),
     (rb"(?s).{4}TFL3", f"a TensorFlow Lite model. Read it with TensorFlow, {_AS_SAFETENSORS}"),

@@ -46,6 +46,10 @@ class Noted(msgspec.Struct, frozen=True):
     notes: Any
 
 
+class Unbuilt(str):
+    """The text in the place of a pickle's object."""
+
+
 class _Record(annotations.Versioned):
     state: Any
 

@@ -214,6 +214,7 @@ class FillTarget:
 
     def __init__(self, framework: Framework, target: Any, tensors: Mapping[str, Tensor]) -> None:
         self.framework, self.target, self.tensors = framework, target, tensors
+        self.replaced: dict[int, Tensor] = {}  # by the id of the placeholder that each stands for
 
     def describe(self, name: str) -> tuple[DType, Shape]:
         """Raises if the tensor cannot be filled."""

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable, Sequence
 
 from tensorhaul._common.dtypes import DType
+from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import Device, Framework
 
@@ -23,12 +24,12 @@ class Group(abc.ABC):
     pads = False  # whether `all_to_all` takes room for the longest message from every rank
     sends_data_beside = True  # whether the group from `beside` has an `all_to_all`
 
-    @abc.abstractmethod
     def beside(self, agree: Callable[[int], int]) -> "Group":
         """The same ranks, for another thread to use while the caller's collectives go on.
 
         It is collective. `agree` gives every rank the first rank's number.
         """
+        raise UnsupportedError("this group cannot save in the background; leave that option out")
 
     @abc.abstractmethod
     def prefer(self, device: Device | None) -> None:

@@ -1,7 +1,7 @@
 """What an object in a training state is to a save and a restore."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -65,6 +65,9 @@ class Stateful:
         if self._restore is None:
             raise ValueError("it has no `load_state_dict` or `set_state_dict`")
         return None
+
+    def follow(self, replaced: Mapping[int, Any]) -> None:
+        """A model's placeholders, known by their ids, have given way to these tensors."""
 
     def restore(self, state: Any) -> None:
         assert self._restore is not None

@@ -58,7 +58,7 @@ def _here() -> _Process:
 
 
 def wait_for_folder(folder: str | None) -> None:
-    """Before a save that is not in the background, so that those to one target commit in order."""
+    """So that saves to one target commit in order, and a resume finds the latest."""
     latest = _here().latest
     if latest is not None and _real(latest.folder) == _real(folder):
         _wait(latest)

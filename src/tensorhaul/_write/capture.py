@@ -24,12 +24,13 @@ class Contents(msgspec.Struct, frozen=True):
     dedupe: bool | None  # None: where the format can
     state: list[Any] = []  # the structure, if there is one
     buffers: set[str] = set()  # the names that may differ between ranks; the first rank's count
+    counters: set[str] = set()  # single values outside models, which a cast would ruin
 
 
 def capture(state: Any, target: str, metadata: Mapping[str, str] | None, dedupe: bool) -> Contents:
     walk = _Walk(target)
     root = walk.node(state, "", 0)
-    return Contents(walk.tensors, metadata, dedupe, [root], walk.buffers)
+    return Contents(walk.tensors, metadata, dedupe, [root], walk.buffers, walk.counters)
 
 
 def of_model(model: Model, metadata: Mapping[str, str] | None) -> Contents:
@@ -42,6 +43,7 @@ class _Walk:
         self._target = target
         self.tensors: dict[str, Any] = {}
         self.buffers: set[str] = set()
+        self.counters: set[str] = set()
 
     def node(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
@@ -56,18 +58,25 @@ class _Walk:
         if structure.is_named_tuple(value):
             like = structure.named_tuple(kind.__name__, value._fields)._make(value)
             return self._container(like, value, path, depth)
-        role = frameworks.role_of(value)
+        try:
+            role = frameworks.role_of(value)
+        except UnsupportedError as error:
+            raise self._refusal(path, f"cannot be stored: {error}") from None
         if isinstance(role, Convertible):
             return Converted(role.framework.name, role.kind, self.node(role.value, path, depth + 1))
         if (framework := frameworks.of(value)) is not None or isinstance(value, Slice):
             name = self._name(path)
             self.tensors[name] = value
+            if all(size == 1 for size in getattr(value, "shape", [0])):
+                self.counters.add(name)
             return TensorRef(
                 name, (framework or frameworks.get("np")).name, isinstance(value, np.generic)
             )
         if isinstance(role, Model):
             self.buffers.update(joined(path, name) for name in role.buffers())
-            return self._container({}, role.state(), path, depth)
+            state = self._container({}, role.state(), path, depth)
+            self.counters.difference_update(structure.tensor_names(state))
+            return state
         if isinstance(role, Stateful):
             state, notes = self.node(role.state(), path, depth + 1), role.notes()
             return state if notes is None else Noted(state, notes)

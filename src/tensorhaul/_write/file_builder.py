@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Generator
 
-import msgspec
 import xxhash
 
 from tensorhaul._common.progress import Meter
@@ -68,7 +67,8 @@ class FileBuilder:
         def pieces() -> Generator[Bytes, None, None]:
             return range_pieces(file.store(), start, nbytes)
 
-        return msgspec.structs.replace(item, pieces=pieces, computed=True)
+        # A new one, since the item's functions keep the caller's tensor alive.
+        return TensorSource(item.name, item.dtype, item.shape, nbytes, pieces, computed=True)
 
     def finish(self, number: int, plan: FilePlan) -> None:
         """Hand over the whole file. A spool becomes that file if its data already lies right."""

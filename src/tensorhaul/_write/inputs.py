@@ -1,7 +1,7 @@
 """Checks what is handed to a save, and finds its ties."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -72,9 +72,10 @@ class SaveInputs:
         dedupe: bool,
         lost: list[range],
         has_group: bool = False,
+        uncast: Container[str] = (),
     ) -> None:
         """`lost` has the addresses that no longer hold values."""
-        self._lost, self._has_group = lost, has_group
+        self._lost, self._has_group, self._uncast = lost, has_group, uncast
         self._overflowed: set[str] = set()
         self._target, self._check, self._dedupe = target, check, dedupe
         self._casts = CastRule(Rule("dtype", dtype, cast_target))
@@ -126,6 +127,7 @@ class SaveInputs:
     def _accept(self, described: _Described, held: bool) -> TensorSource | Alias:
         item, name = described.tensor, described.tensor.name
         dtype = self._casts.result(name, item.dtype, self._dtypes.get)
+        dtype = item.dtype if name in self._uncast else dtype
         result = tensor_source.converted(item, dtype, self._overflowed)
         try:
             self._check(result)

@@ -1,7 +1,7 @@
 """One save, from its options to its commit."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from tensorhaul._common.messages import listing, option, printable, warn
@@ -72,6 +72,7 @@ class SaveSession:
         progress: ProgressOption,
         state: Sequence[Any] = (),
         has_group: bool = False,
+        uncast: Container[str] = (),
     ) -> None:
         """`state` has the structure, if there is one. A `dedupe` of None means where it can."""
         dedupe = target.writer.holds_metadata if dedupe is None else dedupe
@@ -94,7 +95,7 @@ class SaveSession:
         ours = structure.encode(state[0]) if state else {}
         self.planner = SavePlanner(target.writer.layout, checked, single, target.shard_size, ours)
         self.inputs = SaveInputs(
-            target.name, target.check, dtype, dedupe, in_place.lost(target.given), has_group
+            target.name, target.check, dtype, dedupe, in_place.lost(target.given), has_group, uncast
         )
         self._files: list[FilePlan] = []
         self._builder: FileBuilder | None = None

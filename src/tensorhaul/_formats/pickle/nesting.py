@@ -8,7 +8,7 @@ from tensorhaul._formats.pickle.graph import Children, Graph, children
 from tensorhaul._formats.pickle.stand_ins import Bytestring, Scalar
 from tensorhaul._formats.pickle.unpickler import Blob, Global, OddKey, Placeholder
 from tensorhaul._formats.stored_tensor import ByteSource
-from tensorhaul._formats.structure import TensorRef
+from tensorhaul._formats.structure import TensorRef, Unbuilt
 
 
 class Nesting:
@@ -36,14 +36,14 @@ class Nesting:
         if type(value) is Placeholder:
             is_container = value.pairs is not None or value.name.startswith("collections.")
             if not (is_container or self._graph.holds_tensor(value)):
-                return f"<{value.name}>"
+                return Unbuilt(f"<{value.name}>")
             entered = set() if entered is None else entered
         if entered is not None and type(value) is not tuple:
             if id(value) in entered:
-                return "<repeated>"
+                return Unbuilt("<repeated>")
             entered.add(id(value))
         if entered is not None and (depth > 64 or len(entered) > 1 << 20):
-            return "<too deep>"
+            return Unbuilt("<too deep>")
         if type(value) is Placeholder and value.name == "collections.defaultdict":
             value = value.pairs or {}
         items = {
@@ -78,6 +78,6 @@ class Nesting:
             data = self._reader.read(value.offset, value.length)
             return data.decode(errors="replace") if value.text else data
         if isinstance(value, Global):
-            return value.name
+            return Unbuilt(value.name)
         is_plain = value is None or isinstance(value, str | int | float | complex)
-        return value if is_plain else "<object>"
+        return value if is_plain else Unbuilt("<object>")

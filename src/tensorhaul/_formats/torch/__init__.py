@@ -17,7 +17,11 @@ class Torch(Format):
     def recognises(self, source: ByteSource) -> bool:
         start = source.read(0, 4096)
         return (
-            start.startswith((b"PK\3\4", b"L%dL" % MAGIC))
+            start.startswith(b"L%dL" % MAGIC)
+            or (
+                start.startswith(b"PK\3\4")
+                and re.search(rb"/|\.npy|\.json", start[30:300]) is not None
+            )
             or MAGIC.to_bytes(10, "little") in start[:32]
             or (start.startswith(b"\x80") and b"torch._utils" in start)  # from `pickle.dump`
         )

@@ -109,6 +109,7 @@ class TorchTarget(FillTarget):
                 made[id(old)].__dict__.update(old.__dict__)
             for table, key in self._owners.get(id(old), [(self.target, name)]):
                 table[key] = made[id(old)]
+        self.replaced.update(made)
 
     def begin(self, device: Device | None) -> None:
         if self._module is not None:

@@ -1,5 +1,6 @@
 """torch's modules, optimizers and generators in a training state."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from tensorhaul._frameworks.torch.adapter import NATIVE
 from tensorhaul._frameworks.torch.dtensor import is_dtensor
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+_TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas"}  # of an optimizer's kind
+_MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
 
 
 def role(value: Any) -> Role | None:
@@ -40,6 +43,7 @@ class _Optimizer(Stateful):
         super().__init__(optimizer.state_dict, optimizer.load_state_dict)
         self._groups = optimizer.param_groups
         self._existing = optimizer.state
+        self._is_torchs = type(optimizer).__module__.startswith("torch.optim.")
 
     def targets(self, saved: Any, notes: Any) -> Any:
         if not isinstance(saved, dict) or "param_groups" not in saved:
@@ -52,6 +56,9 @@ class _Optimizer(Stateful):
         labels = (str(label) for group in saved["param_groups"] for label in group["params"])
         own = (parameter for group in self._groups for parameter in group["params"])
         parameters = dict(zip(labels, own, strict=True))
+        for group, other in zip(self._groups, saved["param_groups"], strict=True):
+            if _TELLING & group.keys() != _TELLING & other.keys():
+                raise ValueError("the saved optimizer is of another kind")
         return {
             "state": {
                 label: self._distributed(parameters[str(label)], entries)
@@ -64,11 +71,19 @@ class _Optimizer(Stateful):
         """Moments are spread as their parameter is, unless the optimizer has made others."""
         targets = {}
         for key, info in entries.items():
+            is_moment = self._is_torchs and key in _MOMENTS and isinstance(info, TensorInfo)
+            if is_moment and info.shape != parameter.shape:
+                shape = tuple(parameter.shape)
+                raise ValueError(f"a parameter has shape {shape}, and its saved {key} {info.shape}")
             like = self._existing.get(parameter, {}).get(key, parameter)
             fits = isinstance(info, TensorInfo) and is_dtensor(like) and info.shape == like.shape
             if fits and key != "step":
                 targets[key] = torch.empty_like(like, dtype=NATIVE[info.dtype], requires_grad=False)
         return targets
+
+    def follow(self, replaced: Mapping[int, Any]) -> None:
+        for group in self._groups:
+            group["params"][:] = [replaced.get(id(old), old) for old in group["params"]]
 
     def restore(self, state: Any) -> None:
         # A distributed checkpoint turns the keys into text, and drops a state that is empty.

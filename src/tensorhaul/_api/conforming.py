@@ -1,0 +1,58 @@
+"""Mends what other formats lose of a state, by the example of the object that will take it."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+from tensorhaul._formats import structure
+from tensorhaul._formats.structure import Unbuilt, joined
+
+
+def is_hollow(state: Any) -> bool:
+    """Whether it is containers alone, which a distributed checkpoint drops."""
+    items = structure.parts(state)
+    return items is not None and all(map(is_hollow, items.values()))
+
+
+def conformed(saved: Any, own: Any, path: str, kept: list[str]) -> Any:
+    """Keys that were turned into text, sets and empty containers come back.
+
+    Where a pickle has an object that is never built, `own`'s stays, and its path joins `kept`.
+    """
+    if isinstance(saved, Unbuilt):
+        if str(own) != saved:
+            kept.append(path)
+        return own
+    if isinstance(own, set | frozenset) and type(saved) in (list, tuple):
+        return type(own)(saved)
+    items, examples = structure.parts(saved), structure.parts(own)
+    if items is None or examples is None or isinstance(saved, Mapping) != isinstance(own, Mapping):
+        return saved
+    keys = {str(key): key for key in examples}
+    has_numbers = bool(examples) and all(type(key) is int for key in examples)
+    mended = {}
+    for key, item in items.items():
+        if isinstance(key, str) and key not in examples:
+            key = int(key) if has_numbers and key.isdecimal() else keys.get(key, key)
+        if key in examples:
+            is_gap = item is None and not isinstance(saved, Mapping) and is_hollow(examples[key])
+            item = (
+                examples[key] if is_gap else conformed(item, examples[key], joined(path, key), kept)
+            )
+        mended[key] = item
+    for key, example in examples.items():
+        if key not in mended and is_hollow(example) and not structure.is_named_tuple(saved):
+            mended[key] = example
+    return structure.rebuilt(own if type(own) is collections.Counter else saved, mended)
+
+
+def by_models_names(saved: Mapping[Any, Any], names: Mapping[str, Any]) -> dict[Any, Any]:
+    """The saved keys as the model spells them, whichever side was wrapped or compiled."""
+    if all(key in names for key in saved):
+        return dict(saved)
+    own = {name.replace("_orig_mod.", ""): name for name in names}
+    keys = [str(key).replace("_orig_mod.", "") for key in saved]
+    if own.keys().isdisjoint(keys) and all(key.startswith("module.") for key in keys):
+        keys = [key.removeprefix("module.") for key in keys]
+    renamed = {own.get(new, old): saved[old] for old, new in zip(saved, keys, strict=True)}
+    return renamed if len(renamed) == len(saved) else dict(saved)
