@@ -168,6 +168,26 @@ def stages():
     assert stage.count == 0
 
 
+def a_layer_with_distributed_weights():
+    def new_run(seed):
+        paddle.seed(seed)
+        layer = paddle.nn.Linear(3, 4)
+        layer.weight = spread(layer.weight, 1)
+        return layer, paddle.optimizer.Adam(0.1, parameters=layer.parameters())
+
+    def losses(layer, optimizer):
+        for _ in range(3):
+            (loss := (layer(paddle.ones([2, 3])) ** 2).sum()).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            yield loss._local_value().item()
+
+    list(losses(*(run := new_run(0))))
+    tensorhaul.save_state(run, folder / "layer", group=world)
+    resumed = tensorhaul.load_state(folder / "layer", into=new_run(1), group=world)
+    assert list(losses(*resumed)) == list(losses(*run))
+
+
 def without_a_group():
     tensorhaul.save(distributed(), folder / "implied")
     assert_same(tensorhaul.load(folder / "implied"), ARRAYS)

@@ -148,24 +148,7 @@ class Restore:
             values = {key: make() for key, make in results.items()}
             if is_private:
                 return structure.rebuilt(saved, values)
-            kept = {key: values.get(key, value) for key, value in own.items()}
-            if isinstance(role, Branch) and not isinstance(target, dict):
-                return role.rebuild(kept)
-            if structure.is_named_tuple(target):
-                return structure.rebuilt(target, kept)
-            if isinstance(target, MutableMapping) and isinstance(saved, Mapping):
-                for key, value in (kept or values).items():
-                    target[key] = value
-                return (
-                    target
-                    if len(target) >= len(kept | values)
-                    else structure.rebuilt(saved, values | kept)
-                )
-            if isinstance(target, list | collections.deque) and not isinstance(saved, Mapping):
-                target.clear()
-                target.extend(values.values())
-                return target
-            return structure.rebuilt(saved, values)
+            return _put_back(saved, values, target, own, role)
 
         return result
 
@@ -176,8 +159,8 @@ class Restore:
         if _is_fillable(target):
             framework = frameworks.of(target)
             assert framework is not None
-            tensors, key = self._loose[framework], f"{path} #{len(self._stored)}"
-            key = path if path not in self._stored else key
+            tensors = self._loose[framework]
+            key = f"{path}#{len(self._stored)}" if path in self._stored else path
             tensors[key], self._stored[key] = target, stored
             return lambda: tensors[key]
         if isinstance(role, Template):
@@ -255,6 +238,27 @@ class Restore:
         return ValueError(
             f"{printable(self._catalog.name)} does not fit {where}: {cause}. Nothing was changed."
         )
+
+
+def _put_back(
+    saved: Any, values: dict[Any, Any], target: Any, own: dict[Any, Any], role: Any
+) -> Any:
+    """A restored container: the target itself where it can change, and holds all that was saved."""
+    kept = {key: values.get(key, value) for key, value in own.items()}
+    if isinstance(role, Branch) and not isinstance(target, dict):
+        return role.rebuild(kept)
+    if structure.is_named_tuple(target):
+        return structure.rebuilt(target, kept)
+    if isinstance(target, MutableMapping) and isinstance(saved, Mapping):
+        for key, value in (kept or values).items():
+            target[key] = value
+        values = values | kept
+        return target if len(target) == len(values) else structure.rebuilt(saved, values)
+    if isinstance(target, list | collections.deque) and not isinstance(saved, Mapping):
+        target.clear()
+        target.extend(values.values())
+        return target
+    return structure.rebuilt(saved, values)
 
 
 def _is_fillable(target: Any) -> bool:

@@ -11,7 +11,6 @@ import msgspec
 from tensorhaul._common.progress import ProgressOption
 from tensorhaul._distributed import ranks_of
 from tensorhaul._distributed.coordinator import Coordinator
-from tensorhaul._distributed.saving import GroupSave
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._read.partition import Rank
 from tensorhaul._write import background
@@ -65,6 +64,8 @@ def run(describe: Callable[[], Contents], call: SaveCall) -> "Future[None] | Non
                 items = [_copied([session.inputs.take(*pair)], buffers)[0] for pair in pairs]
         write: Callable[[], None]
         if isinstance(ranks, Coordinator):
+            from tensorhaul._distributed.saving import GroupSave
+
             shared = GroupSave(ranks, session, contents, items, call.in_background)
             if turn is not None:
                 shared.snapshot(turn.buffers)
