@@ -19,6 +19,7 @@ SUITES = [
     "shards",
     "formats",
     "distributed",
+    "porting",
     "remote",
 ]
 

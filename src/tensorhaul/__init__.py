@@ -31,6 +31,7 @@ __all__ = [
     "Error",
     "FormatError",
     "GroupError",
+    "LazyTensor",
     "LoadReport",
     "NoMatchError",
     "Rank",
@@ -41,16 +42,20 @@ __all__ = [
     "VerifyReport",
     "Writer",
     "cast_kernel",
+    "concatenate",
+    "convert",
     "diff",
     "dumps",
     "install",
     "load",
     "load_into",
     "load_state",
+    "merge_lora",
     "open",
     "register_framework",
     "save",
     "save_state",
+    "stack",
     "stream",
     "uninstall",
     "update_metadata",
@@ -58,12 +63,15 @@ __all__ = [
 ]
 
 if typing.TYPE_CHECKING:
+    from tensorhaul._api.convert import convert
     from tensorhaul._api.diff import DiffReport, diff
     from tensorhaul._api.load_into import LoadReport, load_into
+    from tensorhaul._api.lora import merge_lora
     from tensorhaul._api.save import Writer, dumps, save, update_metadata
     from tensorhaul._api.state import load_state, save_state
     from tensorhaul._api.verify import VerifyReport, verify
     from tensorhaul._integrations.install import install, uninstall
+    from tensorhaul._read.lazy import LazyTensor, concatenate, stack
 else:
     # A program that only loads does not wait for these.
     _ON_FIRST_USE = {
@@ -73,6 +81,9 @@ else:
         **dict.fromkeys(("load_state", "save_state"), "_api.state"),
         **dict.fromkeys(("VerifyReport", "verify"), "_api.verify"),
         **dict.fromkeys(("install", "uninstall"), "_integrations.install"),
+        **dict.fromkeys(("LazyTensor", "concatenate", "stack"), "_read.lazy"),
+        "convert": "_api.convert",
+        "merge_lora": "_api.lora",
     }
 
     def __getattr__(name: str) -> object:

@@ -15,7 +15,7 @@ from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._storage.local.atomic_file import AtomicFile
 from tensorhaul._storage.local.folder_destination import FolderDestination
 
-from support import assert_same, floats, sample
+from support import assert_same, bytes_read, floats, sample
 
 ARRAYS = {"rows": floats(7, 5), "columns": floats(4, 7, seed=1), "few": floats(1, 3)}
 ARRAYS |= {"cube": sample("I32", (3, 8, 2)), "copied": sample("U8", (5,)), "scalar": floats()}
@@ -60,6 +60,29 @@ def as_one_process_would():
     loaded = tensorhaul.load_state(folder / "even", into=into, group=world)
     tensorhaul.save(loaded, folder / "one.safetensors", group=world)
     assert (folder / "one.safetensors").read_bytes() == tensorhaul.dumps(ARRAYS)
+
+
+def a_conversion():
+    source, options = folder / "source", {"dtype": "f16", "max_shard_size": 200_000}
+    tensorhaul.save(ARRAYS, source, group=world)
+    if rank == 0:
+        (source / "config.json").write_text('{"dtype": "float32"}')
+    total(0)
+    tensorhaul.convert(source, alone := folder / f"converted{rank}", **options)
+    tensorhaul.convert(source, folder / "converted", group=world, **options)
+    assert same_files(folder / "converted", alone)
+
+    square = floats(2000, 1000)
+    tensorhaul.save(dict.fromkeys("abcdef", square), source, group=world)
+    with tensorhaul.open(source) as checkpoint:
+        doubled, before = {key: t.T * 2 for key, t in checkpoint.lazy().items()}, bytes_read()
+        tensorhaul.save(doubled, folder / "doubled", group=world)
+        assert bytes_read() - before < (6 / size + 1) * square.nbytes
+        into = {"a": spread(doubled["a"].read(name) * 0, 0)}
+        tensorhaul.load_into(into, {"a": doubled["a"]}, group=world)
+    tensorhaul.save(into, one := folder / "one.safetensors", group=world)
+    assert tensorhaul.diff(one, {"a": square.T * 2})
+    assert tensorhaul.diff(folder / "doubled", dict.fromkeys("abcdef", square.T * 2))
 
 
 def in_the_background():

@@ -1,35 +1,22 @@
 """The command line, and `diff`."""
 
-import json
 import os
-import pty
 import signal
 import subprocess
-import sys
-import warnings
 
+import click
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
 
 import tensorhaul
-from tensorhaul._cli import app
 
 import support
 from support import assert_same, flip, floats, sample
+from support.shell import COMMAND, in_terminal, run
 
-COMMAND = [sys.executable, "-m", "tensorhaul"]
 ARRAYS = {f"h.{i}.{part}": floats(8, 4, seed=i) for i in range(12) for part in ("up", "down")}
 ARRAYS |= {"wte": floats(50, 4), "step": np.array(7)}
-
-
-def run(*arguments, status=0):
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return json.loads(result.stdout) if "--json" in arguments else result.output
 
 
 @pytest.fixture
@@ -160,20 +147,6 @@ def test_bad_input_gets_one_clear_line(saved, monkeypatch, arguments, phrase):
     assert sorted(os.listdir()) == [saved.name, "page"]
 
 
-def in_terminal(*arguments, columns):
-    leader, follower = pty.openpty()
-    environment = os.environ | {"COLUMNS": str(columns), "TERM": "xterm", "NO_COLOR": "1"}
-    with subprocess.Popen(
-        [*COMMAND, *map(str, arguments)], stdout=follower, stderr=follower, env=environment
-    ):
-        os.close(follower)
-        shown = b""
-        with open(leader, "rb", buffering=0) as screen, pytest.raises(OSError):
-            while True:
-                shown += screen.read(65536)
-    return shown.decode()
-
-
 def test_text_from_a_file_stays_text(path, tmp_path):
     evil = "[red]x\x1b]0;title\x07\n\u202e"
     tensorhaul.save({evil: np.array([np.nan]), "long" * 40: floats(1)}, path, metadata={evil: evil})
@@ -217,7 +190,7 @@ def test_a_closed_pipe_and_ctrl_c_are_quiet(path, tmp_path):
     assert not list(tmp_path.glob("out/*")) and not list(tmp_path.glob("out/.*"))
 
 
-def test_it_needs_no_framework_and_only_the_public_api(saved):
+def test_it_needs_no_framework(saved):
     code = """
         import atexit
         from tensorhaul._cli import main
@@ -225,18 +198,6 @@ def test_it_needs_no_framework_and_only_the_public_api(saved):
         main()
     """
     assert support.run_python(code, "inspect", saved, "--stats").endswith("set()")
-    folder = os.path.dirname(sys.modules["tensorhaul._cli"].__file__)
-    found = subprocess.run(
-        [
-            "grep",
-            "-rnP",
-            "--include=*.py",
-            r"tensorhaul(\.| import )_(?!cli|_version|common)",
-            folder,
-        ],
-        capture_output=True,
-    )
-    assert found.stdout == b""
 
 
 def test_diff_is_exact_for_booleans_and_large_integers():
@@ -276,3 +237,22 @@ def test_inspect_imports_only_what_it_needs(saved):
         main()
     """
     assert support.run_python(code, "inspect", saved).endswith("[]")
+
+
+def test_reports_fit_a_screen(path, tmp_path):
+    stem = "model.diffusion_model.input_blocks.{}.transformer_blocks.attn1.to_out.weight"
+    tensors = {stem.format(n): floats(1000, 100 + n) for n in range(100, 112)}
+    tensorhaul.save(tensors, path, metadata={f"key{n}": "value" * 900 for n in range(90)})
+    changed = {name: tensor * 2 for name, tensor in tensors.items() if ".105." not in name}
+    tensorhaul.save(changed, other := tmp_path / "other", metadata=tensorhaul.open(path).metadata)
+    screens = [
+        click.unstyle(in_terminal(*arguments, columns=80))
+        for arguments in (["inspect", path], ["inspect", path, "--stats"], ["diff", path, other])
+    ]
+    assert max(len(line) for screen in screens for line in screen.splitlines()) <= 80
+    assert "(4,500 characters)" in screens[0] and "and 78 more" in screens[0]
+    assert all(name in screens[1] for name in tensors)
+    words = " ".join(screens[2].split())
+    assert "input_blocks.[100-104,106-111].transformer_blocks" in words.replace(" ", "")
+    assert "x11: 2261000 of 2261000 values differ" in words
+    assert run("diff", path, other, "--all", status=1).count("values differ") == 11

@@ -1,16 +1,17 @@
 """An open checkpoint."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._catalog.sources import open_catalog
 from tensorhaul._common.messages import listing, plural
 from tensorhaul._common.tensors import TensorInfo
 from tensorhaul._formats import annotations
-from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.session import LoadSession
 from tensorhaul._read.slices import Slice
+
+if TYPE_CHECKING:
+    from tensorhaul._read.lazy import LazyTensor
 
 T = TypeVar("T")
 _ROWS_IN_A_NOTEBOOK = 300
@@ -43,13 +44,6 @@ class Checkpoint(_ByName[T]):
         super().__init__(_session.catalog)
         self._session = _session
 
-    @classmethod
-    def _to_convert(cls, source: object, format: str | None) -> "Checkpoint[Any]":
-        """A conversion is the cure for trailing bytes, so it alone takes them."""
-        catalog = open_catalog(source, format, drops_trailing=True)
-        catalog.warn()
-        return cls(LoadSession(catalog, ReadOptions.parse("raw", io="auto")))
-
     @property
     def metadata(self) -> dict[str, str]:
         """A copy of the file's metadata, without tensorhaul's own keys."""
@@ -67,6 +61,18 @@ class Checkpoint(_ByName[T]):
             NoMatchError: There is no such tensor.
         """
         return Slice(self._session, self._catalog.find(name))
+
+    def lazy(self) -> "dict[str, LazyTensor]":
+        """A stand-in for each tensor, to reshape, join and compute with. Reads nothing.
+
+        They are valid while the checkpoint is open. A mapping of them can be saved or loaded.
+        """
+        from tensorhaul._read.lazy import lazy_of
+
+        self._catalog.check_open()
+        lazy = {name: lazy_of(self._session, t) for name, t in self._catalog.tensors.items()}
+        self._session.casts.report(self._catalog.name)
+        return lazy
 
     def close(self) -> None:
         """Let go of the files. Tensors that were read stay valid; further reads raise."""

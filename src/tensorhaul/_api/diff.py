@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorhaul._api.sources import open_source
 from tensorhaul._api.types import Source
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._catalog.sources import open_catalog
 from tensorhaul._common.patterns import Select, selected, settled
 from tensorhaul._common.progress import Meter, ProgressOption, metering
 from tensorhaul._common.tensors import flat_bytes
@@ -85,8 +85,8 @@ def diff(
         raise ValueError("atol and rtol cannot be negative")
     select = settled(select)
     with contextlib.ExitStack() as cleanup:
-        left = cleanup.enter_context(contextlib.closing(open_catalog(a, format)))
-        right = cleanup.enter_context(contextlib.closing(open_catalog(b, format)))
+        left = cleanup.enter_context(contextlib.closing(open_source(a, format)))
+        right = cleanup.enter_context(contextlib.closing(open_source(b, format)))
         left.warn()
         right.warn()
         names = selected(

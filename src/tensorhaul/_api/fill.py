@@ -21,15 +21,24 @@ from tensorhaul._read.session import LoadSession
 from tensorhaul._write import tensor_source
 
 _IN_TRANSIT = 128 << 20
+_TRANSPOSED = (
+    "it would fit transposed. Between torch and Paddle, pass convention=; otherwise load from "
+    "`Checkpoint.lazy()`, with `.T` on such tensors."
+)
 
 
 class Fill:
     """One framework's share of the work. Creation checks it, and changes nothing."""
 
     def __init__(
-        self, holder: FillTarget, session: LoadSession, stored: Mapping[str, StoredTensor]
+        self,
+        holder: FillTarget,
+        session: LoadSession,
+        stored: Mapping[str, StoredTensor],
+        doubt: str = "",
     ) -> None:
-        self.holder, self._session = holder, session
+        """`doubt` is a likely cause of a shape that does not fit."""
+        self.holder, self._session, self._doubt = holder, session, doubt
         holder.adapt(stored, lambda name: session.request(stored[name]).shape)
         tied: dict[object, list[str]] = defaultdict(list)
         for name in holder.tensors:
@@ -64,10 +73,11 @@ class Fill:
         request = self._session.request(tensor, index if whole == tensor.shape else ...)
         found, shape = (request.shape, shape) if whole == tensor.shape else (tensor.shape, whole)
         if found != shape:
-            raise ValueError(
-                f"{where} has shape {found}, but the target's has {shape}. "
-                "Nothing was changed; check that the model's configuration fits the checkpoint."
-            )
+            cure = "check that the model's configuration fits the checkpoint."
+            if len(found) > 1 and found[::-1] == shape:
+                cure = _TRANSPOSED
+            message = f"{where} has shape {found}, but the target's has {shape}."
+            raise ValueError(f"{message} Nothing was changed; {cure} {self._doubt}".rstrip())
         # The request's dtype is what the stored one means to the framework: U16 is Paddle's BF16.
         if dtype is not request.dtype and not {dtype, request.dtype} <= CASTABLE:
             raise ValueError(

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 from numpy.typing import NDArray
 
 from tensorhaul._api.checkpoint import Checkpoint
+from tensorhaul._api.sources import narrowed, open_source
 from tensorhaul._api.types import LoadOptions, OpenOptions, Source, Split, StreamOptions
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._catalog.sources import open_catalog
 from tensorhaul._common.messages import listing, parse_size, printable, warn
-from tensorhaul._common.patterns import Select, selected, settled
+from tensorhaul._common.patterns import Select, settled
 from tensorhaul._common.progress import ProgressOption, check_progress
+from tensorhaul._common.renaming import Rename, renamer
 from tensorhaul._common.tensors import RawTensor
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
@@ -75,7 +76,7 @@ def open(
 
     Args:
         source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
-            or a list of these.
+            or a list of these. Also an open `Checkpoint`, or a mapping of lazy or real tensors.
         framework: "numpy", "torch", "paddle", "jax", "tensorflow", "mlx", "raw", or a registered
             name.
         device: Such as "cuda:0", or the framework's own object. Also `{pattern: device}`.
@@ -96,7 +97,7 @@ def open(
         OSError: A file or URL cannot be read.
     """
     options = ReadOptions.parse(framework, device, dtype, io)
-    catalog = open_catalog(source, format, names)
+    catalog = open_source(source, format, names)
     catalog.warn()
     return Checkpoint(LoadSession(catalog, options))
 
@@ -132,6 +133,7 @@ def load(
     *,
     dtype: object = None,
     select: Select = None,
+    rename: Rename = None,
     split: Split = None,
     group: object = None,
     io: IoMode = "auto",
@@ -148,13 +150,15 @@ def load(
 
     Args:
         source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
-            or a list of these.
+            or a list of these. Also an open `Checkpoint`, or a mapping of lazy or real tensors.
         framework: "numpy", "torch", "paddle", "jax", "tensorflow", "mlx", "raw", or a registered
             name.
         device: Such as "cuda:0", or the framework's own object. Also `{pattern: device}`.
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
             `{pattern: dtype}`, in which an exact name wins, and then the first glob.
         select: A glob, a list of names or globs, or a function of the name. The rest is not read.
+        rename: `{regex: replacement}`, applied in order, or a function that gives a new name, or
+            None to leave the tensor out. `select` sees stored names, and other rules new ones.
         split: `{pattern: dimension}`: read only this rank's part of these tensors.
         group: A `Rank`, or a torch or Paddle process group, all of whose ranks make this call.
         io: "auto" maps local safetensors files and reads the rest. "map" always maps. "read" and
@@ -178,7 +182,7 @@ def load(
     with ranks.together():
         check_progress(progress)
         options = ranks.options(framework, device, dtype, io, split)
-        session, requests = _begin(source, format, names, select, options, ranks)
+        session, requests = _begin(source, format, names, select, rename, options, ranks)
     with contextlib.closing(session.catalog) as catalog:
         order = [request.tensor.name for request in requests]
         if not catalog.ties:
@@ -226,6 +230,7 @@ def stream(
     *,
     dtype: object = None,
     select: Select = None,
+    rename: Rename = None,
     split: Split = None,
     group: object = None,
     io: IoMode = "auto",
@@ -238,13 +243,15 @@ def stream(
 
     Args:
         source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
-            or a list of these.
+            or a list of these. Also an open `Checkpoint`, or a mapping of lazy or real tensors.
         framework: "numpy", "torch", "paddle", "jax", "tensorflow", "mlx", "raw", or a registered
             name.
         device: Such as "cuda:0", or the framework's own object. Also `{pattern: device}`.
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
             `{pattern: dtype}`, in which an exact name wins, and then the first glob.
         select: A glob, a list of names or globs, or a function of the name. The rest is not read.
+        rename: `{regex: replacement}`, applied in order, or a function that gives a new name, or
+            None to leave the tensor out. `select` sees stored names, and other rules new ones.
         split: `{pattern: dimension}`: read only this rank's part of these tensors.
         group: A `Rank`, or a torch or Paddle process group, all of whose ranks make this call.
         io: As for `load`, except that "auto" reads, since a mapping is not read ahead.
@@ -271,7 +278,9 @@ def stream(
         budget = parse_size(max_memory, "max_memory")
         check_progress(progress)
         options = ranks.options(framework, device, dtype, io, split)
-        session, requests = _begin(source, format, names, select, options.preferring_reads(), ranks)
+        session, requests = _begin(
+            source, format, names, select, rename, options.preferring_reads(), ranks
+        )
         for request in requests:
             request.check(options.framework)
     return _closing(session.catalog, session.stream(requests, budget, progress))
@@ -289,21 +298,20 @@ def _begin(
     format: str | None,
     names: Iterable[str] | None,
     select: Select,
+    rename: Rename,
     options: ReadOptions,
     ranks: Ranks,
 ) -> tuple[LoadSession, list[TensorRequest]]:
-    select = settled(select)
+    select, rename = settled(select), renamer(rename)
     # A cast has to see a scale's weight, to know that it is one.
     companions = possible_weights if options.dtype.is_set else lambda name: []
-    catalog = open_catalog(source, format, names, select, ranks.rank is None, companions)
+    catalog = open_source(source, format, names, select, ranks.rank is None, companions)
     try:
-        session = LoadSession(catalog, options, ranks)
+        session = LoadSession(narrowed(catalog, select, rename), options, ranks)
+        requests, notes = session.requests(session.catalog.tensors.values()), []
         if select is not None:
-            chosen = selected(select, catalog.tensors, catalog.name)
-            requests = session.requests(map(catalog.find, chosen))
             catalog.warn()
             return session, requests
-        requests, notes = session.requests(catalog.tensors.values()), []
         if lost := [tie.alias for _, tie in catalog.lost_ties]:
             warn(f"{printable(catalog.name)}: {listing(lost)} are tied to tensors that it lacks")
         if plain := [key for file in catalog.files for key in file.table.plain_values]:

@@ -7,17 +7,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorhaul._api.fill import Fill
+from tensorhaul._api.sources import narrowed, open_source
 from tensorhaul._api.types import Source, Split
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._catalog.sources import open_catalog
 from tensorhaul._common.errors import NoMatchError
 from tensorhaul._common.messages import listing, near, printable, quote, warn
+from tensorhaul._common.patterns import Select, settled
 from tensorhaul._common.progress import ProgressOption, check_progress
+from tensorhaul._common.renaming import Rename, renamer, suggestion
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
-from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import FillTarget, Framework
+from tensorhaul._frameworks.conventions import Convention, check_convention
 from tensorhaul._frameworks.roles import Model
 from tensorhaul._read.options import IoMode
 from tensorhaul._read.session import LoadSession, loading_meter
@@ -46,6 +48,9 @@ def load_into(
     *,
     strict: bool = True,
     device: object = None,
+    select: Select = None,
+    rename: Rename = None,
+    convention: Convention | None = None,
     split: Split = None,
     group: object = None,
     io: IoMode = "auto",
@@ -62,9 +67,14 @@ def load_into(
     Args:
         target: A torch module, a Paddle layer, or a mapping of NumPy, torch, Paddle or raw tensors.
         source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
-            or a list of these.
+            or a list of these. Also an open `Checkpoint`, or a mapping of lazy or real tensors.
         strict: Whether a name that only one side has is an error.
         device: Where meta tensors get real memory; by default the CPU. Also `{pattern: device}`.
+        select: A glob, a list of names or globs, or a function of the name. The rest is not read.
+        rename: `{regex: replacement}`, applied in order, or a function that gives a new name, or
+            None to leave the tensor out. `select` sees stored names, and other rules new ones.
+        convention: "torch" or "paddle": whose layout the checkpoint has. The model's layers
+            decide what is transposed, split or renamed.
         split: `{pattern: dimension}`: the target holds only this rank's part of these tensors.
         group: A `Rank`, or a torch or Paddle process group, all of whose ranks make this call.
         io: "auto" maps local safetensors files and reads the rest. "map" always maps. "read" and
@@ -89,32 +99,44 @@ def load_into(
     with contextlib.ExitStack() as cleanup:
         with ranks.together():
             check_progress(progress)
-            holders = _holders(target)
+            check_convention(convention)
+            select, rename, holders = settled(select), renamer(rename), _holders(target)
             options = [ranks.options(h.framework.name, device, None, io, split) for h in holders]
-            catalog = cleanup.enter_context(contextlib.closing(open_catalog(source, format, names)))
+            catalog = cleanup.enter_context(
+                contextlib.closing(open_source(source, format, names, select))
+            )
             catalog.warn()
+            catalog = narrowed(catalog, select, rename)
             holders = _unwrapped(target, holders, catalog)
-            stored = _by_targets_names(catalog, {name for h in holders for name in h.tensors})
+            catalog = _by_targets_names(catalog, {name for h in holders for name in h.tensors})
+            catalog, spared, doubt = _ported(catalog, holders, convention)
+            stored = catalog.tensors
             fills = [
-                Fill(holder, LoadSession(catalog, its_options, ranks), stored)
+                Fill(holder, LoadSession(catalog, its_options, ranks), stored, doubt)
                 for holder, its_options in zip(holders, options, strict=True)
             ]
             known = {name for holder in holders for name in holder.tensors}
             report = LoadReport(
-                [name for fill in fills for name in fill.missing],
+                [name for fill in fills for name in fill.missing if name not in spared],
                 [name for name in stored if name not in known],
             )
             differs = bool(report.missing or report.unexpected)
             requests = [request for fill in fills for request in fill.requests]
+            advice = _LOAD_THE_REST if requests else _NONE_MATCH
+            if report.missing and (cure := suggestion(stored, known, report.missing)):
+                advice = f"the names fit better with {cure}"
+                advice += ", after your own rules" if rename else ""
             if strict and differs:
-                advice = _LOAD_THE_REST if requests else _NONE_MATCH
-                raise NoMatchError(f"{_mismatch(report, catalog)} Nothing was changed; {advice}.")
+                mismatch = _mismatch(report, catalog)
+                raise NoMatchError(f"{mismatch} Nothing was changed; {advice}. {doubt}".rstrip())
+            if doubt and requests:
+                warn(f"{printable(catalog.name)}: {doubt}", UserWarning)
         ranks.agree({"has another kind of target than {other}": str(len(fills))})
         with loading_meter(progress, requests, catalog.name) as meter:
             for fill in fills:
                 fill.run(ranks, meter)
     if differs and not requests:
-        warn(f"{_mismatch(report, catalog)} Nothing was loaded; {_NONE_MATCH}.", UserWarning)
+        warn(f"{_mismatch(report, catalog)} Nothing was loaded; {advice}.", UserWarning)
     return report
 
 
@@ -148,17 +170,45 @@ def _unwrapped(target: object, holders: list[FillTarget], catalog: Catalog) -> l
     return holders if fits else _holders(model.module)
 
 
-def _by_targets_names(catalog: Catalog, wanted: set[str]) -> Mapping[str, StoredTensor]:
+def _ported(
+    catalog: Catalog, holders: list[FillTarget], convention: str | None
+) -> tuple[Catalog, set[str], str]:
+    """With it, the names that the other framework does not store, and a reason for doubt."""
+    model = holders[0].target if holders else {}
+    if not hasattr(model, "state_dict"):
+        if convention is not None:
+            raise TypeError("convention looks at a model's layers; pass the module or the layer")
+        return catalog, set(), ""
+    theirs, own = convention or catalog.convention(), holders[0].framework.name
+    if theirs in (None, own):
+        return catalog, set(), ""
+    from tensorhaul._api import porting
+
+    counterparts = porting.counterparts_of(model, holders[0].tensors)
+    if convention is not None:
+        spared = {name for own, other, *_ in counterparts if not other.names for name in own.names}
+        return porting.as_the_models(catalog, counterparts), spared, ""
+    differing = [
+        n for own, other, flips, _ in counterparts if flips or own != other for n in own.names
+    ]
+    doubt = (
+        f"It is {theirs}'s, which lays out {listing(differing, 3)} differently from {own}; pass "
+        f'convention="{theirs}", or convention="{own}" if it was converted already.'
+    )
+    return catalog, set(), doubt if differing else ""
+
+
+def _by_targets_names(catalog: Catalog, wanted: set[str]) -> Catalog:
     """An export may record what its model called each tensor."""
     stored = catalog.tensors
     if all(name in stored for name in wanted):
-        return stored
+        return catalog
     recorded = {old: new for f in catalog.files for old, new in f.table.model_names().items()}
     names = {old: new for old, new in recorded.items() if old in stored and old not in wanted}
     names = {old: new for old, new in names.items() if new in wanted and new not in stored}
     if not names or len(set(names.values())) < len(names):
-        return stored
-    return {names.get(name, name): tensor for name, tensor in stored.items()}
+        return catalog
+    return narrowed(catalog, None, lambda name: names.get(name, name))
 
 
 def _mismatch(report: LoadReport, catalog: Catalog) -> str:

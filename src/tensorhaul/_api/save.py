@@ -20,11 +20,12 @@ from tensorhaul._formats import annotations
 from tensorhaul._formats.base import FormatWriter
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._frameworks import registry as frameworks
+from tensorhaul._frameworks.conventions import Convention, check_convention
 from tensorhaul._frameworks.roles import Model
 from tensorhaul._storage import opening
 from tensorhaul._storage.destination import file_destination
 from tensorhaul._storage.sinks import BytesSink
-from tensorhaul._write import capture, tensor_source
+from tensorhaul._write import tensor_source
 from tensorhaul._write.background import wait_for_folder
 from tensorhaul._write.capture import Contents
 from tensorhaul._write.inputs import checked_metadata
@@ -71,6 +72,7 @@ def save(
     format: FormatName | None = None,
     progress: ProgressOption = False,
     group: object = None,
+    convention: Convention | None = None,
     background: bool = False,
 ) -> "Future[None] | None":
     """Write a checkpoint. For a path this is all or nothing, also when it is sharded.
@@ -80,8 +82,8 @@ def save(
 
     Args:
         tensors: A mapping, an iterable of `(name, tensor)` pairs, or a `Checkpoint`, whose
-            metadata is then the default. Frameworks may be mixed, and a value may be a `Slice` or
-            a distributed tensor. Also a torch module or a Paddle layer, whose ties are kept.
+            metadata is then the default. Frameworks may be mixed, and a value may be a `Slice`, or
+            a lazy or distributed tensor. Also a torch module or a Paddle layer, with its ties.
         target: A file, a folder or a binary file object. Parent folders are made.
         metadata: Strings to strings. Keys that begin with "tensorhaul." are dropped.
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
@@ -95,6 +97,7 @@ def save(
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
         group: A torch or Paddle process group, or "jax", all of whose ranks make this call. They
             write one checkpoint together, of all the names that any of them holds.
+        convention: For a model: "torch" or "paddle", whose layout the checkpoint is to have.
         background: Whether to return as soon as the tensors are copied, and may change again.
 
     Returns:
@@ -109,17 +112,32 @@ def save(
     """
 
     def describe() -> Contents:
-        if isinstance(tensors, Checkpoint):
-            slices = {name: tensors.slice(name) for name in tensors}
-            kept = tensors.metadata if metadata is None else metadata
-            return Contents(slices, kept, dedupe, tensors._catalog.own_structure())
+        check_convention(convention)
         model = frameworks.role_of(tensors) if hasattr(tensors, "state_dict") else None
         if isinstance(model, Model):
-            return capture.of_model(model, metadata)
+            return _of_model(model, metadata, convention)
+        if convention is not None:
+            raise TypeError("convention looks at a model's layers; pass the module or the layer")
+        if isinstance(tensors, Checkpoint):
+            slices = {name: tensors.slice(name) for name in tensors}
+            kept, catalog = tensors.metadata if metadata is None else metadata, tensors._catalog
+            recorded = annotations.convention(catalog.metadata, catalog.name)
+            return Contents(slices, kept, dedupe, catalog.own_structure(), convention=recorded)
         return Contents(tensors, metadata, dedupe)
 
     options = dtype, max_shard_size, checksums, overwrite, durable, format, progress
     return saving.run(describe, saving.SaveCall(target, *options, group, background))
+
+
+def _of_model(model: Model, metadata: Mapping[str, str] | None, convention: str | None) -> Contents:
+    state, buffers, own = dict(model.state()), model.buffers(), frameworks.of_model(model.module)
+    if (convention := convention or own.name) != own.name:
+        from tensorhaul._api import porting
+
+        state = porting.as_the_others(state, porting.counterparts_of(model.module, state))
+    if metadata is None:
+        metadata = {"format": "pt"} if convention == "torch" else {}  # transformers looks for it
+    return Contents(state, metadata, None, [], buffers, convention=convention)
 
 
 def dumps(

@@ -35,6 +35,7 @@ class SaveCall(msgspec.Struct, frozen=True):
     group: object
     in_background: bool
     prefers_folder: bool = False
+    afterwards: Callable[[], None] | None = None  # a last step, once the checkpoint is in place
 
 
 def run(describe: Callable[[], Contents], call: SaveCall) -> "Future[None] | None":
@@ -63,19 +64,20 @@ def run(describe: Callable[[], Contents], call: SaveCall) -> "Future[None] | Non
                 buffers = Buffers(pins=False) if turn is None or has_group else turn.buffers
                 items = [_copied([session.inputs.take(*pair)], buffers)[0] for pair in pairs]
         write: Callable[[], None]
+        copies = not (contents.is_settled and all(map(_is_free_threaded, items)))
         if isinstance(ranks, Coordinator):
             from tensorhaul._distributed.saving import GroupSave
 
             shared = GroupSave(ranks, session, contents, items, call.in_background)
             if turn is not None:
-                shared.snapshot(turn.buffers)
-            write = shared.write
+                shared.snapshot(turn.buffers, copies)
+            write = functools.partial(shared.write, call.afterwards)
         else:
             if turn is not None:
                 session.planner.plan(items).index_maker()  # what would not load is refused at once
-                items = _copied(items, turn.buffers) if is_at_hand else items
+                items = _copied(items, turn.buffers) if is_at_hand and copies else items
                 session.inputs.report()
-            write = functools.partial(_save_all, session, items)
+            write = functools.partial(_save_all, session, items, call.afterwards)
         if turn is not None:
             return turn.start(session.target.name, session.target.folder, write)
         write()
@@ -102,6 +104,7 @@ def _session(contents: Contents, call: SaveCall, has_group: bool) -> SaveSession
         contents.state,
         has_group,
         contents.counters,
+        contents.convention,
     )
 
 
@@ -111,9 +114,17 @@ def _copied(items: list[TensorSource | Alias], buffers: Buffers) -> list[TensorS
     return [copies.get(item.name, item) for item in items]
 
 
-def _save_all(session: SaveSession, items: list[TensorSource | Alias]) -> None:
+def _is_free_threaded(item: TensorSource | Alias) -> bool:
+    return isinstance(item, Alias) or (item.expression is not None and item.expression().any_thread)
+
+
+def _save_all(
+    session: SaveSession, items: list[TensorSource | Alias], afterwards: Callable[[], None] | None
+) -> None:
     with contextlib.closing(session):
         session.save_all(items)
+    if afterwards is not None:
+        afterwards()
 
 
 def _save_each(session: SaveSession, pairs: Any) -> None:

@@ -8,8 +8,8 @@ from typing import Any, Literal, Unpack, overload
 
 from tensorhaul._api import saving
 from tensorhaul._api.restore import NOTHING, Restore
+from tensorhaul._api.sources import open_source
 from tensorhaul._api.types import SaveStateOptions, Source, Target
-from tensorhaul._catalog.sources import open_catalog
 from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.messages import printable
 from tensorhaul._common.progress import ProgressOption, check_progress
@@ -157,7 +157,7 @@ def load_state(
             if (path := opening.as_path(source)) is not None:
                 wait_for_folder(path)
                 wait_for_folder(os.path.dirname(path) or ".")
-            catalog = cleanup.enter_context(contextlib.closing(open_catalog(source, format)))
+            catalog = cleanup.enter_context(contextlib.closing(open_source(source, format)))
             catalog.warn()
             restore = Restore(catalog, framework, device, io)
             result = restore.plan(NOTHING if into is None else into)

@@ -6,7 +6,9 @@ from typing import Any, Protocol, TypedDict
 
 from tensorhaul._common.patterns import Select
 from tensorhaul._common.progress import ProgressOption
+from tensorhaul._common.renaming import Rename
 from tensorhaul._formats.registry import FormatName
+from tensorhaul._frameworks.conventions import Convention
 from tensorhaul._read.options import IoMode
 
 
@@ -28,7 +30,7 @@ class _Model(Protocol):
 
 Path = str | os.PathLike[str]
 _OneSource = Path | bytes | _Buffer | _Readable
-Source = _OneSource | Sequence[_OneSource]
+Source = _OneSource | Sequence[_OneSource] | Mapping[str, Any]
 Target = Path | _Writable
 Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]] | _Model
 Split = int | Mapping[str, int | None] | None
@@ -44,6 +46,7 @@ class OpenOptions(TypedDict, total=False):
 
 class LoadOptions(OpenOptions, total=False):
     select: Select
+    rename: Rename
     split: Split
     group: object
     progress: ProgressOption
@@ -68,3 +71,4 @@ class SaveStateOptions(TypedDict, total=False):
 
 class SaveOptions(SaveStateOptions, total=False):
     format: FormatName | None
+    convention: Convention | None

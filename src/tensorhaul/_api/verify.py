@@ -9,10 +9,10 @@ from collections import defaultdict
 import numpy as np
 import xxhash
 
+from tensorhaul._api.sources import open_source
 from tensorhaul._api.types import Source
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.files import MissingShardError
-from tensorhaul._catalog.sources import open_catalog
 from tensorhaul._common.dtypes import MAY_BE_NAN, NUMPY
 from tensorhaul._common.errors import Fault, FormatError, UnsupportedError
 from tensorhaul._common.messages import listing, printable, quote, warn
@@ -64,7 +64,7 @@ def verify(
 
     Args:
         source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
-            or a list of these.
+            or a list of these. Also an open `Checkpoint`, or a mapping of lazy or real tensors.
         finite: Whether NaN and infinity count as damage too.
         format: The format, where neither the file's suffix nor its content tells.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
@@ -77,7 +77,7 @@ def verify(
         OSError: A file or URL cannot be read.
     """
     try:
-        catalog = open_catalog(source, format)
+        catalog = open_source(source, format).as_stored()
     except (FormatError, MissingShardError) as error:
         if isinstance(error, FormatError) and error._fault is Fault.NOT_DAMAGE:
             raise
@@ -111,8 +111,10 @@ class _Verification:
         ]
         with metering(progress, sum(tensor.nbytes for tensor in to_read), "Verifying") as meter:
             self._check_crcs(readable)
-            stores = {catalog.store_of(chunk) for tensor in to_read for chunk in tensor.chunks}
+            stored = [tensor for tensor in to_read if tensor.expression is None]
+            stores = {catalog.store_of(chunk) for tensor in stored for chunk in tensor.chunks}
             threads = min(cores(), 4, *(store.tuning().threads for store in stores))
+            threads = threads if len(stored) == len(to_read) else 1
             for_each(
                 to_read, lambda: lambda tensor: self._check(tensor, meter), threads, meter.report
             )

@@ -1,5 +1,6 @@
 """An opened checkpoint: its stored tensors, and the stores that hold their chunks."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -50,6 +51,8 @@ class Catalog:
         self.ties: dict[str, str] = {}  # each alias, and the name whose bytes it shares
         self.lost_ties: list[tuple[str, annotations.Tie]] = []  # aliases of what is not here
         self._decoded: dict[Codec, Store] = {}
+        self._behind: Catalog | None = None
+        self._is_borrowed = False
         for file in files:
             held = file.tensors
             self.ties.update((a, b) for a, b in file.table.ties.items() if a in held and b in held)
@@ -62,6 +65,32 @@ class Catalog:
         if not one_pass:
             self.spool_streams()
 
+    def showing(self, tensors: Mapping[str, StoredTensor], ties: dict[str, str]) -> "Catalog":
+        """The same files under other tensors. Closing the new catalog closes this one."""
+        view = copy.copy(self)
+        view.tensors, view.ties, view._behind = tensors, ties, self
+        return view
+
+    def as_stored(self) -> "Catalog":
+        """Without the views that were put in front of its files."""
+        if self._behind is None or not self.files:
+            return self
+        return (self._behind.borrowed() if self._is_borrowed else self._behind).as_stored()
+
+    def convention(self) -> str | None:
+        """Whose layout its tensors are known to have."""
+        if recorded := annotations.convention(self.metadata, self.name):
+            return recorded
+        labelled = {"pt": "torch", "pd": "paddle"}.get((self.metadata or {}).get("format", ""))
+        return labelled or next((file.format.convention for file in self.files), None)
+
+    def borrowed(self) -> "Catalog":
+        """For a call on a catalog that stays open."""
+        self.check_open()
+        view = copy.copy(self)
+        view._is_borrowed = True
+        return view
+
     def find(self, name: str) -> StoredTensor:
         try:
             return self.tensors[name]
@@ -70,7 +99,8 @@ class Catalog:
 
     def warn(self, *more: str) -> None:
         """Say, in one warning, what its files hold and it leaves out."""
-        notes = [note for file in self.files for note in (*file.table.faults, *file.table.notes)]
+        files = () if self._is_borrowed else self.files  # its owner has been told
+        notes = [note for file in files for note in (*file.table.faults, *file.table.notes)]
         if notes := list(dict.fromkeys([*notes, *more])):
             first, *rest = notes if len(notes) < 7 else [*notes[:5], f"{len(notes) - 5} more."]
             warn(" Also, ".join([f"{printable(self.name)}: {first}", *rest]), UserWarning)
@@ -110,7 +140,9 @@ class Catalog:
         return dict(structure.plain_values(recorded[0]))
 
     def dtype_of(self, name: str) -> DType | None:
-        return self.tensors[name].dtype if name in self.tensors else None
+        if name in self.tensors:
+            return self.tensors[name].dtype
+        return None if self._behind is None else self._behind.dtype_of(name)
 
     def store_of(self, chunk: Chunk) -> Store:
         """The store in which the chunk's offset counts."""
@@ -146,7 +178,11 @@ class Catalog:
             raise ValueError(f"{printable(self.name)} is closed; open it again")
 
     def close(self) -> None:
+        if self._is_borrowed:
+            return
         self.is_closed = True
+        if self._behind is not None:
+            self._behind.close()
         for store in (*self.stores.values(), *self._decoded.values()):
             store.close()
 

@@ -116,6 +116,14 @@ def candidates(names: list[str], format: Format | None, shards: ReadIndex) -> li
     return chosen
 
 
+def variant_files(names: list[str], variant: str) -> list[str]:
+    """Those of the names that belong to a variant, such as `model.fp16.safetensors`."""
+    label = re.compile(rf"(?s)[^.]+\.{re.escape(variant)}\.\w+")
+    numbered = re.compile(rf"(?s)[^.]+-\d+-of-\d+\.{re.escape(variant)}\.\w+")
+    found = [files for _, single, files in _checkpoints(names) if label.fullmatch(single)]
+    return [name for files in found for name in files if not numbered.fullmatch(name)]
+
+
 def _checkpoints(names: list[str]) -> list[_Checkpoint]:
     present = set(names)
     whole: dict[str, list[str]] = {}

@@ -23,16 +23,18 @@ from tensorhaul._storage.folder import Folder
 _ATTEMPTS = 50
 
 
-def open_folder(folder: Folder, entry: str | None, hints: Hints, select: Select) -> list[OpenFile]:
-    """`entry` names the index; None leaves the choice to the folder's content.
+def open_folder(
+    folder: Folder, entries: list[str] | None, hints: Hints, select: Select
+) -> list[OpenFile]:
+    """`entries` names the index, or the files; None leaves the choice to the folder's content.
 
     A save may replace the checkpoint meanwhile. It changes the index before any shard, so the
     files are of one version if the choice and the index are the same after opening as before.
     """
 
     def choose() -> Choice:
-        if entry is not None:
-            return Choice([entry])
+        if entries is not None:
+            return Choice(entries)
         return discover(folder, hints.format, lambda name: indexed_files(folder, name))
 
     for attempt in range(_ATTEMPTS):
@@ -41,9 +43,9 @@ def open_folder(folder: Folder, entry: str | None, hints: Hints, select: Select)
             chosen = choose()
             if len(chosen.files) == 1 and shard_index.is_index(chosen.files[0]):
                 index = folder.open(chosen.files[0])
-                if entry is not None and shard_index.holds_data(index):
+                if entries is not None and shard_index.holds_data(index):
                     store, index = index, None
-                    return [read_table(store, hints, folder, entry)]
+                    return [read_table(store, hints, folder, entries[0])]
                 files = _open_indexed(folder, index, hints, select)
             else:
                 files = _open_all(folder, chosen.files, hints, folder.name, chosen.format)

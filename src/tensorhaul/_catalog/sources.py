@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.files import Hints, MissingShardError, read_table
@@ -13,7 +14,14 @@ from tensorhaul._common.threads import for_each
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._storage import opening
-from tensorhaul._storage.folder import is_url, locate
+from tensorhaul._storage.folder import Folder, is_url, locate
+
+
+class Entries(NamedTuple):
+    """A source: an index, or the files of one checkpoint, in a folder that is open already."""
+
+    folder: Folder
+    names: list[str]
 
 
 def open_catalog(
@@ -31,7 +39,11 @@ def open_catalog(
     """
     listed = None if names is None else _checked(names)
     hints = Hints(formats.by_name(format), listed, companions, drops_trailing)
-    if isinstance(source, list | tuple):
+    if isinstance(source, Folder):
+        name, files = source.name, open_folder(source, None, hints, select)
+    elif isinstance(source, Entries):
+        name, files = source.folder.name, open_folder(source.folder, source.names, hints, select)
+    elif isinstance(source, list | tuple):
         name, files = _open_list(source, hints)
     else:
         name, files = _open(source, hints, select)
@@ -80,7 +92,7 @@ def _open(
     shown, parent, name = locate(path)
     try:
         if shard_index.is_index(name):
-            return shown, open_folder(parent, name, hints, select)
+            return shown, open_folder(parent, [name], hints, select)
         return shown, [read_table(parent.open(name), hints, parent, name)]
     except MissingShardError:
         raise
@@ -100,7 +112,7 @@ def _open(
             raise
         elif is_url(path) and name and (formats.by_suffix(single) or not folder.names()):
             raise  # on a server, only a failed request tells a folder from a file
-    return shown, open_folder(folder, index, hints, select)
+    return shown, open_folder(folder, None if index is None else [index], hints, select)
 
 
 def _is_like_a_repository(path: str) -> bool:

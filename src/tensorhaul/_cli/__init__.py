@@ -1,4 +1,4 @@
-"""The command line. It uses the public API, and the shared wording and patterns."""
+"""The command line. A command imports what only it needs when it runs."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import tensorhaul
-from tensorhaul._cli import bench, checking, editing, inspecting, running
+from tensorhaul._cli import bench, checking, converting, editing, inspecting, running
 from tensorhaul._cli.output import complain
 
 
@@ -40,7 +40,8 @@ class _Commands(click.Group):
         inspecting.inspect,
         checking.verify,
         checking.diff,
-        editing.convert,
+        converting.convert,
+        converting.merge,
         editing.meta,
         bench.bench,
         running.run,
@@ -49,7 +50,7 @@ class _Commands(click.Group):
 )
 @click.version_option(tensorhaul.__version__, message="%(version)s", help="Print the version.")
 def app() -> None:
-    """Look inside, check, compare and convert model checkpoints.
+    """Look inside, check, compare, convert and merge model checkpoints.
 
     A SOURCE is a file, a folder, a shard index or a URL; - is standard input.
 

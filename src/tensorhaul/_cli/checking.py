@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import tensorhaul
-from tensorhaul._cli import options, output
+from tensorhaul._cli import folding, options, output
 from tensorhaul._cli.options import source_of
 from tensorhaul._common.messages import plural, printable
 
@@ -41,6 +41,7 @@ def verify(source: str, finite: bool, format: Any, json: bool) -> int:
     "--rtol", type=click.FloatRange(0), default=0, help="Tolerance relative to B's value."
 )
 @click.option("--ignore-dtype", is_flag=True, help="Compare only shapes and values.")
+@click.option("--all", is_flag=True, help="List every tensor, with no layers folded together.")
 @options.select
 @options.format
 @options.json
@@ -50,6 +51,7 @@ def diff(
     atol: float,
     rtol: float,
     ignore_dtype: bool,
+    all: bool,
     select: tuple[str, ...],
     format: Any,
     json: bool,
@@ -68,16 +70,18 @@ def diff(
     if json:
         output.show_json({"equal": report.equal, **dataclasses.asdict(report)})
         return int(not report.equal)
-    lines: list[str] = [
-        click.style(f"- {printable(name)}: only in A", "red") for name in report.only_in_a
-    ]
-    lines += [click.style(f"+ {printable(name)}: only in B", "green") for name in report.only_in_b]
-    lines += [
-        click.style(f"~ {printable(name)}: {how}", "yellow") for name, how in report.changed.items()
-    ]
+    lines: list[str] = []
+    for mark, colour, found in (
+        ("-", "red", dict.fromkeys(report.only_in_a, "only in A")),
+        ("+", "green", dict.fromkeys(report.only_in_b, "only in B")),
+        ("~", "yellow", report.changed),
+    ):
+        for name, how in found.items() if all else folding.folded(found):
+            parts = output.wrapped(f"{mark} {printable(name)}: {how}")
+            lines += [click.style(part, colour) for part in parts]
     for key, values in report.metadata.items():
         old, new = ("unset" if value is None else repr(value[:200]) for value in values)
-        lines.append(f"metadata {printable(key)}: {old} against {new}")
+        lines += output.wrapped(f"metadata {printable(key)}: {old} against {new}")
     if report.equal:
         lines.append(
             click.style("EQUAL", "green", bold=True) + f": {plural(report.compared, 'tensor')}"
@@ -85,6 +89,6 @@ def diff(
     else:
         counts = f"{len(report.changed):,} of {plural(report.compared, 'tensor')} changed"
         counts += f", {len(report.only_in_a):,} only in A, {len(report.only_in_b):,} only in B"
-        lines.append(click.style("DIFFERENT", "red", bold=True) + f": {counts}")
+        lines += output.wrapped(click.style("DIFFERENT", "red", bold=True) + f": {counts}")
     output.show(lines)
     return int(not report.equal)

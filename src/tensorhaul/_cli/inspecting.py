@@ -1,5 +1,6 @@
 """`inspect`."""
 
+import itertools
 import math
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,9 @@ from tensorhaul._cli import options, output
 from tensorhaul._cli.options import chosen, source_of
 from tensorhaul._common import tree
 from tensorhaul._common.messages import amount, count, plural, printable
+
+_ENTRIES = 12
+_CURES = {"metadata": "`tensorhaul meta` shows all", "state": "--json shows all"}
 
 
 @click.command()
@@ -91,9 +95,25 @@ def _summary(report: dict[str, Any]) -> Iterator[str]:
     for section in ("metadata", "state"):
         if report.get(section):
             yield click.style(section.title(), bold=True)
-        for key, value in report.get(section, {}).items():
-            line = f"  {printable(key[:200])}: {printable(value[:200])}{'…' * (len(value) > 200)}"
-            yield line if len(line) <= output.width() else line[: output.width() - 1] + "…"
+        yield from _entries(report.get(section, {}), _CURES[section])
+
+
+def _entries(entries: dict[str, str], cure: str) -> Iterator[str]:
+    """One line each, for the first few."""
+    shown = len(entries) if len(entries) <= _ENTRIES + 1 else _ENTRIES
+    room, is_cut = min(output.width(), 200), False
+    for key, value in itertools.islice(entries.items(), shown):
+        line = f"  {printable(key[:200])}: {printable(value[:200])}"
+        if output.columns(line) > room:
+            end, is_cut = f"… ({plural(len(value), 'character')})", True
+            while output.columns(line) + len(end) > room and line:
+                line = line[:-1]
+            line += end
+        yield line
+    if shown < len(entries):
+        yield f"  and {len(entries) - shown:,} more; {cure}"
+    elif is_cut:
+        yield f"  {cure}"
 
 
 def _tree(infos: list[TensorInfo]) -> list[str]:

@@ -23,12 +23,20 @@ def source_of(argument: str) -> Any:
     return sys.stdin.buffer if argument == "-" else argument
 
 
-def chosen(names: Collection[str], patterns: Collection[str]) -> list[str]:
+def chosen(
+    names: Collection[str], patterns: Collection[str], flag: str = "--select", kind: str = "tensor"
+) -> list[str]:
     found, unmatched = matches(patterns, names)
     if unmatched:
-        raise ValueError(f"--select {unmatched[0]!r} matches no tensor; `inspect` lists the names")
+        raise ValueError(f"{flag} {unmatched[0]!r} matches no {kind}; `inspect` lists the names")
     return [name for name in names if not patterns or name in found]
 
 
 def files_of(infos: Iterable[TensorInfo]) -> list[str]:
     return list(dict.fromkeys(info.file for info in infos))
+
+
+def pairs(option: str, form: str, items: Iterable[str]) -> list[tuple[str, str]]:
+    if bad := [item for item in items if "=" not in item]:
+        raise ValueError(f"{option} takes {form}, not {bad[0]!r}")
+    return [(left, right) for left, _, right in (item.partition("=") for item in items)]

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -52,23 +53,38 @@ def show_json(report: Any) -> None:
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
-    """Aligned columns under a heading row. The first gives way when the terminal is narrow."""
-    sizes = [max(map(_columns, column)) for column in zip(*rows, strict=True)]
-    sizes[0] = min(sizes[0], max(16, width() - sum(sizes[1:]) - 2 * len(sizes[1:])))
+    """Aligned columns under a heading row. A name that is too long gets lines of its own."""
+    sizes = [max(map(columns, column)) for column in zip(*rows, strict=True)]
+    room = max(4, width() - sum(sizes[1:]) - 2 * len(sizes[1:]))
+    sizes[0] = max(size for row in rows if (size := columns(row[0])) <= room)
     lines = []
     for first, *rest in rows:
-        if _columns(first) > sizes[0]:
-            half = sizes[0] // 3
-            first = first[:half] + "…" + first[half + 1 - sizes[0] :]
+        if columns(first) > room:
+            lines += wrapped(first)
+            first = ""
         cells = []
         for number, (cell, size) in enumerate(zip((first, *rest), sizes, strict=True)):
-            padding = " " * (size - _columns(cell))
+            padding = " " * (size - columns(cell))
             cells.append(padding + cell if number in right else cell + padding)
         lines.append("  ".join(cells).rstrip(" "))
     return [click.style(lines[0], bold=True), *lines[1:]]
 
 
-def _columns(text: str) -> int:
+def wrapped(text: str) -> list[str]:
+    """Breaks between words; in one longer than a line, between numbers and other characters."""
+    lines, room = [""], width()
+    if columns(text) <= room:
+        return [text]
+    for word in re.findall(r" *\S+(?: [kMGT]?B\b| s$)?", text):
+        for piece in [word] if columns(word) <= room - 4 else re.findall(r"\d{1,20}|.", word):
+            if columns(lines[-1] + piece) > room:
+                lines.append("    " + piece.lstrip(" "))
+            else:
+                lines[-1] += piece
+    return lines
+
+
+def columns(text: str) -> int:
     """Its width on a terminal."""
     plain = click.unstyle(text)
     if plain.isascii():

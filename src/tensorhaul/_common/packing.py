@@ -1,5 +1,7 @@
 """Packing of the 4- and 6-bit floats. The first value takes the lowest bits."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
 from tensorhaul._common.tensors import Bytes
@@ -28,6 +30,16 @@ def pack(values: Bytes, bits: int) -> Bytes:
         data = np.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], axis=1).reshape(-1)
     packed: Bytes = data[: (len(values) * bits + 7) >> 3]
     return packed
+
+
+def pack_all(runs: Iterable[Bytes], bits: int) -> Iterator[Bytes]:
+    """Four values fill whole bytes; any left over wait for the next run."""
+    left = np.empty(0, np.uint8)
+    for run in runs:
+        values = np.concatenate([left, run]) if len(left) else run
+        values, left = np.split(values, [len(values) - len(values) % 4])
+        yield pack(values, bits)
+    yield pack(left, bits)
 
 
 def _groups(data: Bytes, size: int) -> Bytes:

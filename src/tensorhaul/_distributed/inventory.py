@@ -14,6 +14,7 @@ from tensorhaul._common.dtypes import DType, byte_size
 from tensorhaul._common.errors import GroupError
 from tensorhaul._common.messages import listing, printable, quote, warn
 from tensorhaul._common.tensors import Shape
+from tensorhaul._compute.evaluation import Evaluation
 from tensorhaul._distributed.save_schedule import Holdings
 from tensorhaul._formats import structure
 from tensorhaul._formats.structure import Converted, Noted, TensorRef
@@ -21,7 +22,7 @@ from tensorhaul._write.plan import Alias
 from tensorhaul._write.tensor_source import TensorSource
 
 K = TypeVar("K", bound=Hashable)
-_SAMPLED = 64 << 10
+_FIRST_VALUES, _SAMPLED = 256, 64 << 10
 _STATISTICS = re.compile(r"(.*\.)?(running_mean|running_var|num_batches_tracked|_mean|_variance)")
 
 
@@ -57,16 +58,24 @@ def report(items: Sequence[TensorSource | Alias], state: list[Any], buffers: set
 
 
 def _digest(tensor: TensorSource) -> str:
-    """Of its first bytes, and then of all that is at hand without a download or a cast."""
-    first, whole = None, xxhash.xxh3_64()
+    """Of its first values; of its first piece's start; and of all, as far as each is at hand."""
+    count = min([_FIRST_VALUES, *tensor.shape[-1:]]) if tensor.dtype.bits >= 8 else 0
+    if not tensor.nbytes:
+        return "empty"
+    if tensor.expression is not None:  # every rank would do the others' work
+        box = (*[range(1)] * (len(tensor.shape) - 1), range(count))[: len(tensor.shape)]
+        values = Evaluation(tensor.expression()).values(box).tobytes() if count else b""
+        return xxhash.xxh3_64_hexdigest(values)
+    digests, whole = list[str](), xxhash.xxh3_64()
     is_at_hand = not tensor.computed and tensor.any_thread()
     with contextlib.closing(tensor.pieces()) as pieces:
         for piece in pieces:
-            first = first or xxhash.xxh3_64_hexdigest(piece[:_SAMPLED].data)
+            ends = () if digests else (count * tensor.dtype.bits // 8, _SAMPLED)
+            digests += [xxhash.xxh3_64_hexdigest(piece[:end].data) for end in ends]
             if not is_at_hand:
-                return first
+                return ":".join(digests)
             whole.update(piece.data)
-    return f"{first}:{whole.hexdigest()}"
+    return ":".join([*digests, whole.hexdigest()])
 
 
 def own_parts(tensor: TensorSource) -> list[tuple[Shape, Shape, TensorSource]]:

@@ -39,7 +39,9 @@ class GroupPlan:
     ) -> None:
         """`spooled` files take their tensors in the header's order, and not in that of the data."""
         ours = structure.encode(held.state[0]) if held.state else {}
-        self.planner = msgspec.structs.replace(planner, first_metadata=ours)
+        self.planner = msgspec.structs.replace(
+            planner, first_metadata=planner.first_metadata | ours
+        )
         self.numbers = {entry.name: number for number, entry in enumerate(held.entries)}
         items = [_outline(entry) for entry in held.entries]
         self.files = save_schedule.deal_evenly(items, ranks) if evenly else planner.deal(items)
@@ -134,12 +136,14 @@ class GroupSave:
                     mine[number, origin] = part
         return mine
 
-    def snapshot(self, buffers: Buffers) -> None:
+    def snapshot(self, buffers: Buffers, copies: bool) -> None:
         """After this, `write` may run on another thread while the caller goes on."""
         with self._ranks.together():
             if self._ranks.group.sends_data_beside:
-                copies = buffers.copy(list(self._mine.values()))
-                self._mine = dict(zip(self._mine, copies, strict=True))
+                mine = list(self._mine.values())
+                self._mine = dict(
+                    zip(self._mine, buffers.copy(mine) if copies else mine, strict=True)
+                )
             else:
                 sources, finish = self._sources()
                 self._gathered = dict(
@@ -163,7 +167,7 @@ class GroupSave:
         sources = [gathering.source(outlines[number]) for number in plan.queues[self._me]]
         return {source.name: source for source in sources}, gathering.finish
 
-    def write(self) -> None:
+    def write(self, afterwards: Callable[[], None] | None = None) -> None:
         ranks, plan, target = self._ranks, self._plan, self._session.target
         files = [number for number, writer in enumerate(plan.writers) if writer == self._me]
         with contextlib.ExitStack() as cleanup:
@@ -194,6 +198,8 @@ class GroupSave:
                         destination.adopt(theirs)
                     destination.publish(plan.plan.names, plan.index)
                 cleanup.close()  # so that no rank returns to a folder that is being tidied
+                if afterwards is not None:
+                    afterwards()
 
     def _write_file(
         self,

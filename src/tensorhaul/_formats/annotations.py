@@ -16,6 +16,7 @@ PREFIX = "tensorhaul."
 TIES = PREFIX + "ties"
 CHECKSUMS = PREFIX + "checksums"
 STATE = PREFIX + "state"
+CONVENTION = PREFIX + "convention"
 _VERSION = 1
 T = TypeVar("T")
 
@@ -44,6 +45,22 @@ class _Ties(Versioned):
 
 class _Checksums(Versioned):
     tensors: dict[str, Checksum]
+
+
+class _Convention(Versioned):
+    framework: str
+
+
+def convention(metadata: Mapping[str, str] | None, file: str) -> str | None:
+    if not metadata or CONVENTION not in metadata:
+        return None
+    return decode(metadata, CONVENTION, _Convention, file).framework
+
+
+def encode_convention(framework: str | None) -> dict[str, str]:
+    """torch's has a mark already, `format: pt`. Paddle's libraries refuse a file with theirs."""
+    record = msgspec.json.encode(_Convention(_VERSION, "paddle")).decode()
+    return {CONVENTION: record} if framework == "paddle" else {}
 
 
 def without_ours(metadata: Mapping[str, str]) -> dict[str, str]:

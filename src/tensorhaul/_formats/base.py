@@ -106,6 +106,7 @@ class Format(abc.ABC):
     is_mappable = False
     has_header = False  # whether the table comes first, so that a pipe can be read in one pass
     takes_names = False  # whether its files lack names, and take the caller's
+    convention: str | None = None  # the framework whose layout its tensors have
     implied_metadata: Mapping[str, str] = {}  # what a conversion from it should record
 
     @abc.abstractmethod

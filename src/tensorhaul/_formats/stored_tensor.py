@@ -7,6 +7,7 @@ from typing import Protocol
 import msgspec
 
 from tensorhaul._common.dtypes import DType, OtherDType, byte_size
+from tensorhaul._common.expression import Expression
 from tensorhaul._common.tensors import Shape, TensorInfo
 
 
@@ -75,6 +76,16 @@ class StoredTensor(msgspec.Struct, frozen=True, gc=False):
     _chunks: tuple[Chunk, ...] = ()
     _locate: Locate | None = None
     refusal: Refusal | None = None
+    expression: Expression | None = None  # in the place of chunks, if its values are computed
+
+    @classmethod
+    def computed(
+        cls, name: str, expression: Expression, file: str, offset: int = 0
+    ) -> "StoredTensor":
+        dtype, shape = expression.dtype, expression.shape
+        return cls(
+            name, dtype, shape, byte_size(dtype, shape), file, offset, False, expression=expression
+        )
 
     @classmethod
     def of_chunks(

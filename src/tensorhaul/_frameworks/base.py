@@ -3,7 +3,7 @@
 import abc
 import functools
 import re
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -139,6 +139,10 @@ class Framework(abc.ABC):
     def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> "FillTarget | None":
         """What fills the given `tensors` of a mapping; without them, a model, if it is one."""
         return None if tensors is None else FillTarget(self, target, tensors)
+
+    def layers(self, model: Any) -> Iterable[tuple[str, Any]]:
+        """A model and its parts, each under every path by which its state names it."""
+        return ()
 
     def role(self, value: Any) -> "Role | None":
         """What one of the framework's objects is in a training state."""

@@ -78,6 +78,10 @@ def model_holder(model: object) -> FillTarget | None:
     return next(filter(None, holders), None)
 
 
+def of_model(model: object) -> Framework:
+    return next(_defining(model))
+
+
 def role_of(value: object) -> Role | None:
     found = next(filter(None, (adapter.role(value) for adapter in _defining(value))), None)
     # Any library may register its classes as JAX's pytrees, and some of those have any attribute.

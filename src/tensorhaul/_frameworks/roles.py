@@ -18,7 +18,6 @@ class Model(msgspec.Struct, frozen=True):
     module: Any
     state: Callable[[], dict[str, Any]]
     buffers: Callable[[], set[str]]  # which may differ between data-parallel ranks
-    metadata: dict[str, str]  # what its framework's libraries look for
     restore_extras: Callable[[dict[str, Any]], object]  # the entries that are no tensors
 
 

@@ -14,6 +14,7 @@ from tensorhaul._common.host_memory import BLOCK
 from tensorhaul._common.progress import Meter
 from tensorhaul._common.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import GpuFramework, GpuMemory, Sharding
+from tensorhaul._read.computing import Computed, compute
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.request import Ranges, TensorRequest, about
 from tensorhaul._read.selection import select
@@ -47,6 +48,7 @@ class ReadBatch:
         self._sharded: dict[int, tuple[Sharding, range]] = {}
         self._ranges: dict[int | None, Ranges] = defaultdict(dict)  # by GPU; None is the host
         self._targets: list[Any] = []
+        self._computed: list[Computed] = []
         self._made: dict[int, Tensor] = {}
         self._unmoved = 0  # bytes that need no transfer
         self.destinations: dict[int, tuple[Any, int]] = {}
@@ -63,6 +65,7 @@ class ReadBatch:
             self._allocate(owned)
 
         self.any_thread = all(s.any_thread for ranges in self._ranges.values() for s in ranges)
+        self.any_thread &= all(expression.any_thread for _, expression, _ in self._computed)
         self._transfers: list[Transfer] = []
         for gpu, ranges in self._ranges.items():
             plan = ranges, self._targets, self._io, catalog.mappable
@@ -79,12 +82,15 @@ class ReadBatch:
         meter.add(self._unmoved)
         for transfer in self._transfers:
             transfer.run(meter, between or meter.report)
+        if self._computed:
+            compute(self._computed, meter, between or meter.report)
 
     def tensors(self) -> list[Tensor]:
         """One for each request; None for those that were read `into` something."""
         wrap, memories, positions = self._framework.wrap, self._memories, self._positions
         tensors = []
         self._targets.clear()
+        self._computed.clear()
         self.destinations.clear()
         try:
             with host_memory.paused_collector(self._count > 5000):
@@ -177,7 +183,9 @@ class ReadBatch:
 
     def _share(self, file: str, numbers: list[int], alignment: int) -> list[int]:
         """Point requests at a mapping, or at the caller's buffer; return those that need a copy."""
-        store, io, requests = self._catalog.stores[file], self._io, self._requests
+        store, io, requests = self._catalog.stores.get(file), self._io, self._requests
+        if store is None:  # they are computed
+            return numbers
         views = self._framework.views_buffers and store.peek(0, 0) is not None
         suits = io == "auto" and (views or (store in self._catalog.mappable and store.is_local()))
         if not (suits or io == "map"):
@@ -217,8 +225,9 @@ class ReadBatch:
     def _allocate(self, numbers: list[int]) -> None:
         """Lay requests out in one block that mirrors the file, so that neighbours share a read."""
         requests, positions = self._requests, self._positions
-        first_store = self._catalog.stores[requests[numbers[0]].tensor.file]
-        direct = self._io == "direct" or not first_store.is_local()  # whose reads may be direct
+        first_store = self._catalog.stores.get(requests[numbers[0]].tensor.file)
+        is_remote = first_store is not None and not first_store.is_local()
+        direct = self._io == "direct" or is_remote  # whose reads may be direct
         alignment = max(1, self._framework.alignment)
         numbers.sort(key=lambda n: (requests[n].tensor.file, requests[n].tensor.offset))
         cursor, follows, large = 0, -1, []
@@ -246,8 +255,11 @@ class ReadBatch:
 
     def _ask(self, number: int, position: int, gpu: int | None) -> None:
         """Ask for a request's bytes at `position` of the newest target."""
+        request = self._requests[number]
         if number in self._delivered:
             self.destinations[number] = self._targets[-1], position
+        elif request.selection is not None and request.selection.expression is not None:
+            out = self._targets[-1][position : position + request.produced]
+            self._computed.append((request, request.selection.expression, out))
         else:
-            target = len(self._targets) - 1
-            self._requests[number].add_ranges(self._ranges[gpu], self._catalog, target, position)
+            request.add_ranges(self._ranges[gpu], self._catalog, len(self._targets) - 1, position)

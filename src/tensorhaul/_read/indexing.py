@@ -17,7 +17,7 @@ class ResolvedIndex(msgspec.Struct):
     ranges: list[range]
     residual: list[Any]
     shape: list[int]  # the result's
-    reorders: bool = False
+    backwards: set[int] = set()  # the axes that are taken from the end
     advanced: bool = False
     arrays: dict[int, int] = {}  # by axis: where its index array is in `residual`
 
@@ -42,7 +42,8 @@ def resolve(shape: Shape, index: object) -> ResolvedIndex:
             resolved.ranges.append(taken[::-1] if backwards else taken)
             resolved.residual.append(_BACKWARDS if backwards else _ALL)
             resolved.shape.append(len(taken))
-            resolved.reorders |= backwards
+            if backwards:
+                resolved.backwards.add(axis)
         elif type(item) is int:
             _check_bounds(item, item, axis, shape[axis])
             resolved.ranges.append(range(item % shape[axis], item % shape[axis] + 1))

@@ -61,8 +61,8 @@ class TensorRequest(msgspec.Struct, frozen=True, gc=False):
         selection = self.selection
         if selection is None:
             return True
-        scatters = on_gpu and any(part.scatter for _, part in selection.ranges)
-        return selection.finish is None and not scatters
+        scatters = selection.expression is not None or any(p.scatter for _, p in selection.ranges)
+        return selection.finish is None and not (on_gpu and scatters)
 
     @property
     def footprint(self) -> int:

@@ -8,15 +8,16 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorhaul._common import host_memory, packing
+from tensorhaul._common.dtypes import byte_size
+from tensorhaul._common.expression import Expression, Grid, Positions, shape_of, size_of
 from tensorhaul._common.tensors import Bytes, Shape, row_major
+from tensorhaul._compute.moves import Reinterpreted, Taken, moved
 from tensorhaul._formats.stored_tensor import Chunk, StoredTensor
 from tensorhaul._read.indexing import ResolvedIndex, resolve
 from tensorhaul._read.planner import Picks, RangeRequest, reach_of
 
-Positions = range | NDArray[np.int64]  # along one axis, ascending
 _Axis = tuple[int, int | Picks, int]  # a count, and its steps in the file and in the result
 
 
@@ -30,6 +31,7 @@ class Selection(msgspec.Struct, frozen=True, gc=False):
     nbytes: int
     ranges: list[tuple[Chunk, RangeRequest]]
     finish: Callable[[Bytes, int], Bytes] | None = None
+    expression: Expression | None = None  # which gives those bytes, in the place of ranges
 
 
 def select(tensor: StoredTensor, index: object) -> Selection:
@@ -38,6 +40,8 @@ def select(tensor: StoredTensor, index: object) -> Selection:
     shape = tuple(resolved.shape)
     if 0 in shape:
         return Selection(shape, 0, [])
+    if tensor.expression is not None:
+        return _select_computed(tensor, tensor.expression, resolved)
     if tensor.dtype.bits < 8:
         return _select_packed(tensor, resolved)
     positions: list[Positions] = list(resolved.ranges)
@@ -47,15 +51,41 @@ def select(tensor: StoredTensor, index: object) -> Selection:
     _narrow(resolved, positions)
     chunks = chunks or tensor.chunks_where(lambda chunk: _holds_any(chunk, positions))
     counts, width = tuple(map(len, positions)), tensor.dtype.bits // 8
+    ranges = _ranges(tensor.name, chunks, positions, width)
+    return Selection(shape, math.prod(counts) * width, ranges, _finisher(resolved, counts))
+
+
+def select_grid(tensor: StoredTensor, grid: Grid) -> Selection:
+    chunks, width = tensor.chunks_where(lambda c: _holds_any(c, grid)), tensor.dtype.bits // 8
+    ranges = _ranges(tensor.name, chunks, grid, width)
+    return Selection(shape_of(grid), size_of(grid) * width, ranges)
+
+
+def _finisher(
+    resolved: ResolvedIndex, counts: Shape, bits: int = 8
+) -> Callable[[Bytes, int], Bytes] | None:
+    shape, residual = tuple(resolved.shape), tuple(resolved.residual)
 
     def finish(data: Bytes, item: int) -> Bytes:
+        if bits < 8:
+            values = packing.unpack(data, bits, math.prod(counts)).reshape(counts)
+            return packing.pack(values[residual].ravel(), bits)
         read, out = data.view(f"u{item}"), host_memory.allocate(math.prod(shape) * item)
-        out.view(read.dtype).reshape(shape)[...] = read.reshape(counts)[tuple(resolved.residual)]
+        out.view(read.dtype).reshape(shape)[...] = read.reshape(counts)[residual]
         return out
 
-    ranges = _ranges(tensor.name, chunks, positions, width)
-    is_result = not (resolved.reorders or resolved.advanced)
-    return Selection(shape, math.prod(counts) * width, ranges, None if is_result else finish)
+    return finish if resolved.backwards or resolved.advanced else None
+
+
+def _select_computed(tensor: StoredTensor, whole: Expression, resolved: ResolvedIndex) -> Selection:
+    positions: list[Positions] = list(resolved.ranges)
+    _narrow(resolved, positions)
+    grid, dtype = tuple(positions), tensor.dtype
+    part = whole if whole.dtype is dtype else Reinterpreted(whole, dtype)
+    if shape_of(grid) != whole.shape:
+        part = moved(part, lambda source: Taken(source, grid))
+    finish = _finisher(resolved, part.shape, dtype.bits)
+    return Selection(tuple(resolved.shape), byte_size(dtype, part.shape), [], finish, part)
 
 
 def _holds_any(chunk: Chunk, positions: Sequence[Positions]) -> bool:
@@ -155,7 +185,7 @@ def _select_packed(tensor: StoredTensor, resolved: ResolvedIndex) -> Selection:
         [taken.step * stride for taken, stride in axes],
     )
     lead, extent = first % group, host_memory.extent(tuple(counts), tuple(steps))
-    is_result = not (lead or resolved.reorders or resolved.advanced or extent != math.prod(counts))
+    is_result = not (lead or resolved.backwards or resolved.advanced or extent != math.prod(counts))
 
     if is_result or tensor.shape[-1] % group:  # rows start inside a byte: read from end to end
         nbytes = ((lead + extent) * bits + 7) // 8

@@ -11,6 +11,13 @@ from tensorhaul._storage.base import Store
 from tensorhaul._storage.local import mounts
 from tensorhaul._storage.local.local_store import open_descriptor
 
+# What a model's folder may hold beside its weights, for servers that list nothing.
+USUAL_SIDE_FILES = (
+    *("config.json", "generation_config.json", "adapter_config.json", "model_index.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model"),
+    *("chat_template.jinja", "preprocessor_config.json", "processor_config.json"),
+)
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 
@@ -33,6 +40,10 @@ class Folder(abc.ABC):
     def subfolders(self) -> list[str]:
         """For a message; it may not know."""
         return []
+
+    def contents(self) -> tuple[list[str], list[str]]:
+        """All of its files and subfolders, where `names` may stop at the checkpoint."""
+        return self.names(), self.subfolders()
 
     def start_of(self, name: str) -> bytes:
         """A file's first bytes, to tell its kind by."""

@@ -13,6 +13,7 @@ from tensorhaul._formats import structure
 from tensorhaul._formats.structure import Converted, Noted, TensorRef, joined
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.roles import Branch, Convertible, Model, Stateful
+from tensorhaul._read.lazy import LazyTensor
 from tensorhaul._read.slices import Slice
 
 
@@ -25,17 +26,14 @@ class Contents(msgspec.Struct, frozen=True):
     state: list[Any] = []  # the structure, if there is one
     buffers: set[str] = set()  # the names that may differ between ranks; the first rank's count
     counters: set[str] = set()  # single values outside models, which a cast would ruin
+    convention: str | None = None  # whose layout the tensors have, if that is known
+    is_settled: bool = False  # whether nobody can change or close them, so they need no snapshot
 
 
 def capture(state: Any, target: str, metadata: Mapping[str, str] | None, dedupe: bool) -> Contents:
     walk = _Walk(target)
     root = walk.node(state, "", 0)
     return Contents(walk.tensors, metadata, dedupe, [root], walk.buffers, walk.counters)
-
-
-def of_model(model: Model, metadata: Mapping[str, str] | None) -> Contents:
-    metadata = model.metadata if metadata is None else metadata
-    return Contents(dict(model.state()), metadata, None, [], model.buffers())
 
 
 class _Walk:
@@ -64,7 +62,7 @@ class _Walk:
             raise self._refusal(path, f"cannot be stored: {error}") from None
         if isinstance(role, Convertible):
             return Converted(role.framework.name, role.kind, self.node(role.value, path, depth + 1))
-        if (framework := frameworks.of(value)) is not None or isinstance(value, Slice):
+        if (framework := frameworks.of(value)) is not None or isinstance(value, Slice | LazyTensor):
             name = self._name(path)
             self.tensors[name] = value
             if all(size == 1 for size in getattr(value, "shape", [0])):

@@ -8,6 +8,7 @@ import msgspec
 
 from tensorhaul._common.dtypes import DType
 from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.expression import Expression
 from tensorhaul._common.host_memory import address_of
 from tensorhaul._common.messages import check_text, listing, printable, quote, warn
 from tensorhaul._common.patterns import Rule
@@ -16,6 +17,8 @@ from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Spread
 from tensorhaul._kernels.cast import cast_target, warn_overflow
 from tensorhaul._read.cast_rule import CastRule, is_scale
+from tensorhaul._read.lazy import LazyTensor
+from tensorhaul._read.leaves import Stored, expression_of
 from tensorhaul._read.slices import Slice
 from tensorhaul._write import tensor_source
 from tensorhaul._write.plan import Alias
@@ -117,8 +120,12 @@ class SaveInputs:
         if name in self._dtypes:
             raise ValueError(f"{printable(self._target)}: duplicate tensor name {quote(name)}")
         try:
-            is_stored = isinstance(tensor, Slice)
-            described = self._stored(name, tensor) if is_stored else self._in_memory(name, tensor)
+            if isinstance(tensor, Slice):
+                described = self._stored(name, tensor)
+            elif isinstance(tensor, LazyTensor):
+                described = self._lazy(name, tensor._expression)
+            else:
+                described = self._in_memory(name, tensor)
         except UnsupportedError as error:
             raise self._about(name, error) from None
         self._dtypes[name] = described.tensor.dtype
@@ -160,10 +167,15 @@ class SaveInputs:
             "direct" if session.options.io in ("direct", "gds") else "read",
         )
         session.casts.report(catalog.name)
-        stored = tensor_source.from_catalog(name, catalog, tensor, io)
-        key = id(catalog), catalog.ties.get(tensor.name, tensor.name)
+        expression = expression_of(catalog, tensor, io)
+        stored = tensor_source.from_expression(name, expression, self._overflowed)
         item = tensor_source.converted(stored, dtype, self._overflowed)
-        return _Described(item, lambda: (key, catalog), may_change=False)
+        return _Described(item, lambda: (expression.identity(), catalog), may_change=False)
+
+    def _lazy(self, name: str, expression: Expression) -> _Described:
+        item = tensor_source.from_expression(name, expression, self._overflowed)
+        anchor = expression.catalog if isinstance(expression, Stored) else expression
+        return _Described(item, lambda: (expression.identity(), anchor), may_change=False)
 
     def _in_memory(self, name: str, tensor: Any) -> _Described:
         framework = frameworks.of(tensor)

@@ -8,7 +8,7 @@ from tensorhaul._common.messages import listing, option, printable, warn
 from tensorhaul._common.process import OneProcess
 from tensorhaul._common.progress import Meter, ProgressOption, check_progress, metering
 from tensorhaul._common.threads import for_each
-from tensorhaul._formats import structure
+from tensorhaul._formats import annotations, structure
 from tensorhaul._storage.base import cores
 from tensorhaul._storage.destination import Destination
 from tensorhaul._storage.local import in_place
@@ -73,6 +73,7 @@ class SaveSession:
         state: Sequence[Any] = (),
         has_group: bool = False,
         uncast: Container[str] = (),
+        convention: str | None = None,
     ) -> None:
         """`state` has the structure, if there is one. A `dedupe` of None means where it can."""
         dedupe = target.writer.holds_metadata if dedupe is None else dedupe
@@ -93,6 +94,7 @@ class SaveSession:
         target.warn_if_misleading()
         single = None if target.has_loose_files else target.file
         ours = structure.encode(state[0]) if state else {}
+        ours |= annotations.encode_convention(convention) if target.writer.holds_metadata else {}
         self.planner = SavePlanner(target.writer.layout, checked, single, target.shard_size, ours)
         self.inputs = SaveInputs(
             target.name, target.check, dtype, dedupe, in_place.lost(target.given), has_group, uncast

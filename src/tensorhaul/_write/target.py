@@ -15,7 +15,7 @@ from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import Context, TensorOutline
 from tensorhaul._storage import opening
 from tensorhaul._storage.destination import Destination, FileDestination, Guest, StreamDestination
-from tensorhaul._storage.folder import LocalFolder, is_url
+from tensorhaul._storage.folder import Folder, LocalFolder, is_url
 from tensorhaul._storage.local import disk
 from tensorhaul._storage.local.folder_destination import FolderDestination
 from tensorhaul._storage.local.guest_destination import GuestDestination
@@ -79,6 +79,17 @@ class SaveTarget:
             or (self.shard_size is not None and formats.by_suffix(path) is None)
             or (is_preferred and status is None and formats.by_suffix(path) is None)
         )
+
+    def check_absent(self) -> None:
+        """Ahead of `open`, which has the last word."""
+        if self.folder is not None and self.file:
+            for name in filter(LocalFolder(self.folder).has, shard_index.index_names(self.file)):
+                raise disk.exists_error(os.path.join(self._shown_folder, name))
+
+    def is_at(self, folder: Folder) -> bool:
+        with contextlib.suppress(OSError):
+            return self.is_folder and os.path.samefile(self.name, folder.name)
+        return False
 
     def short_name(self) -> str:
         """What ranks can compare, though each may have the folder mounted elsewhere."""

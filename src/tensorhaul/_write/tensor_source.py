@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Generator
 
@@ -13,13 +14,16 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common import packing
 from tensorhaul._common.dtypes import DType, byte_size
 from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.expression import Expression
 from tensorhaul._common.messages import quote
 from tensorhaul._common.tensors import Bytes, Shape, Tensor, flat_bytes
+from tensorhaul._compute import arithmetic
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import Framework, GpuMemory, Spread
 from tensorhaul._gpu import pinned_pool
 from tensorhaul._kernels.cast import cast
-from tensorhaul._read.pieces import tensor_pieces
+from tensorhaul._read.leaves import Stored, expression_of
+from tensorhaul._read.pieces import expression_pieces, tensor_pieces
 
 PIECE = 4 << 20
 
@@ -39,6 +43,7 @@ class TensorSource(msgspec.Struct, gc=False):
     # For a tensor that is spread over ranks, in the place of `pieces`: the origins and the values
     # of the parts that this rank holds.
     parts: "list[tuple[Shape, TensorSource]] | None" = None
+    expression: Callable[[], Expression] | None = None  # for one that is not in memory
 
 
 def from_tensor(
@@ -47,8 +52,7 @@ def from_tensor(
     """`staged` pieces from a GPU hold pinned memory, so only a few may be under way at once."""
     tensor = framework.hold(tensor)
     dtype, shape = framework.describe(tensor)
-    if dtype.bits < 8 and math.prod(shape) * dtype.bits % 8:
-        raise UnsupportedError(f"{dtype} values of shape {shape} do not fill whole bytes; pad it")
+    _check_whole_bytes(dtype, shape)
     nbytes = byte_size(dtype, shape)
     on_gpu = functools.partial(pinned_pool.reachable_memory, framework, tensor)
     staging = on_gpu if staged else lambda: None
@@ -77,13 +81,41 @@ def from_catalog(
 ) -> TensorSource:
     """A stored tensor, read a piece at a time."""
     tensor.check()
+    if tensor.expression is not None:
+        return from_expression(name, expression_of(catalog, tensor), set())
     pieces = functools.partial(tensor_pieces, catalog, tensor, io)
 
     def any_thread() -> bool:
         stores = map(catalog.store_of, tensor.chunks)
         return all(store.any_thread and store.tuning().threads > 1 for store in stores)
 
-    return TensorSource(name, tensor.dtype, tensor.shape, tensor.nbytes, pieces, True, any_thread)
+    return TensorSource(
+        name,
+        tensor.dtype,
+        tensor.shape,
+        tensor.nbytes,
+        pieces,
+        True,
+        any_thread,
+        expression=functools.partial(expression_of, catalog, tensor, io),
+    )
+
+
+def from_expression(name: str, expression: Expression, overflowed: set[str]) -> TensorSource:
+    """It has threads of its own, so files of such tensors are written one at a time."""
+    if isinstance(expression, Stored):
+        expression.catalog.check_open()
+        return from_catalog(name, expression.catalog, expression.tensor, expression.io)
+    dtype, shape = expression.dtype, expression.shape
+    _check_whole_bytes(dtype, shape)
+    pieces = functools.partial(expression_pieces, name, expression, overflowed)
+    nbytes = byte_size(dtype, shape)
+    return TensorSource(name, dtype, shape, nbytes, pieces, True, expression=lambda: expression)
+
+
+def _check_whole_bytes(dtype: DType, shape: Shape) -> None:
+    if dtype.bits < 8 and math.prod(shape) * dtype.bits % 8:
+        raise UnsupportedError(f"{dtype} values of shape {shape} do not fill whole bytes; pad it")
 
 
 def _pieces(
@@ -106,26 +138,25 @@ def _pieces(
 def _framework_pieces(
     tensor: Tensor, framework: Framework, dtype: DType
 ) -> Generator[Bytes, None, None]:
-    left = None
-    for array in framework.arrays(tensor, PIECE * 8 // max(8, dtype.bits)):
-        if not array.dtype.isnative:
-            array = array.astype(array.dtype.newbyteorder())
-        data = flat_bytes(array)
-        if dtype.bits >= 8 or array.dtype == np.uint8:
-            yield data
-            continue
-        # Four packed values fill whole bytes; any left over wait for the next block.
-        data = data if left is None else np.concatenate([left, data])
-        data, left = np.split(data, [len(data) - len(data) % 4])
-        yield packing.pack(data, dtype.bits)
-    if left is not None:
-        yield packing.pack(left, dtype.bits)
+    arrays = framework.arrays(tensor, PIECE * 8 // max(8, dtype.bits))
+    if dtype.bits < 8 and (first := next(arrays, None)) is not None:
+        arrays = itertools.chain([first], arrays)
+        if first.dtype != np.uint8:  # they come one to a byte
+            yield from packing.pack_all(map(flat_bytes, arrays), dtype.bits)
+    for array in arrays:
+        yield flat_bytes(
+            array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+        )
 
 
 def converted(tensor: TensorSource, dtype: DType, overflowed: set[str]) -> TensorSource:
     """The tensor in another float dtype. Its name joins `overflowed` if a value does."""
     if dtype is tensor.dtype:
         return tensor
+    source = None if tensor.expression is None else tensor.expression()
+    expression = source and arithmetic.converted(source, dtype)
+    if expression is not None and not isinstance(source, Stored):
+        return from_expression(tensor.name, expression, overflowed)
 
     def pieces() -> Generator[Bytes, None, None]:
         with contextlib.closing(tensor.pieces()) as source:
@@ -138,7 +169,15 @@ def converted(tensor: TensorSource, dtype: DType, overflowed: set[str]) -> Tenso
     nbytes = byte_size(dtype, tensor.shape)
     parts = tensor.parts and [(at, converted(part, dtype, overflowed)) for at, part in tensor.parts]
     return TensorSource(
-        tensor.name, dtype, tensor.shape, nbytes, pieces, True, tensor.any_thread, parts=parts
+        tensor.name,
+        dtype,
+        tensor.shape,
+        nbytes,
+        pieces,
+        True,
+        tensor.any_thread,
+        parts=parts,
+        expression=None if expression is None else lambda: expression,
     )
 
 

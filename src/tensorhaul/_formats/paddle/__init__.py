@@ -14,6 +14,7 @@ _RANKS_FILE = re.compile(r"(?:\d+_(\d+)\.(?:distcp|safetensors)|(\d+)\.metadata)
 
 class Pdparams(Format):
     name, suffixes, extra_suffixes = "pdparams", (".pdparams", ".pdopt"), (".pdopt",)
+    convention = "paddle"
     rare_suffixes = (".pdema",)
 
     def recognises(self, source: ByteSource) -> bool:
@@ -32,6 +33,7 @@ class Pdparams(Format):
 
 class Pdiparams(Format):
     name, suffixes = "pdiparams", (".pdiparams",)
+    convention = "paddle"
     takes_names = True
 
     def recognises(self, source: ByteSource) -> bool:
@@ -60,6 +62,7 @@ class Pdiparams(Format):
 
 class PaddleDistributed(DistributedFormat):
     name = Pdparams.name
+    convention = "paddle"
 
     def own_files(self, names: Sequence[str]) -> list[str]:
         """Each save has a number, and Paddle loads the highest."""

@@ -11,6 +11,7 @@ MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle of a file from before torch 1
 
 class Torch(Format):
     name, suffixes = "torch", (".bin", ".pt", ".pth", ".ckpt")
+    convention = "torch"
     rare_suffixes = (".pth.tar", ".pt.tar", ".ckpt.tar", ".th", ".jit", ".torchscript")
     implied_metadata = {"format": "pt"}  # noqa: RUF012 (transformers asks for it)
 
@@ -34,6 +35,7 @@ class Torch(Format):
 
 class TorchDistributed(DistributedFormat):
     name, implied_metadata = Torch.name, Torch.implied_metadata
+    convention = "torch"
 
     def own_files(self, names: Sequence[str]) -> list[str]:
         """Without collectives, each rank writes metadata of its own."""

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -163,6 +163,13 @@ class Adapter(GpuFramework):
         if tensors is None and isinstance(target, paddle.nn.Layer):
             tensors = target.state_dict(use_hook=False)  # a hook's copies would be filled in vain
         return None if tensors is None else _PaddleTarget(self, target, tensors)
+
+    def layers(self, model: Any, path: str = "") -> Iterable[tuple[str, Any]]:
+        model = model._layers if isinstance(model, paddle.DataParallel) else model
+        yield path, model
+        for name, layer in model._sub_layers.items():
+            if layer is not None:
+                yield from self.layers(layer, f"{path}.{name}" if path else name)
 
     def role(self, value: Any) -> Any:
         from tensorhaul._frameworks.paddle import state

@@ -22,7 +22,7 @@ def role(framework: Framework, value: Any) -> Role | None:
         def buffers() -> set[str]:
             return {name for name, _ in layer.named_buffers()}
 
-        return Model(layer, layer.state_dict, buffers, {}, layer.set_state_dict)
+        return Model(layer, layer.state_dict, buffers, layer.set_state_dict)
     if isinstance(value, paddle.optimizer.Optimizer):
         if hasattr(value, "inner_optimizer"):
             raise UnsupportedError(

@@ -1,7 +1,7 @@
 """PyTorch."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -165,6 +165,10 @@ class Adapter(GpuFramework):
     def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> FillTarget | None:
         fits = tensors is not None or isinstance(target, torch.nn.Module)
         return TorchTarget(self, target, tensors, _outline) if fits else None
+
+    def layers(self, model: Any) -> Iterable[tuple[str, Any]]:
+        for path, module in model.named_modules(remove_duplicate=False):
+            yield ".".join(p for p in path.split(".") if not p.endswith("_wrapped_module")), module
 
     def role(self, value: Any) -> Any:
         from tensorhaul._frameworks.torch import state

@@ -33,7 +33,6 @@ def _model(module: Any) -> Model:
         module,
         module.state_dict,
         lambda: {name for name, _ in module.named_buffers(remove_duplicate=False)},
-        {"format": "pt"},
         lambda extras: module.load_state_dict(extras, strict=False),
     )
 

@@ -15,7 +15,7 @@ from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.messages import quote
 from tensorhaul._storage import opening
 from tensorhaul._storage.base import Store
-from tensorhaul._storage.folder import Folder
+from tensorhaul._storage.folder import USUAL_SIDE_FILES, Folder
 from tensorhaul._storage.remote import faults, objects
 
 try:
@@ -80,6 +80,18 @@ class HubFolder(Folder):
 
     def subfolders(self) -> list[str]:
         return list({name.partition("/")[0] for name in self._listed if "/" in name})
+
+    def contents(self) -> tuple[list[str], list[str]]:
+        try:
+            paths = _request(self.name, self._list_repository)
+        except OSError as error:  # offline, or a mirror that lists nothing
+            if faults.TRY_LATER in str(error):
+                raise
+            cached = self._cached_names()
+            return cached or [*self.names(), *filter(self.has, USUAL_SIDE_FILES)], []
+        own = [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
+        folders = {path.partition("/")[0] for path in own if "/" in path}
+        return [path for path in own if "/" not in path], sorted(folders)
 
     def open(self, name: str) -> Store:
         if not name:

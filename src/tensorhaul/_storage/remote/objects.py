@@ -20,7 +20,7 @@ from tensorhaul._common.errors import FormatError
 from tensorhaul._common.messages import printable, quote, warn
 from tensorhaul._common.tensors import Bytes
 from tensorhaul._storage.base import ReadTuning, Store
-from tensorhaul._storage.folder import Folder
+from tensorhaul._storage.folder import USUAL_SIDE_FILES, Folder
 from tensorhaul._storage.local.local_store import Descriptor, LocalStore
 from tensorhaul._storage.remote import faults
 from tensorhaul._storage.remote.clients import Client
@@ -286,6 +286,11 @@ class RemoteFolder(Folder):
 
     def subfolders(self) -> list[str]:
         return [] if self._http else self._list(folders=True)
+
+    def contents(self) -> tuple[list[str], list[str]]:
+        if self._http:
+            return [*self.names(), *filter(self.has, USUAL_SIDE_FILES)], []
+        return super().contents()
 
     def _list(self, folders: bool) -> list[str]:
         client, prefix = location(self._url)

@@ -1,0 +1,184 @@
+"""`merge_lora`."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorhaul._api import embeddings
+from tensorhaul._api.adapter import Adapter, Update, open_adapter
+from tensorhaul._api.checkpoint import Checkpoint
+from tensorhaul._common.dtypes import CASTABLE
+from tensorhaul._common.errors import NoMatchError, UnsupportedError
+from tensorhaul._common.messages import Advice, near, printable, quote, warn
+from tensorhaul._read.lazy import LazyTensor, Tensors, as_lazy, square_root
+
+_WEIGHT_NAMES = ("weight", "in_proj_weight")
+
+
+def merge_lora(
+    base: Mapping[str, Any], adapter: str | os.PathLike[str], *, scale: float = 1.0
+) -> dict[str, LazyTensor]:
+    """Add a LoRA or DoRA adapter to a model's weights, lazily, as PEFT's merge does.
+
+    Each weight is computed in float32, and rounded once to its own dtype.
+
+    Args:
+        base: The model's tensors, such as `Checkpoint.lazy()` gives. It is left unchanged.
+        adapter: A folder or URL with PEFT's `adapter_config.json` and weights.
+        scale: A factor on the low-rank updates. Whole modules that it saved are not scaled.
+
+    Returns:
+        Lazy tensors under the base's names, and then those that only the adapter has.
+
+    Raises:
+        NoMatchError: The base lacks a layer that the adapter changes.
+        ValueError: A shape does not fit.
+        UnsupportedError: It is another kind of adapter, or the base is quantised.
+        FormatError: A file is damaged.
+        OSError: A file or URL cannot be read.
+    """
+    if not isinstance(base, Mapping):
+        raise TypeError(f"base is a mapping, such as `Checkpoint.lazy()`, not {quote(base)}")
+    given = base.lazy() if isinstance(base, Checkpoint) else base
+    tensors = {name: as_lazy(tensor) for name, tensor in given.items()}
+    return _Merge(tensors, open_adapter(adapter), float(scale)).run()
+
+
+class _Merge:
+    def __init__(self, base: Tensors, adapter: Adapter, scale: float) -> None:
+        self._base, self._adapter, self._scale = base, adapter, scale
+        self._result, self._where = dict(base), printable(adapter.name)
+        self._dropped, self._added = _prefixes(base, list(adapter.updates))
+        groups: dict[object, list[str]] = {}
+        for name, tensor in base.items():
+            groups.setdefault(tensor._expression.identity(), []).append(name)
+        self._ties = {name: group for group in groups.values() for name in group}
+
+    def run(self) -> Tensors:
+        for name, tensor in self._adapter.saved.items():
+            self._replace(name, tensor)
+        updated: set[str] = set()
+        for module, update in self._adapter.updates.items():
+            name = self._weight_of(module)
+            # Tied layers that were trained as one list one update twice. PEFT's merge adds both.
+            if not (name in updated and self._adapter.keeps_ties):
+                self._update(name, module, update)
+            updated.update(self._ties.get(name, ()))
+        return self._result
+
+    def _in_base(self, name: str) -> str:
+        moved = self._added + name.removeprefix(self._dropped)
+        return moved if moved in self._base else name
+
+    def _stored_as(self, name: str) -> str:
+        """transformers does not store an output head that is tied to the embedding."""
+        name = self._in_base(name)
+        is_left_out = name not in self._result and embeddings.is_head(name)
+        return (embeddings.input_name(self._base) if is_left_out else None) or name
+
+    def _replace(self, given: str, tensor: LazyTensor) -> None:
+        is_copy = self._adapter.is_own_copy(given)
+        name = self._in_base(given) if is_copy else self._stored_as(given)
+        old = self._base.get(name, self._base.get(self._stored_as(given)))
+        if old is not None and {old.dtype, tensor.dtype} <= CASTABLE:
+            tensor = tensor.astype(old.dtype)
+        tied = [name] if is_copy else self._ties.get(name, [name])
+        self._result.update(dict.fromkeys(tied, tensor))
+        if not is_copy:
+            return
+        self._ties[name] = [name]
+        for other in self._ties.values():
+            if name in other and len(other) > 1:
+                other.remove(name)
+        lacks_head = self._adapter.has_head and not any(map(embeddings.is_head, self._result))
+        if lacks_head and name == embeddings.input_name(self._base):
+            self._result[embeddings.HEAD] = self._base[name]
+
+    def _weight_of(self, module: str) -> str:
+        names = [self._stored_as(f"{module}.{last}") for last in _WEIGHT_NAMES]
+        if (name := next(filter(self._result.__contains__, names), None)) is None:
+            cure = "Merge it into the model that it was trained on" + self._adapter.base_hint
+            raise NoMatchError(
+                f"{self._where} changes {quote(names[0])}, which the base lacks."
+                f"{near(names[0], self._base)} {cure}."
+            )
+        return name
+
+    def _update(self, name: str, module: str, update: Update) -> None:
+        weight, (down, up) = self._result[name], (update.down, update.up)
+        if weight.dtype not in CASTABLE:
+            raise UnsupportedError(
+                f"{self._where}: the base's {quote(name)} is {weight.dtype}, so it is quantised; "
+                "open the base with " + Advice("dequantize=True", "--dequantize")
+            )
+        rank, factor = down.shape[0], self._scale * update.scaling
+        down, up = down.reshape(rank, -1), up.reshape(-1, rank) * factor
+        shape = up.shape[0], down.shape[1]
+        is_flipped = update.is_embedding or self._is_flipped(name, module, shape)
+        flat = weight.shape[0] if weight.shape else 0, math.prod(weight.shape[1:])
+        if flat != (shape[::-1] if is_flipped else shape):
+            raise ValueError(
+                f"{self._where}: its update of shape {shape} does not fit {quote(name)}, of shape "
+                f"{weight.shape}. Merge it into the model that it was trained on"
+                f"{self._adapter.base_hint}."
+            )
+        merged = weight.reshape(flat) + (down.T @ up.T if is_flipped else up @ down)
+        if update.magnitude is not None:
+            merged = _with_magnitude(merged, update.magnitude, is_flipped)
+        tied = self._ties.get(name, [name])
+        self._result.update(dict.fromkeys(tied, merged.reshape(weight.shape)))
+        if update.bias is not None:
+            bias = name.removesuffix("weight") + "bias"
+            if bias not in self._result:
+                raise NoMatchError(f"{self._where} changes {quote(bias)}, which the base lacks")
+            self._result[bias] = self._result[bias] + update.bias * factor
+        is_shared = len(tied) > 1 or (
+            self._adapter.has_head
+            and name == embeddings.input_name(self._base)
+            and not any(map(embeddings.is_head, self._result))
+        )
+        if is_shared and not self._adapter.keeps_ties:
+            warn(
+                f"{self._where}: {quote(module)} shares its weight with another layer, which the "
+                "merge changes too, as PEFT's does; train with ensure_weight_tying to have both",
+                UserWarning,
+            )
+
+    def _is_flipped(self, name: str, module: str, update: tuple[int, int]) -> bool:
+        """Whether it is stored as (in, out). The config has one flag, which the last layer set."""
+        shape = self._result[name].shape
+        if len(shape) != 2 or embeddings.is_head(f"{module}.weight"):
+            return False
+        if shape[0] != shape[1]:
+            return shape != update
+        parent = name[: name.removesuffix(".weight").rfind(".") + 1]
+        for other, tensor in self._base.items() if parent else ():
+            bias = self._base.get(other.removesuffix("weight") + "bias")
+            if other.startswith(parent) and bias is not None and len(set(tensor.shape)) == 2:
+                return len(tensor.shape) == 2 and bias.shape == tensor.shape[1:]
+        return self._adapter.fan_in_fan_out
+
+
+def _with_magnitude(weight: LazyTensor, magnitude: LazyTensor, is_flipped: bool) -> LazyTensor:
+    """DoRA gives each output's weights a learnt length."""
+    rows = weight.T if is_flipped else weight
+    lengths = square_root((rows * rows) @ np.ones((rows.shape[1], 1), np.float32))
+    rows = rows * (magnitude.reshape(-1, 1) / lengths)
+    return rows.T if is_flipped else rows
+
+
+def _prefixes(base: Tensors, modules: list[str]) -> tuple[str, str]:
+    """What to drop and to add. A model with a head has its body under a prefix; a file may not."""
+    firsts = [
+        dict.fromkeys(re.sub(r"(?s)\..*", ".", n) for n in names) for names in (modules, base)
+    ]
+    options = [("", ""), *((old, "") for old in firsts[0]), *(("", new) for new in firsts[1])]
+
+    def found(option: tuple[str, str]) -> int:
+        return sum(f"{option[1]}{m.removeprefix(option[0])}.weight" in base for m in modules)
+
+    return max(options[:100], key=found)

@@ -1,0 +1,113 @@
+"""The files that go with converted weights, and what a conversion changes in the config."""
+
+import collections
+import contextlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from tensorhaul._api import embeddings
+from tensorhaul._catalog.model_folder import read_config
+from tensorhaul._common.dtypes import CASTABLE, LABELS, DType
+from tensorhaul._common.tensors import Shape
+from tensorhaul._read.lazy import Tensors
+from tensorhaul._read.pieces import range_pieces
+from tensorhaul._storage.base import Store
+from tensorhaul._storage.buffer import BufferStore
+from tensorhaul._storage.destination import Destination
+from tensorhaul._storage.folder import Folder
+
+CONFIG = "config.json"
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+
+
+class SideFile(NamedTuple):
+    path: str  # within the target
+    folder: Folder
+    edited: bytes | None = None
+
+    def open(self) -> Store:
+        if self.edited is not None:
+            return BufferStore(self.edited, self.path)
+        return self.folder.open(os.path.basename(self.path)).spooled()
+
+    def equals(self, other: Store) -> bool:
+        with contextlib.closing(self.open()) as own:
+            starts = range(0, own.size or 0, 1 << 20)
+            return own.size == other.size and all(
+                own.read(start, 1 << 20) == other.read(start, 1 << 20) for start in starts
+            )
+
+    def write(self, open_destination: Callable[[], Destination]) -> None:
+        name = os.path.basename(self.path)
+        with (
+            contextlib.closing(self.open()) as store,
+            contextlib.closing(open_destination()) as destination,
+            contextlib.closing(destination.create(name)) as sink,
+        ):
+            sink.reserve(store.size or 0)
+            for piece in range_pieces(store, 0, store.size or 0):
+                sink.write(piece.data)
+            destination.finish(0, sink)
+            destination.publish([name], None)
+
+
+def main_dtype(tensors: Iterable[tuple[DType, Shape]]) -> DType | None:
+    """The wide float that most of the parameters have."""
+    counts: collections.Counter[DType] = collections.Counter()
+    for dtype, shape in tensors:
+        counts[dtype] += math.prod(shape)
+    return max(filter(CASTABLE.__contains__, counts), key=counts.__getitem__, default=None)
+
+
+class Changes(NamedTuple):
+    """What a config has to say of the converted weights."""
+
+    dtype: DType | None
+    vocabulary: tuple[int, int] | None  # its size before and after
+    unties: bool
+
+
+def changes(before: Tensors, after: Tensors, dtype: DType | None) -> Changes:
+    name = embeddings.input_name(before)
+    if name is None or name not in after:
+        return Changes(dtype, None, False)
+    old, new = before[name].shape, after[name].shape
+    sizes = (old[0], new[0]) if len(old) == 2 and old[1:] == new[1:] else None
+    return Changes(dtype, sizes, _is_tied(before, name) and not _is_tied(after, name))
+
+
+def _is_tied(tensors: Tensors, embedding: str) -> bool:
+    heads = [tensors[name]._expression for name in filter(embeddings.is_head, tensors)]
+    return all(head.identity() == tensors[embedding]._expression.identity() for head in heads)
+
+
+def edited_config(folder: Folder, changes: Changes) -> bytes | None:
+    """None if it needs no change."""
+    dtype, (before, after) = changes.dtype, changes.vocabulary or (0, 0)
+    if dtype is None and before == after and not changes.unties:
+        return None
+    old = read_config(folder, CONFIG)
+    new = dict(old)
+    if dtype is not None:
+        new = _with_dtype(new, LABELS[dtype])
+        if "model_type" in new and new.keys().isdisjoint(_DTYPE_KEYS):
+            new |= dict.fromkeys(_DTYPE_KEYS, LABELS[dtype])  # for new and for old transformers
+    if new.get("vocab_size") == before:
+        new["vocab_size"] = after
+    if changes.unties:
+        new["tie_word_embeddings"] = False
+    return None if new == old else json.dumps(new, indent=2).encode() + b"\n"
+
+
+def _with_dtype(config: dict[str, Any], label: str) -> dict[str, Any]:
+    """A model of several towers has a config inside for each."""
+    result = dict(config)
+    for key, value in config.items():
+        if key in _DTYPE_KEYS and (value is None or isinstance(value, str)):
+            result[key] = label
+        elif isinstance(value, dict) and key != "quantization_config":
+            result[key] = _with_dtype(value, label)
+    return result

@@ -1,0 +1,94 @@
+"""A tensor whose values are made on demand, any part by itself."""
+
+import abc
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorhaul._common.dtypes import CARRIERS, DType
+from tensorhaul._common.tensors import Shape
+
+Positions = range | NDArray[np.int64]  # along one axis: ascending, and not empty
+Grid = tuple[Positions, ...]  # the part of a tensor that is the product of these
+Values = NDArray[Any]  # in their dtype's carrier; those under 8 bits one to a byte
+
+TILE = 1 << 20  # the most values of one tensor that a thread holds at once
+
+
+class Workspace:
+    """What a step may use, and where it reports."""
+
+    def __init__(self) -> None:
+        self.offered: Values | None = None  # the result's final place, if it is known
+        self.overflowed = False
+
+    def room(self, shape: Shape, dtype: DType) -> Values:
+        """Contiguous memory for the step's result."""
+        if self.offered is not None and self.offered.flags.c_contiguous:
+            return self.offered
+        return np.empty(shape, CARRIERS[dtype])
+
+
+class Step(NamedTuple):
+    """How a part is made from parts of other expressions, whose values it leaves unchanged."""
+
+    inputs: Sequence[tuple["Expression", Grid]]
+    combine: Callable[[list[Values], Workspace], Values]
+    cost: int = 0  # in bytes that it reads
+    shared: Sequence[int] = ()  # which of the inputs the steps of other parts need too
+
+
+class Expression(abc.ABC):
+    # The same values before they were rounded to `dtype` without anyone asking for it.
+    exact: "Expression | None" = None
+
+    def __init__(self, dtype: DType, shape: Shape, inputs: Sequence["Expression"] = ()) -> None:
+        self.dtype, self.shape = dtype, shape
+        self.depth: int = 1 + max((source.depth for source in inputs), default=0)
+        self.any_thread: bool = all(source.any_thread for source in inputs)
+        # How many reads at once suit its storage: 1 is a limit, and 0 is no wish.
+        wishes: list[int] = [source.threads for source in inputs]
+        self.threads: int = 1 if 1 in wishes else max(wishes, default=0)
+
+    @abc.abstractmethod
+    def step(self, grid: Grid) -> Step:
+        """Reads nothing, and is quick for a grid of any size. Only one within `TILE` is run."""
+
+    def identity(self) -> Hashable:
+        """Equal for tied tensors."""
+        return id(self)
+
+    def reshaped(self, shape: Shape) -> "Expression | None":
+        """If it can take another shape by itself."""
+        return None
+
+
+def shape_of(grid: Grid) -> Shape:
+    return tuple(map(len, grid))
+
+
+def size_of(grid: Grid) -> int:
+    return math.prod(map(len, grid))
+
+
+def as_array(positions: Positions) -> NDArray[np.int64]:
+    if isinstance(positions, range):
+        return np.arange(positions.start, positions.stop, positions.step, dtype=np.int64)
+    return positions
+
+
+def compact(positions: NDArray[np.int64]) -> Positions:
+    """A range, if the steps are even."""
+    first, last = int(positions[0]), int(positions[-1])
+    step = int(positions[1]) - first if len(positions) > 1 else 1
+    return range(first, last + 1, step) if (np.diff(positions) == step).all() else positions
+
+
+def index_of(grid: Grid) -> tuple[Any, ...]:
+    """By NumPy's rules."""
+    if all(isinstance(axis, range) for axis in grid):
+        return tuple(slice(a[0], a[-1] + 1, a.step) for a in grid if isinstance(a, range))
+    return np.ix_(*map(as_array, grid))

@@ -1,0 +1,1 @@
+"""Expressions over tensors, and their evaluation block by block."""

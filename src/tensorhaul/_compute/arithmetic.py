@@ -1,0 +1,138 @@
+"""Expressions that make new values: casts, arithmetic and matrix products."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorhaul._common.dtypes import CARRIERS, CASTABLE, MAY_BE_NAN, NUMPY, DType
+from tensorhaul._common.expression import (
+    Expression,
+    Grid,
+    Step,
+    Values,
+    Workspace,
+    shape_of,
+)
+from tensorhaul._common.tensors import Shape, flat_bytes
+from tensorhaul._compute.moves import contiguous
+from tensorhaul._kernels.cast import cast
+
+FLOATS = (MAY_BE_NAN - {DType.C64}) | {dtype for dtype in DType if dtype.bits < 8}
+
+
+class Rounding(Expression):
+    """One that can write its values in any wide float, with no step of a cast."""
+
+    def to(self, dtype: DType) -> Expression:
+        raise NotImplementedError
+
+
+def converted(source: Expression, dtype: DType) -> Expression:
+    """In `dtype`, rounded once, from the most exact values that it has."""
+    if source.dtype is dtype and source.exact is None:
+        return source
+    source = source.exact or source
+    if isinstance(source, Rounding) and dtype in CASTABLE:
+        return source.to(dtype)
+    return source if source.dtype is dtype else _Cast(source, dtype)
+
+
+def rounded(exact: Expression, dtype: DType) -> Expression:
+    """In `dtype`, unless it is cast or used in further arithmetic."""
+    result = converted(exact, dtype)
+    if result is not exact:
+        result.exact = exact
+    return result
+
+
+class _Cast(Expression):
+    def __init__(self, source: Expression, dtype: DType) -> None:
+        super().__init__(dtype, source.shape, [source])
+        self._source = source
+
+    def step(self, grid: Grid) -> Step:
+        return Step([(self._source, grid)], self._combine)
+
+    def _combine(self, inputs: list[Values], workspace: Workspace) -> Values:
+        values, old = inputs[0], self._source.dtype
+        if old not in CASTABLE and self.dtype in CASTABLE:  # so that it is rounded once
+            wide = DType.F32 if old in FLOATS else DType.F64
+            values, old = values.view(NUMPY[old]).astype(NUMPY[wide]), wide
+        if old is self.dtype:
+            return values
+        if {old, self.dtype} <= CASTABLE:
+            out = workspace.room(values.shape, self.dtype)
+            data = flat_bytes(contiguous(values))
+            workspace.overflowed |= cast(data, old, flat_bytes(out), self.dtype)
+            return out
+        values = values.view(NUMPY[old])
+        if old in FLOATS and old is not DType.F64:
+            values = values.astype(np.float32)
+        elif old not in FLOATS and self.dtype in FLOATS:
+            values = values.astype(np.float64)
+        result = values.astype(NUMPY[self.dtype])
+        if self.dtype in FLOATS:
+            lost = np.isfinite(values) & ~np.isfinite(result.astype(np.float32))
+            workspace.overflowed |= bool(lost.any())
+        return result.view(CARRIERS[self.dtype])
+
+
+class Constant(Expression):
+    def __init__(self, number: float, dtype: DType, shape: Shape = ()) -> None:
+        super().__init__(dtype, shape)
+        with np.errstate(over="ignore"):
+            self._value = np.array(number, NUMPY[dtype])
+
+    def step(self, grid: Grid) -> Step:
+        return Step([], lambda *_: np.broadcast_to(self._value, shape_of(grid)))
+
+
+class Elementwise(Expression):
+    """A ufunc of operands that have one dtype, and are broadcast."""
+
+    def __init__(self, function: Callable[..., Any], operands: Sequence[Expression]) -> None:
+        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+        super().__init__(operands[0].dtype, shape, operands)
+        self._function, self._operands = function, operands
+
+    def step(self, grid: Grid) -> Step:
+        def combine(values: list[Values], workspace: Workspace) -> Values:
+            out = workspace.room(shape_of(grid), self.dtype)
+            self._function(*(contiguous(v) if v.shape == out.shape else v for v in values), out=out)
+            return out
+
+        inputs = [(operand, _broadcast(grid, operand.shape)) for operand in self._operands]
+        shared = [n for n, (own, _) in enumerate(inputs) if own.shape not in ((), self.shape)]
+        return Step(inputs, combine, shared=shared)
+
+
+def _broadcast(grid: Grid, shape: Shape) -> Grid:
+    own = zip(grid[len(grid) - len(shape) :], shape, strict=True)
+    return tuple(range(1) if size == 1 else axis for axis, size in own)
+
+
+class Product(Expression):
+    """Of matrices, or stacks of them, that have one dtype."""
+
+    def __init__(self, left: Expression, right: Expression) -> None:
+        stacks = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        super().__init__(left.dtype, (*stacks, left.shape[-2], right.shape[-1]), [left, right])
+        self._left, self._right = left, right
+
+    def step(self, grid: Grid) -> Step:
+        left, right, inner = self._left, self._right, range(self._left.shape[-1])
+        if not inner:
+            return Constant(0, self.dtype).step(grid)
+
+        def combine(values: list[Values], workspace: Workspace) -> Values:
+            out = workspace.room(shape_of(grid), self.dtype)
+            np.matmul(contiguous(values[0]), contiguous(values[1]), out=out)
+            return out
+
+        inputs = [
+            (left, (*_broadcast(grid[:-2], left.shape[:-2]), grid[-2], inner)),
+            (right, (*_broadcast(grid[:-2], right.shape[:-2]), inner, grid[-1])),
+        ]
+        is_cut = len(grid[-1]) < self.shape[-1], len(grid[-2]) < self.shape[-2]
+        return Step(inputs, combine, shared=[side for side in (0, 1) if is_cut[side]])

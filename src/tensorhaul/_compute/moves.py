@@ -1,0 +1,125 @@
+"""Expressions that move values, and keep their bits."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorhaul._common.dtypes import DType
+from tensorhaul._common.expression import (
+    Expression,
+    Grid,
+    Positions,
+    Step,
+    Values,
+    Workspace,
+    shape_of,
+)
+
+_STRIP = 32  # rows that stay in cache while their columns are copied
+
+
+def copy_values(out: Values, values: Values) -> None:
+    """In strips if the two are laid out differently, which NumPy does several times slower."""
+    is_crossed = out.ndim > 1 and abs(values.strides[-1]) > max(64, abs(values.strides[-2]))
+    if not is_crossed or out.size < 128 * out.shape[-1]:
+        np.copyto(out, values)
+        return
+    for start in range(0, out.shape[-1], _STRIP):
+        np.copyto(out[..., start : start + _STRIP], values[..., start : start + _STRIP])
+
+
+def contiguous(values: Values) -> Values:
+    if values.flags.c_contiguous:
+        return values
+    copy_values(out := np.empty(values.shape, values.dtype), values)
+    return out
+
+
+def moved(source: Expression, move: Callable[[Expression], Expression]) -> Expression:
+    """A move does not settle a rounding that is still open."""
+    result = move(source)
+    if source.exact is not None and result is not source:
+        result.exact = move(source.exact)
+    return result
+
+
+class Taken(Expression):
+    """Some positions along each axis. Ranges may run backwards."""
+
+    def __init__(self, source: Expression, taken: Grid) -> None:
+        super().__init__(source.dtype, shape_of(taken), [source])
+        self._source, self._taken = source, taken
+
+    def step(self, grid: Grid) -> Step:
+        axes = list(map(_picked, self._taken, grid))
+        flips = tuple(slice(None, None, -1 if axis[0] > axis[-1] else 1) for axis in axes)
+        ascending = tuple(axis[flip] for axis, flip in zip(axes, flips, strict=True))
+        ascending = tuple(range(a[0], a[0] + 1) if len(a) == 1 else a for a in ascending)
+        index: Any = (*flips, ...)
+        return Step([(self._source, ascending)], lambda values, _: values[0][index])
+
+
+def _picked(taken: Positions, positions: Positions) -> Positions:
+    if isinstance(positions, range):
+        return taken[positions[0] : positions[-1] + 1 : positions.step]
+    return taken.start + positions * taken.step if isinstance(taken, range) else taken[positions]
+
+
+class Transposed(Expression):
+    def __init__(self, source: Expression, axes: Sequence[int]) -> None:
+        super().__init__(source.dtype, tuple(source.shape[axis] for axis in axes), [source])
+        self._source, self._axes = source, axes
+
+    def step(self, grid: Grid) -> Step:
+        theirs = tuple(grid[self._axes.index(axis)] for axis in range(len(grid)))
+        return Step([(self._source, theirs)], lambda values, _: values[0].transpose(self._axes))
+
+    def identity(self) -> Hashable:
+        return self._source.identity(), *self._axes
+
+
+class Joined(Expression):
+    def __init__(self, sources: Sequence[Expression], axis: int) -> None:
+        self._starts = [0, *itertools.accumulate(source.shape[axis] for source in sources)]
+        shape = sources[0].shape
+        shape = (*shape[:axis], self._starts[-1], *shape[axis + 1 :])
+        super().__init__(sources[0].dtype, shape, sources)
+        self._sources, self._axis = sources, axis
+
+    def step(self, grid: Grid) -> Step:
+        axis, starts, inputs = self._axis, self._starts, []
+        rest = grid[axis]
+        while len(rest):
+            number = bisect.bisect_right(starts, rest[0]) - 1
+            count = bisect.bisect_left(rest, starts[number + 1])
+            own = _picked(range(-starts[number], starts[-1]), rest[:count])
+            inputs.append((self._sources[number], (*grid[:axis], own, *grid[axis + 1 :])))
+            rest = rest[count:]
+        return joining(inputs, axis, grid, self.dtype)
+
+
+def joining(inputs: list[tuple[Expression, Grid]], axis: int, grid: Grid, dtype: DType) -> Step:
+    def combine(parts: list[Values], workspace: Workspace) -> Values:
+        if len(parts) == 1:
+            return parts[0]
+        out = workspace.room(shape_of(grid), dtype)
+        cuts = list(itertools.accumulate(part.shape[axis] for part in parts[:-1]))
+        for room, part in zip(np.split(out, cuts, axis), parts, strict=True):
+            copy_values(room, part)
+        return out
+
+    return Step(inputs, combine)
+
+
+class Reinterpreted(Expression):
+    """The same bits as another dtype with the same carrier."""
+
+    def __init__(self, source: Expression, dtype: DType) -> None:
+        super().__init__(dtype, source.shape, [source])
+        self._source = source
+
+    def step(self, grid: Grid) -> Step:
+        return Step([(self._source, grid)], lambda values, _: values[0])

@@ -1,0 +1,130 @@
+"""A reshape merges runs of axes, and splits each again. Either half narrows to what is needed."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tensorhaul._common.expression import (
+    TILE,
+    Expression,
+    Grid,
+    Positions,
+    Step,
+    Values,
+    Workspace,
+    as_array,
+    compact,
+    shape_of,
+    size_of,
+)
+from tensorhaul._common.tensors import Shape, row_major
+from tensorhaul._compute.moves import joining, moved
+
+_WASTE = 4096  # values that cost less to make in vain than another step
+
+
+def reshape(source: Expression, shape: Shape) -> Expression:
+    def move(source: Expression) -> Expression:
+        if (simpler := source.reshaped(shape)) is not None:
+            return simpler
+        old, new = _runs(source.shape, shape)
+        return _Split(_Merged(source, old), new)
+
+    return source if shape == source.shape else moved(source, move)
+
+
+def _runs(old: Shape, new: Shape) -> tuple[list[Shape], list[Shape]]:
+    """Both shapes cut into as many runs as can be, of pairwise equal size."""
+    if 0 in old or not (old and new):
+        return [old], [new]
+    runs: tuple[list[Shape], list[Shape]] = [], []
+    while old and new:
+        taken = given = 1
+        while (have := math.prod(old[:taken])) != (need := math.prod(new[:given])):
+            taken, given = taken + (have < need), given + (need < have)
+        if have == math.prod(old):  # only axes of 1 are left
+            taken, given = len(old), len(new)
+        runs[0].append(old[:taken])
+        runs[1].append(new[:given])
+        old, new = old[taken:], new[given:]
+    return runs
+
+
+class _Split(Expression):
+    def __init__(self, source: Expression, runs: list[Shape]) -> None:
+        super().__init__(source.dtype, sum(runs, ()), [source])
+        self._source, self._runs = source, runs
+
+    def step(self, grid: Grid) -> Step:
+        flat, rest = [], grid
+        for run in self._runs:
+            flat.append(_flattened(rest[: len(run)], run))
+            rest = rest[len(run) :]
+        inputs = [(self._source, tuple(flat))]
+        return Step(inputs, lambda values, _: values[0].reshape(shape_of(grid)))
+
+
+def _flattened(grid: Grid, sizes: Shape) -> Positions:
+    """The grid's positions in a row-major tensor, or for one too large to run, their span."""
+    axes = list(zip(grid, row_major(sizes), strict=True))
+    first, last = (sum(int(axis[end]) * stride for axis, stride in axes) for end in (0, -1))
+    if last - first + 1 == size_of(grid) or size_of(grid) > TILE:
+        return range(first, last + 1)
+    flat = np.zeros(1, np.int64)
+    for axis, stride in axes:
+        flat = np.add.outer(flat, as_array(axis) * stride).ravel()
+    return compact(flat)
+
+
+class _Merged(Expression):
+    def __init__(self, source: Expression, runs: list[Shape]) -> None:
+        super().__init__(source.dtype, tuple(map(math.prod, runs)), [source])
+        self._source, self._runs = source, runs
+
+    def step(self, grid: Grid) -> Step:
+        covers = list(map(_cover, grid, self._runs))
+        for axis, (flat, cover) in enumerate(zip(grid, covers, strict=True)):
+            waste = size_of(cover) - len(flat)
+            is_wasteful = waste > len(flat) and waste * size_of(grid) // len(flat) > _WASTE
+            if is_wasteful and len(flat) <= TILE:
+                halves = flat[: len(flat) // 2], flat[len(flat) // 2 :]
+                parts = [(*grid[:axis], half, *grid[axis + 1 :]) for half in halves]
+                return joining([(self, part) for part in parts], axis, grid, self.dtype)
+
+        def combine(values: list[Values], _: Workspace) -> Values:
+            result = values[0].reshape(tuple(map(size_of, covers)))
+            for axis, (flat, cover, run) in enumerate(zip(grid, covers, self._runs, strict=True)):
+                if size_of(cover) > len(flat):
+                    result = result[(slice(None),) * axis + (_within(flat, cover, run),)]
+            return result
+
+        return Step([(self._source, sum(covers, ()))], combine)
+
+
+def _cover(flat: Positions, sizes: Shape) -> Grid:
+    """The least grid that holds these row-major positions; for very many, some grid."""
+    if math.prod(sizes) == max(sizes, default=1):
+        return tuple(flat if size > 1 else range(1) for size in sizes)
+    first, last = int(flat[0]), int(flat[-1])
+    inner = math.prod(sizes[1:])
+    rows = range(first // inner, last // inner + 1)
+    if len(rows) == 1:
+        return rows, *_cover(_shifted(flat, -rows[0] * inner), sizes[1:])
+    if last - first + 1 == len(flat) or len(flat) > TILE:
+        return rows, *map(range, sizes[1:])
+    return tuple(compact(np.unique(axis)) for axis in np.unravel_index(as_array(flat), sizes))
+
+
+def _shifted(flat: Positions, by: int) -> Positions:
+    if isinstance(flat, range):
+        return range(flat.start + by, flat.stop + by, flat.step)
+    return flat + by
+
+
+def _within(flat: Positions, cover: Grid, sizes: Shape) -> Any:
+    """The index of the positions in their cover's values, laid flat."""
+    held = _flattened(cover, sizes)
+    if isinstance(flat, range) and isinstance(held, range) and held.step == 1:
+        return slice(flat[0] - held[0], flat[-1] - held[0] + 1, flat.step)
+    return np.searchsorted(as_array(held), as_array(flat))

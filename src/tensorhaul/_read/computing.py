@@ -1,0 +1,32 @@
+"""The part of a batch whose values are computed, and not copied."""
+
+from collections.abc import Callable
+
+from tensorhaul._common.expression import Expression
+from tensorhaul._common.progress import Meter
+from tensorhaul._common.tensors import Bytes
+from tensorhaul._read.request import TensorRequest
+
+Computed = tuple[TensorRequest, Expression, Bytes]  # the last is the memory to fill
+
+
+def compute(wanted: list[Computed], meter: Meter, between: Callable[[], None]) -> None:
+    from tensorhaul._compute.arithmetic import converted
+    from tensorhaul._compute.evaluation import Evaluation, Job, run
+
+    def noting(job: Job, evaluation: Evaluation, name: str) -> Job:
+        def noted() -> None:
+            job()
+            if evaluation.overflowed:
+                meter.overflowed.add(name)
+
+        return noted
+
+    def jobs_of(request: TensorRequest, expression: Expression, out: Bytes) -> list[Job]:
+        is_cast, bits = request.dtype is not expression.dtype, expression.dtype.bits
+        evaluation = Evaluation(converted(expression, request.dtype) if is_cast else expression)
+        jobs = evaluation.jobs(out, lambda count: meter.add((count * bits + 7) // 8))
+        return [noting(job, evaluation, request.tensor.name) for job in jobs]
+
+    jobs = (job for entry in wanted for job in jobs_of(*entry))
+    run(jobs, [expression for _, expression, _ in wanted], between)

@@ -1,0 +1,132 @@
+"""Where expressions begin: stored tensors, and tensors in memory."""
+
+import functools
+import math
+from collections.abc import Hashable
+
+import msgspec
+import numpy as np
+
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._common import packing
+from tensorhaul._common.dtypes import CARRIERS
+from tensorhaul._common.expression import (
+    Expression,
+    Grid,
+    Step,
+    Values,
+    Workspace,
+    as_array,
+    index_of,
+    shape_of,
+    size_of,
+)
+from tensorhaul._common.progress import Meter
+from tensorhaul._common.tensors import Shape, Tensor, flat_bytes, row_major
+from tensorhaul._compute.moves import Reinterpreted
+from tensorhaul._formats.stored_tensor import StoredTensor
+from tensorhaul._frameworks.base import Framework
+from tensorhaul._read.request import Ranges, TensorRequest
+from tensorhaul._read.selection import select, select_grid
+from tensorhaul._read.transfer import Transfer
+
+
+def expression_of(catalog: Catalog, tensor: StoredTensor, io: str = "read") -> Expression:
+    if (own := tensor.expression) is None:
+        return Stored(catalog, tensor, io)
+    return own if own.dtype is tensor.dtype else Reinterpreted(own, tensor.dtype)
+
+
+class Stored(Expression):
+    def __init__(self, catalog: Catalog, tensor: StoredTensor, io: str) -> None:
+        super().__init__(tensor.dtype, tensor.shape)
+        self.catalog, self.tensor, self.io = catalog, tensor, io
+        self._gap = 0
+        if (store := catalog.stores.get(tensor.file)) is not None:
+            tuning = store.tuning()
+            self.any_thread, self._gap = store.any_thread, tuning.gap
+            self.threads = 0 if store.is_local() else tuning.threads
+
+    def identity(self) -> Hashable:
+        name = self.catalog.ties.get(self.tensor.name, self.tensor.name)
+        return id(self.catalog), name, self.dtype, self.shape
+
+    def reshaped(self, shape: Shape) -> Expression | None:
+        tensor = self.tensor
+        if not tensor.is_plain:
+            return None
+        return Stored(
+            self.catalog, msgspec.structs.replace(tensor, shape=shape, _chunks=()), self.io
+        )
+
+    @functools.cached_property
+    def _strides(self) -> list[tuple[int, int]]:
+        """With their axes, the shortest first."""
+        strides = None if self.tensor.is_split else self.tensor.chunks[0].strides
+        return sorted((step, axis) for axis, step in enumerate(strides or row_major(self.shape)))
+
+    def step(self, grid: Grid) -> Step:
+        width = CARRIERS[self.dtype].itemsize
+        span = cost = width + self._gap  # a read costs as much as a gap that is read through
+        for stride, axis in self._strides:
+            span += int(grid[axis][-1] - grid[axis][0]) * stride * width
+            cost = min(span, cost * len(grid[axis]))
+        return Step([], functools.partial(self._read, grid), cost)
+
+    def _read(self, grid: Grid, _: list[Values], workspace: Workspace) -> Values:
+        catalog, tensor = self.catalog, self.tensor
+        catalog.check_open()
+        is_packed = tensor.dtype.bits < 8
+        selection = select(tensor, index_of(grid)) if is_packed else select_grid(tensor, grid)
+        out = workspace.room(shape_of(grid), self.dtype)
+        data = np.empty(selection.nbytes, np.uint8) if is_packed else flat_bytes(out)
+        request = TensorRequest(tensor, tensor.dtype, None, selection)
+        if self.io != "direct" and (offset := request.plain_offset) is not None:
+            catalog.stores[tensor.file].read_into(offset, data)
+        else:
+            ranges: Ranges = {}
+            request.add_ranges(ranges, catalog, 0, 0)
+            Transfer(ranges, [data], self.io).run(Meter())
+        if is_packed:
+            data = data if selection.finish is None else selection.finish(data, 1)
+            out[...] = packing.unpack(data, tensor.dtype.bits, out.size).reshape(out.shape)
+        return out
+
+
+class InMemory(Expression):
+    """A framework's tensor. Its values are looked at when they are needed."""
+
+    def __init__(self, framework: Framework, tensor: Tensor) -> None:
+        self._framework, self._given = framework, tensor
+        self._tensor = framework.hold(tensor)
+        super().__init__(*framework.describe(self._tensor))
+        self._view = framework.view(self._tensor)
+        self.any_thread = self._view is not None
+
+    def identity(self) -> Hashable:
+        return id(self._given)
+
+    def step(self, grid: Grid) -> Step:
+        return Step([], lambda *_: self._values(grid), size_of(grid))
+
+    def _values(self, grid: Grid) -> Values:
+        values, bits = self._view, self.dtype.bits
+        if values is None and bits >= 8:
+            around = tuple(slice(int(axis[0]), int(axis[-1]) + 1) for axis in grid)
+            values = self._framework.fetch(self._tensor, around)
+            if values.size > size_of(grid):
+                values = values[index_of(tuple(as_array(axis) - axis[0] for axis in grid))]
+        else:
+            values = self._framework.fetch(self._tensor, ()) if values is None else values
+            if bits < 8 and values.dtype == np.uint8:
+                values = self._unpacked
+            values = values[(*index_of(grid), ...)]
+        if not values.dtype.isnative:
+            values = values.astype(values.dtype.newbyteorder())
+        return values.view(CARRIERS[self.dtype])
+
+    @functools.cached_property
+    def _unpacked(self) -> Values:
+        packed = self._framework.fetch(self._tensor, ()) if self._view is None else self._view
+        count = math.prod(self.shape)
+        return packing.unpack(flat_bytes(packed), self.dtype.bits, count).reshape(self.shape)

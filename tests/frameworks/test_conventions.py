@@ -1,0 +1,141 @@
+"""`convention=`: a torch model and its Paddle twin give the same outputs."""
+
+import numpy as np
+import paddle
+import pytest
+import torch
+
+import tensorhaul
+
+from support import assert_same, floats
+
+T, P = torch.nn, paddle.nn
+FIRST = {"batch_first": True}
+ROWS, IMAGE = [floats(2, 3, 8)], [floats(2, 4, 5, 5)]
+
+
+def both(name, *arguments, **options):
+    paddles = name[:-1] + "D" if name[-2].isdigit() else name
+    return lambda: getattr(T, name)(*arguments, **options), lambda: getattr(P, paddles)(
+        *arguments, **options
+    )
+
+
+TWINS = {
+    "square linear": (*both("Linear", 8, 8), ROWS),
+    "linear": (*both("Linear", 8, 3), ROWS),
+    "embedding": (*both("Embedding", 8, 8), [np.array([1, 5])]),
+    "convolution": (*both("Conv2d", 4, 4, 3), IMAGE),
+    "batch norm": (*both("BatchNorm2d", 4), IMAGE),
+    "instance norm": (lambda: T.InstanceNorm2d(4, affine=True), lambda: P.InstanceNorm2D(4), IMAGE),
+    "layer norm": (*both("LayerNorm", [3, 8]), ROWS),
+    "prelu": (*both("PReLU", 4), IMAGE),
+    "bilinear": (*both("Bilinear", 8, 8, 8), [floats(2, 8), floats(2, 8, seed=1)]),
+    "attention": (
+        lambda: T.MultiheadAttention(8, 2, **FIRST),
+        lambda: P.MultiHeadAttention(8, 2),
+        ROWS * 3,
+    ),
+    "cross attention": (
+        lambda: T.MultiheadAttention(8, 2, kdim=4, vdim=6, **FIRST),
+        lambda: P.MultiHeadAttention(8, 2, kdim=4, vdim=6),
+        [*ROWS, floats(2, 3, 4), floats(2, 3, 6)],
+    ),
+    "transformer": (
+        lambda: T.Transformer(8, 2, 1, 2, 8, **FIRST),
+        lambda: P.Transformer(8, 2, 1, 2, 8),
+        ROWS * 2,
+    ),
+    "lstm": (
+        lambda: T.LSTM(8, 2, 2, bidirectional=True, **FIRST),
+        lambda: P.LSTM(8, 2, 2, direction="bidirect"),
+        ROWS,
+    ),
+    "gru": (lambda: T.GRU(8, 8, **FIRST), lambda: P.GRU(8, 8), ROWS),
+    "cell": (*both("GRUCell", 8, 8), [floats(2, 8)]),
+    "weight norm": (
+        lambda: T.utils.parametrizations.weight_norm(T.Conv2d(4, 4, 3)),
+        lambda: P.utils.weight_norm(P.Conv2D(4, 4, 3)),
+        IMAGE,
+    ),
+}
+
+
+def trained(model):
+    for number, tensor in enumerate(model.state_dict().values()):
+        if tensor.is_floating_point():
+            tensor.copy_(torch.tensor(np.abs(floats(*tensor.shape, seed=number)) / 4))
+    return model.eval()
+
+
+def outputs(model, inputs):
+    model.eval()
+    result = model(*map(torch.tensor if isinstance(model, T.Module) else paddle.to_tensor, inputs))
+    return (result[0] if isinstance(result, tuple) else result).detach().numpy()
+
+
+@pytest.mark.parametrize("kind", TWINS)
+def test_twins_agree_both_ways(kind, path):
+    in_torch, in_paddle, inputs = TWINS[kind]
+    original, twin, back = trained(in_torch()), in_paddle(), in_torch()
+    expected = outputs(original, inputs)
+    tensorhaul.save(original, path)
+    tensorhaul.load_into(twin, path, convention="torch")
+    np.testing.assert_allclose(outputs(twin, inputs), expected, atol=1e-5, rtol=1e-5)
+    tensorhaul.save(twin, path)
+    tensorhaul.load_into(back, path, convention="paddle")
+    assert_same(back.state_dict(), original.state_dict())
+
+    # What is saved for the other framework needs only that framework's own calls.
+    tensorhaul.save(twin, path, convention="torch")
+    (back := in_torch()).load_state_dict(tensorhaul.load(path, "torch"))
+    assert_same(back.state_dict(), original.state_dict())
+    tensorhaul.save(original, path, convention="paddle")
+    twin = in_paddle()
+    assert twin.set_state_dict(tensorhaul.load(path, "paddle")) == ([], [])
+    np.testing.assert_allclose(outputs(twin, inputs), expected, atol=1e-5, rtol=1e-5)
+
+
+def test_separate_projections_fill_paddles_attention():
+    layers = T.ModuleDict({f"{x}_proj": T.Linear(8, 8) for x in ("q", "k", "v", "out")})
+    twin = P.MultiHeadAttention(8, 2)
+    tensorhaul.load_into(twin, layers.state_dict(), convention="torch")
+    assert tensorhaul.diff(twin.state_dict(), {k: v.t() for k, v in layers.state_dict().items()})
+
+
+def test_a_parallel_layer_is_a_linear_one(path):
+    class ColumnParallelLinear(P.Layer):
+        def __init__(self):
+            super().__init__()
+            self.weight = self.create_parameter([4, 2])
+
+    tensorhaul.save({"weight": (whole := floats(4, 4))}, path)
+    part = {"split": {"weight": 1}, "group": tensorhaul.Rank(1, 2)}
+    tensorhaul.load_into(layer := ColumnParallelLinear(), path, convention="torch", **part)
+    assert np.array_equal(layer.weight.numpy(), whole.T[:, 2:])
+
+
+def test_the_other_frameworks_file_warns(tmp_path, path):
+    module, layer = T.Linear(4, 4), P.Linear(4, 4)
+    torch.save(module.state_dict(), tmp_path / "m.pt")
+    paddle.save(layer.state_dict(), str(tmp_path / "m.pdparams"))
+    tensorhaul.save(module, tmp_path / "torch.safetensors")
+    tensorhaul.save(layer, tmp_path / "paddle.safetensors")
+    tensorhaul.convert(tmp_path / "m.pdparams", tmp_path / "converted.safetensors")
+    for model, theirs, own, files in (
+        (layer, "torch", "paddle", ["m.pt", "torch.safetensors"]),
+        (module, "paddle", "torch", ["m.pdparams", "paddle.safetensors"]),
+    ):
+        for file in files:
+            with pytest.warns(UserWarning, match=f'convention="{theirs}"'):
+                tensorhaul.load_into(model, tmp_path / file)
+            tensorhaul.load_into(model, tmp_path / file, convention=own)
+    tensorhaul.save(T.Embedding(4, 4), path)
+    tensorhaul.load_into(P.Embedding(4, 4), path)  # no layer differs
+
+
+def test_a_convention_needs_a_model(path):
+    with pytest.raises(TypeError, match="layers"):
+        tensorhaul.save({"w": floats(2)}, path, convention="torch")
+    with pytest.raises(ValueError, match="unknown convention"):
+        tensorhaul.save(T.Linear(2, 2), path, convention="jax")
