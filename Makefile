@@ -1,6 +1,6 @@
 # Each target sets up the environment that it needs.
 PYTHON ?= python3
-BUILD_INPUTS = pyproject.toml setup.py src/tensorhaul/_kernels/_native.c
+BUILD_INPUTS = pyproject.toml setup.py $(wildcard src/tensorhaul/_kernels/*.[ch])
 BIN = .venv-test/bin
 tests_named = $(foreach name,$(1),$(wildcard tests/*/test_$(name).py))
 CORE_TESTS = $(call tests_named,frameworks formats stores destinations chunks header load save writer \
@@ -68,7 +68,7 @@ fuzz-kernels: .venv-fuzz/ready
 	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r src/tensorhaul build/sanitized
 	clang -O3 -g -shared -fPIC -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all \
 		-fno-sanitize-link-runtime -I"$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-		src/tensorhaul/_kernels/_native.c -o build/sanitized/tensorhaul/_kernels/_native.abi3.so
+		src/tensorhaul/_kernels/*.c -o build/sanitized/tensorhaul/_kernels/_native.abi3.so
 	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(.venv-fuzz/bin/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so" \
 		$(FUZZ) -detect_leaks=0

@@ -1,5 +1,6 @@
-"""The optional cast kernels. Everything else is in pyproject.toml."""
+"""The optional kernels. Everything else is in pyproject.toml."""
 
+import glob
 import sys
 
 from setuptools import Extension, setup
@@ -7,7 +8,8 @@ from setuptools import Extension, setup
 posix = sys.platform != "win32"
 kernels = Extension(
     "tensorhaul._kernels._native",
-    ["src/tensorhaul/_kernels/_native.c"],
+    sorted(glob.glob("src/tensorhaul/_kernels/*.c")),
+    depends=glob.glob("src/tensorhaul/_kernels/*.h"),
     extra_compile_args=["-O3"] if posix else [],
     libraries=["m"] if posix else [],
     py_limited_api=True,

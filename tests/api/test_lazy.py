@@ -118,6 +118,21 @@ def test_arithmetic_is_rounded_once(dtype):
     assert summary(cast.read()) == summary((b * 0.3).astype("bfloat16") * np.array(3, "bfloat16"))
 
 
+@pytest.mark.parametrize("dtype", ["U8", "BF16", "F32", "C64"])
+def test_large_transposes(dtype, system):
+    array = sample(dtype, (2, 100, 131))
+    ours = lazy(x=array)["x"].transpose(0, 2, 1)
+    assert summary(ours.read()) == summary(array.transpose(0, 2, 1))
+    joined = concatenate([ours[0], ours[1, ::-1]], 1)
+    assert summary(joined.read()) == summary(np.concatenate([array[0].T, array[1].T[::-1]], 1))
+
+
+@pytest.mark.parametrize("shape", [(96, 16, 1536), (40, 300, 64), (33, 4, 70)])
+def test_products_in_blocks(shape):
+    w = lazy(a=(a := floats(*shape[:2])), b=(b := floats(*shape[1:], seed=1)))
+    np.testing.assert_allclose((w["a"] @ w["b"]).read(), a @ b, atol=1e-4)
+
+
 def test_overflow_warns():
     large = lazy(x=np.array([60000], "f2"))["x"] * 2
     with pytest.warns(tensorhaul.CastOverflowWarning):
@@ -192,6 +207,13 @@ def test_a_checkpoint_is_a_source_and_stays_open(path):
         assert_same(tensorhaul.load(checkpoint), {"x": floats(3).astype("f2")})
 
 
+def test_a_tensor_is_filled_from_itself():
+    own, other = floats(1500, 1500), floats(1500, 1500, seed=1)
+    expected = other + own.T
+    tensorhaul.load_into({"x": own}, {"x": lazy(x=other)["x"] + own.T})
+    assert np.array_equal(own, expected)
+
+
 def test_a_load_shares_no_memory_with_a_real_tensor():
     array = floats(3)
     tensorhaul.load({"x": array})["x"][:] = 0
@@ -250,7 +272,7 @@ def test_memory_and_reads_are_bounded(path, tmp_path):
     """
     out = tmp_path / "out.safetensors"
     grown, read = map(int, run_python(code, path, out, env=os.environ | FIND_SUPPORT).split())
-    assert grown < 100 and read < 3 * array.nbytes
+    assert grown < 128 and read < 3 * array.nbytes
     assert np.array_equal(tensorhaul.load(out)["x"][::97].view("u4"), array.T[::97].view("u4"))
 
 

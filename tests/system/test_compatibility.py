@@ -42,6 +42,16 @@ def test_a_state_of_version_1():
     }
 
 
+def test_a_convention_of_version_1():
+    import torch
+
+    path, model = DATA / "convention-1.safetensors", torch.nn.Linear(2, 2, bias=False)
+    with pytest.warns(UserWarning, match='convention="paddle"'):
+        tensorhaul.load_into(model, path)
+    tensorhaul.load_into(model, path, convention="paddle")
+    assert model.weight.tolist() == [[1, 3], [2, 4]]
+
+
 def _parameters(owner, function):
     for position, p in enumerate(inspect.signature(function).parameters.values()):
         if p.name != "self" and not p.name.startswith("_"):

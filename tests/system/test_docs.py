@@ -1,6 +1,8 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from support import run_python
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted((ROOT / "docs").glob("*.md"))
+SHELL = "import subprocess; subprocess.run(['sh', '-ec', {!r}], check=True)"
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
@@ -16,5 +19,9 @@ def test_page(page, tmp_path):
     text = page.read_text()
     for link in re.findall(r"\]\(([\w./-]+)[#)]", text):
         assert (page.parent / link).exists(), link
-    if examples := re.findall(r"(?ms)^```python\n(.*?)^```", text):
-        run_python("\n".join(examples), prelude="", cwd=tmp_path)
+    kinds = "python|sh" if page.name == "recipes.md" else "python"
+    blocks = re.findall(rf"(?ms)^```({kinds})\n(.*?)^```", text)
+    examples = [code if kind == "python" else SHELL.format(code) for kind, code in blocks]
+    if examples:
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        run_python("\n".join(examples), prelude="", cwd=tmp_path, env=os.environ | {"PATH": path})

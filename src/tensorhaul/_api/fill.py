@@ -94,7 +94,8 @@ class Fill:
         """The tensor's own bytes, if the file's can go straight there."""
         framework, tensor = self.holder.framework, self.holder.tensors[name]
         view = framework.view(tensor)
-        if not request.can_land_in(on_gpu=view is None):
+        source = request.tensor.expression  # which may be made from this very tensor
+        if not request.can_land_in(on_gpu=view is None) or (source and source.is_live):
             return None
         if view is None:
             return pinned_pool.reachable_memory(framework, tensor)

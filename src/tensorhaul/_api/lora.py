@@ -1,5 +1,6 @@
 """`merge_lora`."""
 
+import functools
 import math
 import os
 import re
@@ -155,12 +156,21 @@ class _Merge:
             return False
         if shape[0] != shape[1]:
             return shape != update
-        parent = name[: name.removesuffix(".weight").rfind(".") + 1]
-        for other, tensor in self._base.items() if parent else ():
-            bias = self._base.get(other.removesuffix("weight") + "bias")
-            if other.startswith(parent) and bias is not None and len(set(tensor.shape)) == 2:
-                return len(tensor.shape) == 2 and bias.shape == tensor.shape[1:]
-        return self._adapter.fan_in_fan_out
+        return self._layouts.get(_parent(name), self._adapter.fan_in_fan_out)
+
+    @functools.cached_property
+    def _layouts(self) -> dict[str, bool]:
+        """By module: whether a layer of it is (in, out), where its bias tells."""
+        layouts = {}
+        for name, weight in self._base.items():
+            bias = self._base.get(name.removesuffix("weight") + "bias")
+            if bias is not None and len(weight.shape) == len(set(weight.shape)) == 2:
+                layouts[_parent(name)] = bias.shape == weight.shape[1:]
+        return layouts
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0].rpartition(".")[0]
 
 
 def _with_magnitude(weight: LazyTensor, magnitude: LazyTensor, is_flipped: bool) -> LazyTensor:

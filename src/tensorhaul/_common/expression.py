@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorhaul._common.dtypes import CARRIERS, DType
+from tensorhaul._common.recycling import scratch
 from tensorhaul._common.tensors import Shape
 
 Positions = range | NDArray[np.int64]  # along one axis: ascending, and not empty
@@ -29,7 +30,7 @@ class Workspace:
         """Contiguous memory for the step's result."""
         if self.offered is not None and self.offered.flags.c_contiguous:
             return self.offered
-        return np.empty(shape, CARRIERS[dtype])
+        return scratch(shape, CARRIERS[dtype])
 
 
 class Step(NamedTuple):
@@ -39,6 +40,7 @@ class Step(NamedTuple):
     combine: Callable[[list[Values], Workspace], Values]
     cost: int = 0  # in bytes that it reads
     shared: Sequence[int] = ()  # which of the inputs the steps of other parts need too
+    in_place: bool = False  # whether the first input may lie where the result will
 
 
 class Expression(abc.ABC):
@@ -49,6 +51,7 @@ class Expression(abc.ABC):
         self.dtype, self.shape = dtype, shape
         self.depth: int = 1 + max((source.depth for source in inputs), default=0)
         self.any_thread: bool = all(source.any_thread for source in inputs)
+        self.is_live: bool = any(source.is_live for source in inputs)  # on a caller's own memory
         # How many reads at once suit its storage: 1 is a limit, and 0 is no wish.
         wishes: list[int] = [source.threads for source in inputs]
         self.threads: int = 1 if 1 in wishes else max(wishes, default=0)

@@ -1,5 +1,6 @@
 """Expressions that make new values: casts, arithmetic and matrix products."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,9 +16,10 @@ from tensorhaul._common.expression import (
     shape_of,
 )
 from tensorhaul._common.tensors import Shape, flat_bytes
-from tensorhaul._compute.moves import contiguous
 from tensorhaul._kernels.cast import cast
+from tensorhaul._kernels.copying import contiguous
 
+_BLOCK = 1 << 17  # multiplications
 FLOATS = (MAY_BE_NAN - {DType.C64}) | {dtype for dtype in DType if dtype.bits < 8}
 
 
@@ -104,7 +106,7 @@ class Elementwise(Expression):
 
         inputs = [(operand, _broadcast(grid, operand.shape)) for operand in self._operands]
         shared = [n for n, (own, _) in enumerate(inputs) if own.shape not in ((), self.shape)]
-        return Step(inputs, combine, shared=shared)
+        return Step(inputs, combine, shared=shared, in_place=self._operands[0].shape == self.shape)
 
 
 def _broadcast(grid: Grid, shape: Shape) -> Grid:
@@ -127,7 +129,7 @@ class Product(Expression):
 
         def combine(values: list[Values], workspace: Workspace) -> Values:
             out = workspace.room(shape_of(grid), self.dtype)
-            np.matmul(contiguous(values[0]), contiguous(values[1]), out=out)
+            _multiply(contiguous(values[0]), contiguous(values[1]), out)
             return out
 
         inputs = [
@@ -136,3 +138,17 @@ class Product(Expression):
         ]
         is_cut = len(grid[-1]) < self.shape[-1], len(grid[-2]) < self.shape[-2]
         return Step(inputs, combine, shared=[side for side in (0, 1) if is_cut[side]])
+
+
+def _multiply(left: Values, right: Values, out: Values) -> None:
+    """A low-rank product goes in blocks so small that BLAS starts no threads beside ours."""
+    (height, rank), width = left.shape[-2:], right.shape[-1]
+    rows, columns = math.gcd(height, 32), math.gcd(width, 1 << (_BLOCK // 32 // rank).bit_length())
+    if out.ndim > 2 or rows < 8 or columns < 32:
+        np.matmul(left, right, out=out)
+        return
+    np.matmul(
+        left.reshape(-1, 1, rows, rank),
+        right.reshape(rank, -1, columns).swapaxes(0, 1),
+        out=out.reshape(height // rows, rows, -1, columns).swapaxes(1, 2),
+    )

@@ -23,10 +23,11 @@ from tensorhaul._common.expression import (
     shape_of,
     size_of,
 )
+from tensorhaul._common.recycling import scratch
 from tensorhaul._common.tensors import Box, Bytes, blocks, box_of, flat_bytes, index_in
 from tensorhaul._common.threads import for_each
-from tensorhaul._compute.moves import copy_values
 from tensorhaul._compute.reordering import in_row_major_order
+from tensorhaul._kernels.copying import copy_values
 from tensorhaul._storage.base import cores
 
 _BAND = 16 << 20  # bytes of a piece
@@ -93,7 +94,7 @@ class Evaluation:
         yield from data if bits >= 8 else packing.pack_all(data, bits)
 
     def values(self, box: Box) -> Values:
-        out = np.empty(shape_of(box), self._item)
+        out = scratch(shape_of(box), self._item)
         run(self._jobs(box, out, lambda count: None), [self._expression])
         return out
 
@@ -134,9 +135,11 @@ class Evaluation:
         results, workspace = self._kept.copy(), Workspace()
         steps, _ = _unfolded(self._expression, tile, results.__contains__)
         uses = collections.Counter(key for _, inputs in steps.values() for key in inputs)
+        last, its_inputs = steps[root := _key(self._expression, tile)]
+        early = its_inputs[0] if last.in_place and uses[its_inputs[0]] == 1 else None
         with np.errstate(all="ignore"):
             for key, (step, inputs) in steps.items():
-                workspace.offered = None if uses[key] else out
+                workspace.offered = out if key in (root, early) else None
                 results[key] = step.combine([results[source] for source in inputs], workspace)
                 for position in step.shared:
                     self._keep(inputs[position], results[inputs[position]])
@@ -144,7 +147,7 @@ class Evaluation:
                     uses[source] -= 1
                     if not uses[source]:
                         del results[source]
-        if (values := results[_key(self._expression, tile)]) is not out:
+        if (values := results[root]) is not out:
             copy_values(out, values)
         if workspace.overflowed:
             self.overflowed = True

@@ -17,25 +17,7 @@ from tensorhaul._common.expression import (
     Workspace,
     shape_of,
 )
-
-_STRIP = 32  # rows that stay in cache while their columns are copied
-
-
-def copy_values(out: Values, values: Values) -> None:
-    """In strips if the two are laid out differently, which NumPy does several times slower."""
-    is_crossed = out.ndim > 1 and abs(values.strides[-1]) > max(64, abs(values.strides[-2]))
-    if not is_crossed or out.size < 128 * out.shape[-1]:
-        np.copyto(out, values)
-        return
-    for start in range(0, out.shape[-1], _STRIP):
-        np.copyto(out[..., start : start + _STRIP], values[..., start : start + _STRIP])
-
-
-def contiguous(values: Values) -> Values:
-    if values.flags.c_contiguous:
-        return values
-    copy_values(out := np.empty(values.shape, values.dtype), values)
-    return out
+from tensorhaul._kernels.copying import copy_values
 
 
 def moved(source: Expression, move: Callable[[Expression], Expression]) -> Expression:

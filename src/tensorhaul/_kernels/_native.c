@@ -3,23 +3,13 @@
  * Every cast passes through F32. A NaN keeps its sign and the top of its payload, and becomes
  * quiet, as it does in hardware. cast.py holds a NumPy version that gives the same bits.
  */
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
-#include <fenv.h>
-#include <stdint.h>
-#include <string.h>
+#include "kernels.h"
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HAVE_AVX2 1
 #include <cpuid.h>
 #include <immintrin.h>
 #define AVX2 __attribute__((target("avx2,f16c")))
-#endif
-
-#ifdef __GNUC__
-#define INLINE static inline __attribute__((always_inline))
-#else
-#define INLINE static __inline
 #endif
 
 enum { F64, F32, F16, BF16, KINDS };
@@ -189,6 +179,7 @@ static PyObject *cast(PyObject *module, PyObject *args) {
 
 static PyMethodDef METHODS[] = {
     {"cast", cast, METH_VARARGS, "cast(source, kind, out, kind, portable=False) -> overflowed"},
+    {"transpose", transpose, METH_VARARGS, "transpose(matrix, out) -> whether it could"},
     {NULL, NULL, 0, NULL},
 };
 

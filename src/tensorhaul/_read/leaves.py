@@ -101,7 +101,7 @@ class InMemory(Expression):
         self._tensor = framework.hold(tensor)
         super().__init__(*framework.describe(self._tensor))
         self._view = framework.view(self._tensor)
-        self.any_thread = self._view is not None
+        self.any_thread, self.is_live = self._view is not None, True
 
     def identity(self) -> Hashable:
         return id(self._given)
