@@ -20,6 +20,10 @@ FUZZ = PYTHONPATH=tests:$$PYTHONPATH .venv-fuzz/bin/python tests/formats/fuzzing
 	$(@D)/bin/pip install --quiet --requirement $< --editable .
 	touch $@
 
+.venv-test/oracles: requirements/oracles.txt .venv-test/ready
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --requirement $< --target $@
+
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(FILE),"$(FILE)")
 
@@ -29,7 +33,7 @@ lint: .venv-test/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint .venv-oldest/ready
+test: lint .venv-oldest/ready .venv-test/oracles
 	TENSORHAUL_TEST_FRAMEWORKS=numpy,raw,paddle .venv-oldest/bin/pytest -q -n 2 $(CORE_TESTS)
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
@@ -45,6 +49,15 @@ test-slow: .venv-test/ready
 test-hub: .venv-test/ready
 	$(BIN)/pytest -q -m hub
 
+# It needs Debian's gcc-aarch64-linux-gnu and qemu-user. The flags are those of setup.py.
+.PHONY: test-arm
+test-arm: .venv-test/ready
+	mkdir -p build
+	aarch64-linux-gnu-gcc -O3 -ffp-contract=off -static -Isrc/tensorhaul/_kernels -o build/kernels-arm \
+		tests/system/kernel_driver.c $(filter-out %/_native.c,$(wildcard src/tensorhaul/_kernels/*.c)) -lm
+	TENSORHAUL_TEST_DRIVER="qemu-aarch64 $(CURDIR)/build/kernels-arm" \
+		$(BIN)/pytest -q -m emulated $(call tests_named,cast kernels)
+
 ECOSYSTEM = VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 \
 	.venv-$(1)/bin/pytest -q --noconftest -W ignore $(2:%=tests/integrations/ecosystem/test_%.py)
 
@@ -58,7 +71,8 @@ test-integrations: .venv-integrations/vllm .venv-integrations-paddle/ready
 	$(call ECOSYSTEM,integrations,vllm torch_libraries)
 	$(call ECOSYSTEM,integrations-paddle,paddleformers)
 
-fuzz: $(addprefix fuzz-,header index stream program pdparams torch torch_ranks paddle_ranks state kernels)
+fuzz: $(addprefix fuzz-,header index stream program pdparams torch torch_ranks paddle_ranks state gguf \
+	schemes kernels)
 
 fuzz-%: .venv-fuzz/ready
 	$(FUZZ)
@@ -66,7 +80,7 @@ fuzz-%: .venv-fuzz/ready
 # On a copy of the package, whose kernels are built with the sanitizers. It needs clang.
 fuzz-kernels: .venv-fuzz/ready
 	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r src/tensorhaul build/sanitized
-	clang -O3 -g -shared -fPIC -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all \
+	clang -O3 -ffp-contract=off -g -shared -fPIC -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all \
 		-fno-sanitize-link-runtime -I"$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 		src/tensorhaul/_kernels/*.c -o build/sanitized/tensorhaul/_kernels/_native.abi3.so
 	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \

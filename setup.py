@@ -10,7 +10,7 @@ kernels = Extension(
     "tensorhaul._kernels._native",
     sorted(glob.glob("src/tensorhaul/_kernels/*.c")),
     depends=glob.glob("src/tensorhaul/_kernels/*.h"),
-    extra_compile_args=["-O3"] if posix else [],
+    extra_compile_args=["-O3", "-ffp-contract=off", "-fvisibility=hidden"] if posix else [],
     libraries=["m"] if posix else [],
     py_limited_api=True,
     optional=True,

@@ -20,6 +20,7 @@ SUITES = [
     "formats",
     "distributed",
     "porting",
+    "quantized",
     "remote",
 ]
 

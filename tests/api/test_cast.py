@@ -14,7 +14,7 @@ from tensorhaul._common.dtypes import NUMPY
 from tensorhaul._frameworks.torch.adapter import NATIVE
 from tensorhaul._kernels import cast
 
-from support import WHOLE, assert_same, floats, handmade, sample
+from support import WHOLE, assert_same, emulated, floats, handmade, sample
 
 PAIRS = list(itertools.permutations(cast.KINDS, 2))
 
@@ -46,7 +46,7 @@ def run(route, values, source, dtype):
         overflowed = cast.cast_with_numpy(data, source, out.view(np.uint8), dtype)
     else:
         kinds = cast.KINDS[source], cast.KINDS[dtype]
-        overflowed = cast.kernels.cast(
+        overflowed = (emulated if route == "emulated" else cast.kernels).cast(
             data, kinds[0], out.view("u1"), kinds[1], route == "portable"
         )
     return out, overflowed
@@ -56,14 +56,14 @@ def test_the_default_install_has_the_kernels():
     assert cast.kernels.name in ("avx2", "portable")
 
 
+@pytest.mark.parametrize("route", emulated.ROUTES)
 @pytest.mark.parametrize(("source", "dtype"), PAIRS)
-def test_all_routes_give_the_same_bits(source, dtype):
+def test_all_routes_give_the_same_bits(source, dtype, route):
     values = inputs(source)
     expected, overflowed = run("numpy", values, source, dtype)
-    for route in ("best", "portable"):
-        got, flag = run(route, values, source, dtype)
-        assert np.array_equal(got.view(np.uint8), expected.view(np.uint8))
-        assert flag == overflowed
+    got, flag = run(route, values, source, dtype)
+    assert np.array_equal(got.view(np.uint8), expected.view(np.uint8))
+    assert flag == overflowed
 
 
 @pytest.mark.parametrize(("source", "dtype"), PAIRS)

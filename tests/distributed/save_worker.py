@@ -85,6 +85,23 @@ def a_conversion():
     assert tensorhaul.diff(folder / "doubled", dict.fromkeys("abcdef", square.T * 2))
 
 
+def dequantising():
+    source, one = folder / "fp8", folder / "one.safetensors"
+    codes, scale = (floats(70, 96) * 50).astype("float8_e4m3fn"), floats(70, 1, seed=1)
+    tensorhaul.save({"a.weight": codes, "a.weight_scale": scale}, source, group=world)
+    if rank == 0:
+        (source / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    total(0)
+    values, options = codes.astype("f4") * scale, {"dequantize": True, "group": world}
+    part = tensorhaul.load(source, name, split=1, **options)
+    assert_same(part, {"a.weight": np.split(values, size, 1)[rank]})
+    whole = tensorhaul.load({"a": values * 0}, name)["a"]
+    tensorhaul.load_into(into := {"a.weight": spread(whole, 0)}, source, **options)
+    tensorhaul.save(into, one, group=world)
+    tensorhaul.convert(source, folder / "plain", **options)
+    assert tensorhaul.diff(one, {"a.weight": values}) and tensorhaul.diff(folder / "plain", one)
+
+
 def in_the_background():
     tensors = distributed()
     for step in range(3):

@@ -28,7 +28,7 @@ def run_ranks(size, name, folder, *scenarios):
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ranks_save_one_checkpoint(tmp_path, name, size):
     more = ["a_layer_with_distributed_weights"] if (name, size) == ("paddle", 2) else []
-    run_ranks(size, name, tmp_path, *ALL, "a_conversion", *more)
+    run_ranks(size, name, tmp_path, *ALL, "a_conversion", "dequantising", *more)
 
 
 def test_jax_over_several_processes(tmp_path):

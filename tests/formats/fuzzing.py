@@ -18,11 +18,14 @@ if __name__ == "__main__":
     import atheris
 
     with atheris.instrument_imports(include=["tensorhaul"]):
+        import tensorhaul._formats.gguf.header
         import tensorhaul._formats.paddle.distributed
         import tensorhaul._formats.paddle.pdiparams
         import tensorhaul._formats.paddle.pdparams
         import tensorhaul._formats.torch.archive
         import tensorhaul._formats.torch.distributed
+        import tensorhaul._quantization.compressed_tensors
+        import tensorhaul._quantization.view
 
         tensorhaul.load_state, tensorhaul.verify  # noqa: B018
 
@@ -30,9 +33,10 @@ import numpy as np
 import safetensors
 
 import tensorhaul
+from tensorhaul._common.block_types import BLOCK_TYPES
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.paddle import paddle_program
-from tensorhaul._kernels import cast
+from tensorhaul._kernels import cast, scaled
 from tensorhaul._storage.buffer import BufferStore
 
 import support
@@ -107,16 +111,69 @@ def _state(data):
         tensorhaul.load_state(source, framework="numpy")
 
 
+def _gguf(data):
+    _read(data, "gguf")
+    dict(tensorhaul.open(data, format="gguf").metadata)
+
+
+def _schemes(data):
+    """A config, and the dtypes and shapes of a layer's tensors."""
+    try:
+        config, layout = json.loads(data)
+        tensors = {
+            name: np.frombuffer(kind.encode(), np.uint8)
+            if shape is None
+            else np.full(shape, 64, support.NUMPY[kind])
+            for name, (kind, shape) in layout.items()
+            if sum(shape or ()) < 200 and len(shape or ()) < 5
+        }
+        file = tensorhaul.dumps(tensors)
+    except Exception as error:
+        raise tensorhaul.Error from error
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, "model.safetensors").write_bytes(file)
+        tensorhaul.load(folder, "raw", dequantize=True)
+
+
+def _exact(size, data=b"", skew=0):
+    """It ends where its allocation does, so that AddressSanitizer sees one byte too many."""
+    buffer = np.empty(skew + max(0, size), np.uint8)[skew:]
+    buffer[:] = np.resize(np.frombuffer(data, np.uint8), len(buffer))
+    return buffer
+
+
+def _decoders(data):
+    """Their values are tested elsewhere; this looks for a size that is not checked."""
+    kinds, number, rows, columns, group, lead, wrong, error = data[:8].ljust(8, b"\0")
+    rows, columns, width = rows % 4, columns * (1 + rows // 32), [8, 4, 2, 2][kinds & 3]
+
+    def buffers(*sizes):
+        sizes = [size + (error - 128) * (n == wrong) for n, size in enumerate(sizes)]
+        return [_exact(size, data[8:], kinds >> 2 & 3) for size in sizes]
+
+    if kind := BLOCK_TYPES.get(number):
+        blocks, out = buffers(columns * kind.nbytes, columns * kind.values * width)
+        return cast.kernels.blocks(blocks, number, out, kinds & 3, kinds & 16)
+    packing, factors = number % 4, 4 * rows * ((lead + columns - 1) // (group or 1) + 1)
+    bits = scaled.Packing(packing).bits
+    sizes = rows * -(-columns * bits // 8), 4 << bits, factors, factors * (number & 4 > 0)
+    codes, *tables, out = buffers(*sizes, rows * columns * width)
+    return cast.kernels.scaled(
+        codes, packing, *tables, rows, group, lead, out, kinds & 3, kinds & 16
+    )
+
+
 def _kernels(data):
     """The first bytes choose the dtypes, the alignment, and sizes that may not fit."""
+    with contextlib.suppress(ValueError):
+        _decoders(data)
     kinds, skew, repeats, error = data[:4].ljust(4, b"\0")
     source, dtype = list(cast.KINDS)[kinds & 3], list(cast.KINDS)[kinds >> 2 & 3]
     count = len(data[4:]) * 8 // source.bits * (1 + repeats % 16)
-    # Each ends where its allocation does, so that AddressSanitizer sees one byte too many.
-    values = np.empty(skew % 8 + count * source.bits // 8, np.uint8)[skew % 8 :]
-    values[:] = np.resize(np.frombuffer(data[4:], np.uint8), len(values))
+    values = _exact(count * source.bits // 8, data[4:], skew % 8)
     size = max(0, count * dtype.bits // 8 + (error - 252 if error > 248 else 0))
-    out, expected = np.empty(skew // 32 + size, np.uint8)[skew // 32 :], np.empty(size, np.uint8)
+    out, expected = _exact(size, skew=skew // 32), _exact(size)
     fits = source != dtype and size == count * dtype.bits // 8
     try:
         overflowed = cast.kernels.cast(values, kinds & 3, out, kinds >> 2 & 3, kinds & 16)
@@ -137,6 +194,8 @@ TARGETS = {
     "torch_ranks": (partial(_ranks, "torch-ranks", ".metadata"), "seeds/torch-ranks/.metadata"),
     "paddle_ranks": (partial(_ranks, "paddle-ranks", "0.metadata"), "seeds/*-ranks/0.metadata"),
     "state": (_state, "seeds/state.json"),
+    "gguf": (_gguf, "seeds/*.gguf"),
+    "schemes": (_schemes, "seeds/scheme-*.json"),
     "kernels": (_kernels, "seeds/*.cast"),
 }
 
@@ -185,7 +244,9 @@ def mutate(name, data, rng, blindly):
     if name == "header" and end <= len(data) and rng.random() < 0.9:  # keep its length right
         header = mutate("json", data[8:end], rng, blindly)
         return len(header).to_bytes(8, "little") + header + data[end:]
-    return (data[:1] == b"{" and rng.random() < 0.5 and mutate_json(data, rng)) or blindly(data)
+    return (data[:1] in (b"{", b"[") and rng.random() < 0.5 and mutate_json(data, rng)) or blindly(
+        data
+    )
 
 
 def _fuzz(name, folder, *flags):

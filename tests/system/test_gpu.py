@@ -123,6 +123,19 @@ def test_shards_buffers_and_streams(gpu, tmp_path):
     )
 
 
+def test_lazy_and_quantised_tensors(gpu, tmp_path):
+    codes = (floats(2000, 768) * 50).astype("float8_e4m3fn")
+    scale = floats(2000, 1, seed=1)
+    tensorhaul.save({"a.weight": codes, "a.weight_scale": scale}, tmp_path)
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    values = codes.astype("f4") * scale
+    loaded = tensorhaul.load(tmp_path, gpu.name, 0, dequantize=True, dtype="bfloat16")
+    assert_same(on_host(gpu, loaded), {"a.weight": values.astype("bfloat16")})
+    with tensorhaul.open(tmp_path, dequantize=True) as checkpoint:
+        part = checkpoint.lazy()["a.weight"].T[5:].read(gpu.name, 0)
+    assert_same({"": gpu.host(part)}, {"": values.T[5:]})
+
+
 def test_slices_from_many_threads(gpu, saved):
     indices = [
         np.s_[5:],

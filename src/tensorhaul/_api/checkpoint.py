@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.messages import listing, plural
 from tensorhaul._common.tensors import TensorInfo
-from tensorhaul._formats import annotations
 from tensorhaul._read.session import LoadSession
 from tensorhaul._read.slices import Slice
 
@@ -46,8 +45,11 @@ class Checkpoint(_ByName[T]):
 
     @property
     def metadata(self) -> dict[str, str]:
-        """A copy of the file's metadata, without tensorhaul's own keys."""
-        return annotations.without_ours(self._catalog.metadata or {})
+        """A copy of the file's metadata, without tensorhaul's own keys.
+
+        GGUF's numbers, flags and arrays are JSON text, which is made when it is looked at.
+        """
+        return self._catalog.own_metadata()
 
     @property
     def info(self) -> Mapping[str, TensorInfo]:

@@ -26,6 +26,7 @@ from tensorhaul._common.tensors import Shape
 from tensorhaul._formats import annotations
 from tensorhaul._formats import registry as formats
 from tensorhaul._kernels.cast import cast_target
+from tensorhaul._quantization import config as quantization
 from tensorhaul._read.cast_rule import CastRule
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.lazy import Tensors, catalog_of
@@ -53,6 +54,7 @@ class Source(msgspec.Struct, frozen=True):
     given: object
     format: str | None = None
     variant: str | None = None
+    dequantize: bool | None = None
     prefers_folder: bool = True  # for a new target without a suffix, even with no side files
 
     def open(self, folder: Folder | None) -> Catalog:
@@ -63,7 +65,7 @@ class Source(msgspec.Struct, frozen=True):
             shards = functools.partial(indexed_files, folder)
             if found := discovery.candidates(names, formats.by_name(self.format), shards):
                 given = Entries(folder, found[0])
-        catalog = open_source(given, self.format, drops_trailing=True)
+        catalog = open_source(given, self.format, drops_trailing=True, dequantize=self.dequantize)
         catalog.warn()
         return catalog
 
@@ -127,7 +129,9 @@ class Conversion:
                     Output(self._target(before.path, catalog), contents, stored, aliases)
                 )
             dtype = None if call.dtype is None else side_files.main_dtype(stored.values())
-            changes[before.path] = side_files.changes(before.tensors, tensors, dtype)
+            changes[before.path] = side_files.changes(
+                before.tensors, tensors, dtype, bool(catalog.quantized)
+            )
         used = {os.path.basename(name) for catalog in catalogs for name in catalog.stores}
         self.side_files = [
             file for part in parts for file in self._side_files(part, changes.get(part.path), used)
@@ -138,7 +142,7 @@ class Conversion:
     def _contents(
         self, catalog: Catalog, tensors: Tensors, metadata: Mapping[str, str] | None, dedupe: bool
     ) -> Contents:
-        own = catalog.implied_metadata | annotations.without_ours(catalog.metadata or {})
+        own = catalog.implied_metadata | catalog.own_metadata()
         return Contents(
             tensors,
             own if metadata is None else metadata,
@@ -169,6 +173,10 @@ class Conversion:
         files = []
         for name in part.side_files:
             edited = None
+            if name in quantization.FILES and changes is not None and changes.dequantizes:
+                if self._is_in_place:
+                    warn(f"{printable(part.folder.name)}: {quote(name)} will not hold; remove it")
+                continue
             if name == side_files.CONFIG and changes is not None and not is_shared:
                 edited = side_files.edited_config(part.folder, changes)
             if edited is not None or not (self._is_in_place or name in used):

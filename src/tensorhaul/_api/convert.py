@@ -21,6 +21,7 @@ def convert(
     *,
     select: Select = None,
     rename: Rename = None,
+    dequantize: bool | None = None,
     variant: str | None = None,
     metadata: Mapping[str, str] | None = None,
     dtype: object = None,
@@ -45,6 +46,8 @@ def convert(
         select: A glob, a list of names or globs, or a function of the name. The rest is left out.
         rename: `{regex: replacement}`, applied in order, or a function that gives a new name, or
             None to leave the tensor out. `select` sees stored names, and other rules new ones.
+        dequantize: Whether a quantised weight comes as its values, under its plain name, or as
+            it is stored. By default GGUF's come as values, and others as stored.
         variant: Such as "fp16". That variant is read where there is one, and the result is
             named as one.
         metadata: Strings to strings. By default the source's.
@@ -75,7 +78,8 @@ def convert(
     call = saving.SaveCall(target, dtype, max_shard_size, *options, group, background)
     with contextlib.ExitStack() as cleanup:
         with ranks.together():
-            origin, edit = conversion.Source(source, variant=variant), _choosing(select, rename)
+            origin = conversion.Source(source, None, variant, dequantize)
+            edit = _choosing(select, rename)
             planned = Conversion(origin, edit, call, metadata, dedupe, cleanup)
         return planned.run(ranks, cleanup)
 

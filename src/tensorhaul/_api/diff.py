@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,6 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.patterns import Select, selected, settled
 from tensorhaul._common.progress import Meter, ProgressOption, metering
 from tensorhaul._common.tensors import flat_bytes
-from tensorhaul._formats import annotations
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._read.pieces import tensor_values
 
@@ -55,13 +55,15 @@ def diff(
     rtol: float = 0.0,
     ignore_dtype: bool = False,
     select: Select = None,
+    dequantize: bool | None = None,
     format: FormatName | None = None,
     progress: ProgressOption = False,
 ) -> DiffReport:
     """Compare two checkpoints of any formats and shardings, in bounded memory.
 
     Without a tolerance, values of one dtype must have the same bits. With one, they must meet
-    `abs(a - b) <= atol + rtol * abs(b)`, and NaN equals NaN.
+    `abs(a - b) <= atol + rtol * abs(b)`, and NaN equals NaN. For a dequantised tensor, the dtype
+    does not count, and the report has its error relative to `b`.
 
     Args:
         a: A checkpoint, in any form that `load` takes.
@@ -70,6 +72,8 @@ def diff(
         rtol: The tolerance relative to `b`'s value.
         ignore_dtype: Whether to compare only shapes and values.
         select: A glob, a list of names or globs, or a function of the name.
+        dequantize: Whether a quantised weight comes as its values, under its plain name, or as
+            it is stored. By default GGUF's come as values, and others as stored.
         format: The format of both, where their suffixes do not tell.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
 
@@ -85,8 +89,10 @@ def diff(
         raise ValueError("atol and rtol cannot be negative")
     select = settled(select)
     with contextlib.ExitStack() as cleanup:
-        left = cleanup.enter_context(contextlib.closing(open_source(a, format)))
-        right = cleanup.enter_context(contextlib.closing(open_source(b, format)))
+        left, right = (
+            cleanup.enter_context(contextlib.closing(open_source(x, format, dequantize=dequantize)))
+            for x in (a, b)
+        )
         left.warn()
         right.warn()
         names = selected(
@@ -102,7 +108,8 @@ def diff(
                 one.check()
                 other.check()
                 faults = []
-                if one.dtype != other.dtype and not ignore_dtype:
+                dtype_counts = not (ignore_dtype or _is_decoded(name, left, right))
+                if one.dtype != other.dtype and dtype_counts:
                     faults.append(f"dtype {one.dtype} against {other.dtype}")
                 if one.shape != other.shape:
                     faults.append(f"shape {one.shape} against {other.shape}")
@@ -111,9 +118,7 @@ def diff(
                     faults.append(fault)
                 if faults:
                     changed[name] = "; ".join(faults)
-    old, new = (
-        c.state_values() | annotations.without_ours(c.metadata or {}) for c in (left, right)
-    )
+    old, new = (c.state_values() | c.own_metadata() for c in (left, right))
     return DiffReport(
         len(both),
         [name for name in names if name not in right.tensors],
@@ -128,15 +133,31 @@ def _compare(
 ) -> str | None:
     one, other = left.tensors[name], right.tensors[name]
     count = total = 0
-    largest = 0.0
+    largest, squares, is_decoded = 0.0, np.zeros(2), _is_decoded(name, left, right)
     for x, y in _paired(tensor_values(left, one), tensor_values(right, other)):
         total += x.size
         if x.dtype != y.dtype or not np.array_equal(flat_bytes(x), flat_bytes(y)):
             gaps = _gaps(x, y, atol, rtol)
             count, largest = count + len(gaps), float(np.max(gaps, initial=largest))
+        if is_decoded:
+            squares += _squares(x, y)
         meter.add(x.size * one.dtype.bits // 8)
         meter.report()
-    return f"{count} of {total} values differ, by up to {largest:.3g}" if count else None
+    fault = f"{count} of {total} values differ, by up to {largest:.3g}"
+    if is_decoded and squares[1]:
+        fault += f"; relative RMS error {math.sqrt(squares[0] / squares[1]):.3g}"
+    return fault if count else None
+
+
+def _is_decoded(name: str, left: Catalog, right: Catalog) -> bool:
+    return name in left.quantized or name in right.quantized
+
+
+@np.errstate(all="ignore")
+def _squares(x: NDArray[Any], y: NDArray[Any]) -> tuple[float, float]:
+    """The sums of those of the errors, and of `y`'s values."""
+    wide = y.real.astype(np.float64)
+    return float(np.square(x.real.astype(np.float64) - wide).sum()), float(np.square(wide).sum())
 
 
 def _paired(

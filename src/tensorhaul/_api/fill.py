@@ -37,7 +37,7 @@ class Fill:
         stored: Mapping[str, StoredTensor],
         doubt: str = "",
     ) -> None:
-        """`doubt` is a likely cause of a shape that does not fit."""
+        """`doubt` is a likely cause of a shape or a dtype that does not fit."""
         self.holder, self._session, self._doubt = holder, session, doubt
         holder.adapt(stored, lambda name: session.request(stored[name]).shape)
         tied: dict[object, list[str]] = defaultdict(list)
@@ -82,7 +82,8 @@ class Fill:
         if dtype is not request.dtype and not {dtype, request.dtype} <= CASTABLE:
             raise ValueError(
                 f"{where} is {tensor.dtype}, but the target's is {dtype}, and only wide floats are "
-                "cast. Nothing was changed; give the target that dtype."
+                "cast. Nothing was changed; give the target that dtype. "
+                f"{self._doubt}".rstrip()
             )
         if holder.is_placeholder(name):
             return msgspec.structs.replace(request, dtype=dtype)

@@ -65,6 +65,7 @@ def open(
     device: object = None,
     *,
     dtype: object = None,
+    dequantize: bool | None = None,
     io: IoMode = "auto",
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
@@ -85,6 +86,8 @@ def open(
         io: "auto" maps local safetensors files and reads the rest. "map" always maps. "read" and
             "direct" (past the page cache) give tensors that nothing done to the file can reach.
             "gds" reads through GPUDirect Storage.
+        dequantize: Whether a quantised weight comes as its values, under its plain name, or as
+            it is stored. By default GGUF's come as values, and others as stored.
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
 
@@ -97,7 +100,7 @@ def open(
         OSError: A file or URL cannot be read.
     """
     options = ReadOptions.parse(framework, device, dtype, io)
-    catalog = open_source(source, format, names)
+    catalog = open_source(source, format, names, dequantize=dequantize, io=io)
     catalog.warn()
     return Checkpoint(LoadSession(catalog, options))
 
@@ -136,6 +139,7 @@ def load(
     rename: Rename = None,
     split: Split = None,
     group: object = None,
+    dequantize: bool | None = None,
     io: IoMode = "auto",
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
@@ -164,6 +168,8 @@ def load(
         io: "auto" maps local safetensors files and reads the rest. "map" always maps. "read" and
             "direct" (past the page cache) give tensors that nothing done to the file can reach.
             "gds" reads through GPUDirect Storage.
+        dequantize: Whether a quantised weight comes as its values, under its plain name, or as
+            it is stored. By default GGUF's come as values, and others as stored.
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
@@ -182,7 +188,9 @@ def load(
     with ranks.together():
         check_progress(progress)
         options = ranks.options(framework, device, dtype, io, split)
-        session, requests = _begin(source, format, names, select, rename, options, ranks)
+        session, requests = _begin(
+            source, format, names, select, rename, dequantize, options, ranks
+        )
     with contextlib.closing(session.catalog) as catalog:
         order = [request.tensor.name for request in requests]
         if not catalog.ties:
@@ -233,6 +241,7 @@ def stream(
     rename: Rename = None,
     split: Split = None,
     group: object = None,
+    dequantize: bool | None = None,
     io: IoMode = "auto",
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
@@ -256,6 +265,8 @@ def stream(
         group: A `Rank`, or a torch or Paddle process group, all of whose ranks make this call.
         io: As for `load`, except that "auto" reads, since a mapping is not read ahead.
             "gds" reads through GPUDirect Storage.
+        dequantize: Whether a quantised weight comes as its values, under its plain name, or as
+            it is stored. By default GGUF's come as values, and others as stored.
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
@@ -279,7 +290,7 @@ def stream(
         check_progress(progress)
         options = ranks.options(framework, device, dtype, io, split)
         session, requests = _begin(
-            source, format, names, select, rename, options.preferring_reads(), ranks
+            source, format, names, select, rename, dequantize, options.preferring_reads(), ranks
         )
         for request in requests:
             request.check(options.framework)
@@ -299,13 +310,23 @@ def _begin(
     names: Iterable[str] | None,
     select: Select,
     rename: Rename,
+    dequantize: bool | None,
     options: ReadOptions,
     ranks: Ranks,
 ) -> tuple[LoadSession, list[TensorRequest]]:
     select, rename = settled(select), renamer(rename)
     # A cast has to see a scale's weight, to know that it is one.
     companions = possible_weights if options.dtype.is_set else lambda name: []
-    catalog = open_source(source, format, names, select, ranks.rank is None, companions)
+    catalog = open_source(
+        source,
+        format,
+        names,
+        select,
+        ranks.rank is None,
+        companions,
+        dequantize=dequantize,
+        io=options.io,
+    )
     try:
         session = LoadSession(narrowed(catalog, select, rename), options, ranks)
         requests, notes = session.requests(session.catalog.tensors.values()), []

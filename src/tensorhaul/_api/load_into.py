@@ -21,10 +21,12 @@ from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import FillTarget, Framework
 from tensorhaul._frameworks.conventions import Convention, check_convention
 from tensorhaul._frameworks.roles import Model
+from tensorhaul._quantization import stored_scales
 from tensorhaul._read.options import IoMode
 from tensorhaul._read.session import LoadSession, loading_meter
 
 _LOAD_THE_REST = "pass strict=False to load the names that match"
+_QUANTISED = "It is quantised; for its values, pass dequantize=True."
 _NONE_MATCH = "no name matches, so look for a prefix that only one side has"
 
 
@@ -51,6 +53,7 @@ def load_into(
     select: Select = None,
     rename: Rename = None,
     convention: Convention | None = None,
+    dequantize: bool | None = None,
     split: Split = None,
     group: object = None,
     io: IoMode = "auto",
@@ -75,6 +78,8 @@ def load_into(
             None to leave the tensor out. `select` sees stored names, and other rules new ones.
         convention: "torch" or "paddle": whose layout the checkpoint has. The model's layers
             decide what is transposed, split or renamed.
+        dequantize: Whether a quantised weight comes as its values, under its plain name, or as
+            it is stored. By default GGUF's come as values, and others as stored.
         split: `{pattern: dimension}`: the target holds only this rank's part of these tensors.
         group: A `Rank`, or a torch or Paddle process group, all of whose ranks make this call.
         io: "auto" maps local safetensors files and reads the rest. "map" always maps. "read" and
@@ -103,7 +108,9 @@ def load_into(
             select, rename, holders = settled(select), renamer(rename), _holders(target)
             options = [ranks.options(h.framework.name, device, None, io, split) for h in holders]
             catalog = cleanup.enter_context(
-                contextlib.closing(open_source(source, format, names, select))
+                contextlib.closing(
+                    open_source(source, format, names, select, dequantize=dequantize, io=io)
+                )
             )
             catalog.warn()
             catalog = narrowed(catalog, select, rename)
@@ -111,11 +118,12 @@ def load_into(
             catalog = _by_targets_names(catalog, {name for h in holders for name in h.tensors})
             catalog, spared, doubt = _ported(catalog, holders, convention)
             stored = catalog.tensors
+            known = {name for holder in holders for name in holder.tensors}
+            hint = doubt or ("" if known.issuperset(stored_scales(catalog)) else _QUANTISED)
             fills = [
-                Fill(holder, LoadSession(catalog, its_options, ranks), stored, doubt)
+                Fill(holder, LoadSession(catalog, its_options, ranks), stored, hint)
                 for holder, its_options in zip(holders, options, strict=True)
             ]
-            known = {name for holder in holders for name in holder.tensors}
             report = LoadReport(
                 [name for fill in fills for name in fill.missing if name not in spared],
                 [name for name in stored if name not in known],
@@ -128,7 +136,7 @@ def load_into(
                 advice += ", after your own rules" if rename else ""
             if strict and differs:
                 mismatch = _mismatch(report, catalog)
-                raise NoMatchError(f"{mismatch} Nothing was changed; {advice}. {doubt}".rstrip())
+                raise NoMatchError(f"{mismatch} Nothing was changed; {advice}. {hint}".rstrip())
             if doubt and requests:
                 warn(f"{printable(catalog.name)}: {doubt}", UserWarning)
         ranks.agree({"has another kind of target than {other}": str(len(fills))})

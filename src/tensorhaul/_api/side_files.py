@@ -12,6 +12,7 @@ from tensorhaul._api import embeddings
 from tensorhaul._catalog.model_folder import read_config
 from tensorhaul._common.dtypes import CASTABLE, LABELS, DType
 from tensorhaul._common.tensors import Shape
+from tensorhaul._quantization import config as quantization
 from tensorhaul._read.lazy import Tensors
 from tensorhaul._read.pieces import range_pieces
 from tensorhaul._storage.base import Store
@@ -66,17 +67,18 @@ class Changes(NamedTuple):
     """What a config has to say of the converted weights."""
 
     dtype: DType | None
-    vocabulary: tuple[int, int] | None  # its size before and after
-    unties: bool
+    dequantizes: bool
+    vocabulary: tuple[int, int] | None = None  # its size before and after
+    unties: bool = False
 
 
-def changes(before: Tensors, after: Tensors, dtype: DType | None) -> Changes:
+def changes(before: Tensors, after: Tensors, dtype: DType | None, dequantizes: bool) -> Changes:
     name = embeddings.input_name(before)
     if name is None or name not in after:
-        return Changes(dtype, None, False)
+        return Changes(dtype, dequantizes)
     old, new = before[name].shape, after[name].shape
     sizes = (old[0], new[0]) if len(old) == 2 and old[1:] == new[1:] else None
-    return Changes(dtype, sizes, _is_tied(before, name) and not _is_tied(after, name))
+    return Changes(dtype, dequantizes, sizes, _is_tied(before, name) and not _is_tied(after, name))
 
 
 def _is_tied(tensors: Tensors, embedding: str) -> bool:
@@ -87,10 +89,10 @@ def _is_tied(tensors: Tensors, embedding: str) -> bool:
 def edited_config(folder: Folder, changes: Changes) -> bytes | None:
     """None if it needs no change."""
     dtype, (before, after) = changes.dtype, changes.vocabulary or (0, 0)
-    if dtype is None and before == after and not changes.unties:
+    if dtype is None and before == after and not (changes.unties or changes.dequantizes):
         return None
     old = read_config(folder, CONFIG)
-    new = dict(old)
+    new = _without_quantization(old) if changes.dequantizes else dict(old)
     if dtype is not None:
         new = _with_dtype(new, LABELS[dtype])
         if "model_type" in new and new.keys().isdisjoint(_DTYPE_KEYS):
@@ -102,12 +104,20 @@ def edited_config(folder: Folder, changes: Changes) -> bytes | None:
     return None if new == old else json.dumps(new, indent=2).encode() + b"\n"
 
 
+def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantization(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in quantization.KEYS
+    }
+
+
 def _with_dtype(config: dict[str, Any], label: str) -> dict[str, Any]:
     """A model of several towers has a config inside for each."""
     result = dict(config)
     for key, value in config.items():
         if key in _DTYPE_KEYS and (value is None or isinstance(value, str)):
             result[key] = label
-        elif isinstance(value, dict) and key != "quantization_config":
+        elif isinstance(value, dict) and key not in quantization.KEYS:
             result[key] = _with_dtype(value, label)
     return result

@@ -8,8 +8,10 @@ import msgspec
 from tensorhaul._api.checkpoint import Checkpoint
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.sources import open_catalog
+from tensorhaul._common.messages import quote
 from tensorhaul._common.patterns import Select, selected
 from tensorhaul._common.renaming import Renamer, renamed
+from tensorhaul._quantization import dequantized, with_their_parts
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.session import LoadSession
 
@@ -25,18 +27,38 @@ def open_source(
     one_pass: bool = False,
     companions: Callable[[str], Iterable[str]] = lambda name: (),
     drops_trailing: bool = False,
+    dequantize: bool | None = None,
+    io: str = "read",
 ) -> Catalog:
     """The caller closes the result. An open checkpoint stays open."""
-    if not isinstance(source, Mapping):
-        return open_catalog(source, format, names, select, one_pass, companions, drops_trailing)
-    if isinstance(source, Checkpoint) and not source._session.options.dtype.is_set:
-        return source._catalog.borrowed()
+    if dequantize not in (None, True, False):
+        raise TypeError(f"dequantize is True, False or None, not {quote(dequantize)}")
+    if isinstance(source, Checkpoint):
+        return _borrowed(source, dequantize)
+    if isinstance(source, Mapping):
+        from tensorhaul._read.lazy import catalog_of
+
+        return dequantized(catalog_of(source), dequantize)
+    needed = with_their_parts(select) if dequantize else select
+    catalog = open_catalog(source, format, names, needed, one_pass, companions, drops_trailing)
+    try:
+        return dequantized(catalog, dequantize, "direct" if io in ("direct", "gds") else "read")
+    except BaseException:
+        catalog.close()
+        raise
+
+
+def _borrowed(checkpoint: Checkpoint[Any], dequantize: bool | None) -> Catalog:
+    """As the handle shows it, with its cast, unless `dequantize` asks for the other form."""
+    catalog, options = checkpoint._catalog.borrowed(), checkpoint._session.options
+    if dequantize is not None:
+        catalog = dequantized(catalog, True) if dequantize else catalog.as_stored()
+    if not options.dtype.is_set:
+        return catalog
     from tensorhaul._read.lazy import catalog_of
 
-    if isinstance(source, Checkpoint):
-        cast = catalog_of(source.lazy())
-        return source._catalog.borrowed().showing(cast.tensors, cast.ties)
-    return catalog_of(source)
+    cast = catalog_of(Checkpoint[Any](LoadSession(catalog, options)).lazy())
+    return catalog.showing(cast.tensors, cast.ties)
 
 
 def lazy_tensors(catalog: Catalog) -> "dict[str, LazyTensor]":

@@ -39,6 +39,7 @@ Split = int | Mapping[str, int | None] | None
 # The keywords of `open`, `load` and `stream`, for the overloads that type their tensors.
 class OpenOptions(TypedDict, total=False):
     dtype: object
+    dequantize: bool | None
     io: IoMode
     format: FormatName | None
     names: Iterable[str] | None

@@ -23,6 +23,7 @@ from tensorhaul._formats.annotations import Checksum
 from tensorhaul._formats.base import Table
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._formats.stored_tensor import Crc, StoredTensor
+from tensorhaul._quantization import dequantized
 from tensorhaul._read.pieces import range_pieces, tensor_pieces
 from tensorhaul._storage.base import cores
 
@@ -77,7 +78,9 @@ def verify(
         OSError: A file or URL cannot be read.
     """
     try:
-        catalog = open_source(source, format).as_stored()
+        catalog = dequantized(
+            open_source(source, format, dequantize=False).as_stored(), None if finite else False
+        )
     except (FormatError, MissingShardError) as error:
         if isinstance(error, FormatError) and error._fault is Fault.NOT_DAMAGE:
             raise

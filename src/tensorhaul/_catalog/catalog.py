@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from tensorhaul._catalog.metadata import DeferredMetadata
 from tensorhaul._common.dtypes import DType
 from tensorhaul._common.messages import printable, quote, unknown_name, warn
 from tensorhaul._formats import annotations
@@ -14,6 +15,7 @@ from tensorhaul._formats.base import Format, Table, bad_file, wrong_size
 from tensorhaul._formats.stored_tensor import Chunk, Codec, StoredTensor
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.decoded import DecodedStore, LastDecoded
+from tensorhaul._storage.folder import Folder
 
 
 class OpenFile(msgspec.Struct, frozen=True):
@@ -22,10 +24,18 @@ class OpenFile(msgspec.Struct, frozen=True):
     format: Format
     parts: tuple[Store, ...] = ()  # the other files in which its tensors' chunks lie
     indexed: Mapping[str, StoredTensor] | None = None  # where an index and the table disagree
+    place: tuple[Folder, str] | None = None  # its folder, and its name there
 
     @property
     def tensors(self) -> Mapping[str, StoredTensor]:
         return self.table.tensors if self.indexed is None else self.indexed
+
+
+class Quantized(msgspec.Struct, frozen=True):
+    """How a tensor that is shown as its values is stored."""
+
+    scheme: str
+    nbytes: int  # with its scales
 
 
 class Catalog:
@@ -50,6 +60,7 @@ class Catalog:
         self.implied_metadata: dict[str, str] = {}
         self.ties: dict[str, str] = {}  # each alias, and the name whose bytes it shares
         self.lost_ties: list[tuple[str, annotations.Tie]] = []  # aliases of what is not here
+        self.quantized: Mapping[str, Quantized] = {}
         self._decoded: dict[Codec, Store] = {}
         self._behind: Catalog | None = None
         self._is_borrowed = False
@@ -76,6 +87,12 @@ class Catalog:
         if self._behind is None or not self.files:
             return self
         return (self._behind.borrowed() if self._is_borrowed else self._behind).as_stored()
+
+    def own_metadata(self) -> dict[str, str]:
+        """A copy, without our keys."""
+        own = annotations.without_ours(self.metadata or {})
+        deferred = {key: value for f in self.files for key, value in f.table.deferred.items()}
+        return DeferredMetadata(own | deferred) if deferred else own
 
     def convention(self) -> str | None:
         """Whose layout its tensors are known to have."""

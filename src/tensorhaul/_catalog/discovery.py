@@ -65,7 +65,9 @@ def discover(folder: Folder, format: Format | None, shards: ReadIndex) -> Choice
     names = [name for name in names if not name.startswith(".")]
     found = candidates(names, format, shards)
     rare = [end for f in formats.ALL if format in (None, f) for end in f.rare_suffixes]
-    found = found or [[name] for name in names if name.endswith(tuple(rare))]
+    if not found:  # the first of a numbered set stands for it
+        rares = [name for name in names if name.endswith(tuple(rare))]
+        found = list({shard_index.shard_of(n) or n: [n] for n in reversed(rares)}.values())[::-1]
     if len(found) > 1:
         shown = listing([files[0] for files in found], 20)
         cure = "Name one, or pass a list of the files that belong together."

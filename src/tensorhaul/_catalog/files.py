@@ -66,7 +66,8 @@ def read_table(
             error.add_note(f"{printable(store.name)}: listing it needs more memory than is allowed")
         raise
     parts = () if siblings is None else tuple(siblings.opened)
-    return OpenFile(store.sized(table.size), table, format, parts)
+    place = None if folder is None else (folder, name)
+    return OpenFile(store.sized(table.size), table, format, parts, place=place)
 
 
 def _format_of(store: Store, hints: Hints, folder: Folder | None, name: str) -> tuple[Format, bool]:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.files import Hints, MissingShardError, read_table
 from tensorhaul._catalog.shards import open_folder
@@ -47,7 +49,22 @@ def open_catalog(
         name, files = _open_list(source, hints)
     else:
         name, files = _open(source, hints, select)
+    if files and len(files) < files[0].table.splits:
+        files = _with_other_splits(files, hints, isinstance(source, list | tuple))
     return Catalog(name, files, one_pass=one_pass)
+
+
+def _with_other_splits(files: list[OpenFile], hints: Hints, is_listed: bool) -> list[OpenFile]:
+    first, count = files[0], files[0].table.splits
+    folder, name = first.place or (None, "")
+    numbered = shard_index.shard_of(name)
+    if is_listed or folder is None or numbered is None or numbered[1] != count:
+        fault = f"it is one of {count} files; for the others' tensors, pass a list of them all."
+        table = msgspec.structs.replace(first.table, faults=[fault])
+        return [msgspec.structs.replace(first, table=table), *files[1:]]
+    first.store.close()
+    names = [shard_index.shard_name(numbered[0], n, count) for n in range(1, count + 1)]
+    return open_folder(folder, names, hints, None)
 
 
 def _checked(names: Iterable[str]) -> list[str]:

@@ -43,6 +43,7 @@ def verify(source: str, finite: bool, format: Any, json: bool) -> int:
 @click.option("--ignore-dtype", is_flag=True, help="Compare only shapes and values.")
 @click.option("--all", is_flag=True, help="List every tensor, with no layers folded together.")
 @options.select
+@options.dequantize
 @options.format
 @options.json
 def diff(
@@ -53,6 +54,7 @@ def diff(
     ignore_dtype: bool,
     all: bool,
     select: tuple[str, ...],
+    dequantize: bool | None,
     format: Any,
     json: bool,
 ) -> int:
@@ -64,6 +66,7 @@ def diff(
         rtol=rtol,
         ignore_dtype=ignore_dtype,
         select=select or None,
+        dequantize=dequantize,
         format=format,
         progress=True,
     )

@@ -122,7 +122,9 @@ def _lazy(source: str, writing: dict[str, Any]) -> "Tensors":
     from tensorhaul._catalog.model_folder import folder_of
 
     given = options.source_of(source)
-    catalog = Source(given, writing["format"], writing["variant"]).open(folder_of(given))
+    catalog = Source(given, writing["format"], writing["variant"], writing["dequantize"]).open(
+        folder_of(given)
+    )
     click.get_current_context().call_on_close(catalog.close)
     return lazy_tensors(catalog)
 

@@ -10,7 +10,7 @@ import click
 
 import tensorhaul
 from tensorhaul import Checkpoint, TensorInfo
-from tensorhaul._cli import options, output
+from tensorhaul._cli import options, output, quantized
 from tensorhaul._cli.options import chosen, source_of
 from tensorhaul._common import tree
 from tensorhaul._common.messages import amount, count, plural, printable
@@ -23,14 +23,25 @@ _CURES = {"metadata": "`tensorhaul meta` shows all", "state": "--json shows all"
 @options.source
 @options.select
 @click.option("--stats", is_flag=True, help="Read the values, and summarise each tensor's.")
+@options.dequantize
 @options.format
 @options.json
-def inspect(source: str, select: tuple[str, ...], stats: bool, format: Any, json: bool) -> None:
+def inspect(
+    source: str,
+    select: tuple[str, ...],
+    stats: bool,
+    dequantize: bool | None,
+    format: Any,
+    json: bool,
+) -> None:
     """Show metadata, sizes and tensors. Without --stats, only headers are read."""
-    with tensorhaul.open(source_of(source), format=format, io="read") as checkpoint:
+    with tensorhaul.open(
+        source_of(source), format=format, io="read", dequantize=dequantize
+    ) as checkpoint:
         infos = [checkpoint.info[name] for name in chosen(checkpoint, select)]
         measured = _measure(checkpoint, [i for i in infos if not i.unreadable]) if stats else {}
-    stored = checkpoint._catalog.tensors
+        quantization = quantized.report(checkpoint._catalog, select)
+    stored, infos = checkpoint._catalog.tensors, quantized.as_stored(infos, checkpoint._catalog)
     unreadable = {info.name: info.unreadable for info in infos if info.unreadable}
     dtypes: dict[str, list[TensorInfo]] = {}
     for info in infos:
@@ -41,7 +52,8 @@ def inspect(source: str, select: tuple[str, ...], stats: bool, format: Any, json
         "total": _sum(infos),
         "dtypes": {dtype: _sum(group) for dtype, group in dtypes.items()},
     }
-    extras = {"unreadable": unreadable, "state": checkpoint._catalog.state_values()}
+    extras: dict[str, Any] = {"unreadable": unreadable, "state": checkpoint._catalog.state_values()}
+    extras["quantization"] = quantization
     report |= {key: value for key, value in extras.items() if value}
     if json:
         fields = ("name", "dtype", "shape", "nbytes", "file", "offset")
@@ -79,15 +91,17 @@ def _measure(checkpoint: Checkpoint[Any], infos: list[TensorInfo]) -> dict[str, 
 
 def _summary(report: dict[str, Any]) -> Iterator[str]:
     total = report["total"]
-    files = len(report["files"])
+    files, quantization = len(report["files"]), report.get("quantization", {})
+    true_count = quantization.get("parameters", total["parameters"])
     yield click.style(
-        f"{plural(total['tensors'], 'tensor')}, {count(total['parameters'])} parameters, "
+        f"{plural(total['tensors'], 'tensor')}, {count(true_count)} parameters, "
         f"{amount(total['bytes'])} in {plural(files, 'file')}",
         bold=True,
     )
     for dtype, sums in report["dtypes"].items():
         tensors, parameters = plural(sums["tensors"], "tensor"), count(sums["parameters"])
         yield f"  {dtype}: {tensors}, {parameters} parameters, {amount(sums['bytes'])}"
+    yield from quantized.lines(quantization)
     if "unreadable" in report:
         yield click.style("Cannot be read", "yellow", bold=True)
     for name, cause in report.get("unreadable", {}).items():

@@ -11,10 +11,15 @@ from tensorhaul._common.patterns import matches
 
 source = click.argument("source")
 format = click.option(
-    "--format", help="safetensors, torch, pdparams or pdiparams. By default the content decides."
+    "--format", help="safetensors, gguf, torch, pdparams or pdiparams. By default, by content."
 )
 select = click.option(
     "--select", multiple=True, help="Only names that match this glob. Repeatable."
+)
+dequantize = click.option(
+    "--dequantize/--no-dequantize",
+    default=None,
+    help="Take quantised weights as their values. By default, only GGUF's.",
 )
 json = click.option("--json", is_flag=True, help="Print the report as JSON.")
 

@@ -30,6 +30,7 @@ _OPTIONS = (
     click.option("--checksums", is_flag=True, help="Store checksums, for verify."),
     click.option("--force", is_flag=True, help="Replace an existing checkpoint."),
     click.option("--dry-run", is_flag=True, help="Say what would be written, and write nothing."),
+    options.dequantize,
     options.format,
     click.option("--to", help="The target's format. By default its suffix decides."),
     options.json,
@@ -52,6 +53,7 @@ class Writing:
     checksums: bool
     force: bool
     dry_run: bool
+    dequantize: bool | None
     format: Any
     to: Any
     json: bool
@@ -69,7 +71,13 @@ class Writing:
         patterns, casts = self._casts()
         target = sys.stdout.buffer if is_piped else self.target
         settings = self.max_shard_size, self.checksums, self.force, None, self.to, True, None, False
-        origin = Source(options.source_of(source), self.format, self.variant, prefers_folder=False)
+        origin = Source(
+            options.source_of(source),
+            self.format,
+            self.variant,
+            self.dequantize,
+            prefers_folder=False,
+        )
         with contextlib.ExitStack() as cleanup:
             call = SaveCall(target, casts, *settings)
             conversion = Conversion(origin, edit, call, None, self.dedupe, cleanup)

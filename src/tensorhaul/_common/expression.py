@@ -46,6 +46,8 @@ class Step(NamedTuple):
 class Expression(abc.ABC):
     # The same values before they were rounded to `dtype` without anyone asking for it.
     exact: "Expression | None" = None
+    # How many times `TILE` it may make at once, if it needs little besides its result's memory.
+    stretch = 1
 
     def __init__(self, dtype: DType, shape: Shape, inputs: Sequence["Expression"] = ()) -> None:
         self.dtype, self.shape = dtype, shape
@@ -58,11 +60,15 @@ class Expression(abc.ABC):
 
     @abc.abstractmethod
     def step(self, grid: Grid) -> Step:
-        """Reads nothing, and is quick for a grid of any size. Only one within `TILE` is run."""
+        """Reads nothing, and is quick for a grid of any size. Only one within a tile is run."""
 
     def identity(self) -> Hashable:
         """Equal for tied tensors."""
         return id(self)
+
+    def to(self, dtype: DType) -> "Expression | None":
+        """If it can write its values in another wide float, with no step of a cast."""
+        return None
 
     def reshaped(self, shape: Shape) -> "Expression | None":
         """If it can take another shape by itself."""

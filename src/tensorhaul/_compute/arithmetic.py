@@ -23,21 +23,14 @@ _BLOCK = 1 << 17  # multiplications
 FLOATS = (MAY_BE_NAN - {DType.C64}) | {dtype for dtype in DType if dtype.bits < 8}
 
 
-class Rounding(Expression):
-    """One that can write its values in any wide float, with no step of a cast."""
-
-    def to(self, dtype: DType) -> Expression:
-        raise NotImplementedError
-
-
 def converted(source: Expression, dtype: DType) -> Expression:
     """In `dtype`, rounded once, from the most exact values that it has."""
     if source.dtype is dtype and source.exact is None:
         return source
     source = source.exact or source
-    if isinstance(source, Rounding) and dtype in CASTABLE:
-        return source.to(dtype)
-    return source if source.dtype is dtype else _Cast(source, dtype)
+    if source.dtype is dtype:
+        return source
+    return (source.to(dtype) if dtype in CASTABLE else None) or _Cast(source, dtype)
 
 
 def rounded(exact: Expression, dtype: DType) -> Expression:

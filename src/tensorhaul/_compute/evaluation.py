@@ -77,7 +77,8 @@ class Evaluation:
         if self._expression.dtype.bits < 8:
             return [functools.partial(self._fill_packed, out, done)]
         values = np.ndarray(self._expression.shape, self._item, out)
-        return [*self._jobs(self._whole, values, done), self._forget]
+        limit = TILE * self._expression.stretch
+        return [*self._jobs(self._whole, values, done, limit), self._forget]
 
     def pieces(self) -> Generator[Bytes, None, None]:
         """Its row-major bytes."""
@@ -95,7 +96,7 @@ class Evaluation:
 
     def values(self, box: Box) -> Values:
         out = scratch(shape_of(box), self._item)
-        run(self._jobs(box, out, lambda count: None), [self._expression])
+        run(self._jobs(box, out, lambda count: None, TILE), [self._expression])
         return out
 
     def _fill_packed(self, out: Bytes, done: Callable[[int], None]) -> None:
@@ -103,22 +104,33 @@ class Evaluation:
             out[: len(piece)], out = piece, out[len(piece) :]
         done(math.prod(self._expression.shape))
 
-    def _jobs(self, box: Box, out: Values, done: Callable[[int], None]) -> list[Job]:
+    def _jobs(self, box: Box, out: Values, done: Callable[[int], None], limit: int) -> list[Job]:
         def job(tile: Box) -> None:
             index: Any = (*index_in(box, tile), ...)
             self._fill(tile, out[index])
             done(size_of(tile))
 
-        return [functools.partial(job, tile) for tile in self._tiles(box, TILE)]
+        return [functools.partial(job, tile) for tile in self._tiles(box, limit)]
 
     def _cost(self, box: Box) -> int:
         return sum(step.cost for step, _ in _unfolded(self._expression, box)[0].values())
 
     def _tiles(self, box: Box, limit: int) -> Iterator[Box]:
-        size = size_of(box)
-        if size == 1 or (size <= limit and _unfolded(self._expression, box)[1] <= limit):
+        steps, largest = _unfolded(self._expression, box)
+        if largest <= limit or size_of(box) == 1:
             yield box
             return
+        # Most tensors cost no more in bands of rows, which spares the search.
+        axis = next(axis for axis, own in enumerate(box) if len(own) > 1)
+        own, cost = box[axis], float(sum(step.cost for step, _ in steps.values()))
+        if height := len(own) * limit // largest:
+            starts = range(0, len(own), 1 << height.bit_length() - 1)
+            bands = [(*box[:axis], own[n : n + starts.step], *box[axis + 1 :]) for n in starts]
+            steps, largest = _unfolded(self._expression, bands[0])
+            each = sum(step.cost for step, _ in steps.values())
+            if largest <= limit and each * len(own) / starts.step <= 1.25 * cost:
+                yield from bands
+                return
         best: list[Box] = []
         least = math.inf
         for axis, own in enumerate(box):

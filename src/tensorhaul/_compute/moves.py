@@ -59,6 +59,10 @@ class Transposed(Expression):
         theirs = tuple(grid[self._axes.index(axis)] for axis in range(len(grid)))
         return Step([(self._source, theirs)], lambda values, _: values[0].transpose(self._axes))
 
+    def to(self, dtype: DType) -> Expression | None:
+        source = self._source.to(dtype)
+        return source and Transposed(source, self._axes)
+
     def identity(self) -> Hashable:
         return self._source.identity(), *self._axes
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from tensorhaul._common.block_types import BlockType
 from tensorhaul._common.dtypes import DType, OtherDType, byte_size
 from tensorhaul._common.errors import Fault, FormatError, UnsupportedError
 from tensorhaul._common.messages import printable, quote
@@ -28,6 +29,9 @@ class Table(msgspec.Struct, frozen=True):
     # What the model that was exported called its tensors, where the file has other names.
     model_names: Callable[[], Mapping[str, str]] = dict
     nesting: Callable[[], Any] | None = None  # the state that it was, as `structure` has it
+    deferred: dict[str, Callable[[], str]] = {}  # metadata that is costly to decode
+    blocks: dict[str, BlockType] = {}  # the tensors whose bytes are quantised blocks
+    splits: int = 1  # how many numbered files it says that its checkpoint has
 
 
 class Siblings(Protocol):

@@ -6,7 +6,7 @@ from tensorhaul._common.messages import option
 
 _AGAIN = "The download probably failed; check the address and your access, and fetch it again."
 UNKNOWN = (
-    "the file is none of the formats that are read: safetensors, torch's or Paddle's. "
+    "the file is none of the formats that are read: safetensors, GGUF, torch's or Paddle's. "
     "Check what wrote it, and get the model's safetensors release."
 )
 _AS_SAFETENSORS = "or get the safetensors release."
@@ -49,7 +49,7 @@ _KINDS = (
         f"MessagePack, such as Flax writes. Read it with flax.serialization, {_AS_SAFETENSORS}",
     ),
     (rb"lmgg|fmgg|tjgg", f"a GGML file. Read it with the program that wrote it, {_AS_SAFETENSORS}"),
-    (rb"GGUF", f"a GGUF file. Read it with the gguf package, {_AS_SAFETENSORS}"),
+    (rb"GGUF", "a GGUF file. Name it .gguf, and read it with `tensorhaul.load`."),
     (rb"\x89HDF", f"an HDF5 file. Read it with h5py, {_AS_SAFETENSORS}"),
     (rb"\x93NUMPY", "a NumPy .npy file. Read it with numpy.load."),
     (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY", "compressed. Unpack it first."),

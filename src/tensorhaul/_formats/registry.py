@@ -4,13 +4,13 @@ from typing import Literal
 
 from tensorhaul._common.errors import FormatError
 from tensorhaul._common.messages import printable, quote
-from tensorhaul._formats import paddle, safetensors, torch
+from tensorhaul._formats import gguf, paddle, safetensors, torch
 from tensorhaul._formats.base import DistributedFormat, Format
 from tensorhaul._formats.stored_tensor import ByteSource
 
-FormatName = Literal["safetensors", "pdiparams", "pdparams", "torch"]
+FormatName = Literal["safetensors", "pdiparams", "pdparams", "torch", "gguf"]
 DEFAULT: Format = safetensors.Safetensors()
-ALL = (DEFAULT, paddle.Pdiparams(), paddle.Pdparams(), torch.Torch())
+ALL = (DEFAULT, paddle.Pdiparams(), paddle.Pdparams(), torch.Torch(), gguf.Gguf())
 DISTRIBUTED: tuple[DistributedFormat, ...] = (
     torch.TorchDistributed(),
     paddle.PaddleDistributed(),

@@ -1,184 +1,122 @@
-/* Casts between F64, F32, F16 and BF16, rounding to nearest even.
- *
- * Every cast passes through F32. A NaN keeps its sign and the top of its payload, and becomes
- * quiet, as it does in hardware. cast.py holds a NumPy version that gives the same bits.
- */
+/* Python's way to the kernels. Every size is checked here. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <fenv.h>
+
 #include "kernels.h"
 
-#if defined(__x86_64__) && defined(__GNUC__)
-#define HAVE_AVX2 1
-#include <cpuid.h>
-#include <immintrin.h>
-#define AVX2 __attribute__((target("avx2,f16c")))
-#endif
+static int has_avx2;
 
-enum { F64, F32, F16, BF16, KINDS };
-static const size_t WIDTH[KINDS] = {8, 4, 2, 2};
-enum { BLOCK = 1024 };
+/* Frameworks may have set this thread to flush subnormals. */
+#define RUN(statement)         \
+    do {                       \
+        Py_BEGIN_ALLOW_THREADS \
+        fenv_t saved;          \
+        fegetenv(&saved);      \
+        fesetenv(FE_DFL_ENV);  \
+        statement;             \
+        fesetenv(&saved);      \
+        Py_END_ALLOW_THREADS   \
+    } while (0)
 
-/* A loop converts n values and says whether a finite one became infinite. */
-typedef int (*loop)(const char *in, char *out, size_t n);
+static int is_kind(int kind) { return kind >= 0 && kind < KINDS; }
 
-INLINE uint32_t bits_of(float f) { uint32_t u; memcpy(&u, &f, 4); return u; }
-INLINE float float_of(uint32_t u) { float f; memcpy(&f, &u, 4); return f; }
-/* A choice without a branch, which compilers vectorise. */
-INLINE uint32_t pick(int test, uint32_t a, uint32_t b) {
-    uint32_t mask = -(uint32_t)test;
-    return (a & mask) | (b & ~mask);
+/* Whether it is `count` parts of `size` bytes, with no product that could overflow. */
+static int holds(const Py_buffer *buffer, size_t count, size_t size) {
+    return (size_t)buffer->len % size == 0 && (size_t)buffer->len / size == count;
 }
 
-INLINE uint32_t bf16_f32(uint16_t x, int *over) { return (uint32_t)x << 16; }
-
-INLINE uint32_t f16_f32(uint16_t x, int *over) {
-    uint32_t size = x & 0x7FFF;
-    uint32_t small = bits_of((float)(int32_t)size * (1.0f / 16777216.0f));
-    uint32_t out = pick(size < 0x400, small, (size << 13) + (112u << 23));
-    out = pick(size >= 0x7C00, out + (112u << 23), out);
-    return (uint32_t)(x & 0x8000) << 16 | out | pick(size > 0x7C00, 0x400000, 0);
-}
-
-INLINE uint16_t f32_bf16(uint32_t x, int *over) {
-    int32_t size = (int32_t)(x & 0x7FFFFFFF);
-    *over |= (size >= 0x7F7F8000) & (size < 0x7F800000);
-    return (uint16_t)(pick(size > 0x7F800000, x | 0x400000, x + 0x7FFF + (x >> 16 & 1)) >> 16);
-}
-
-INLINE uint16_t f32_f16(uint32_t x, int *over) {
-    uint32_t size = x & 0x7FFFFFFF;
-    /* Beside 0.5, the last bit of an F32 is worth one F16 subnormal: the addition rounds. */
-    uint32_t small = bits_of(float_of(size) + 0.5f) - 0x3F000000;
-    uint32_t out = (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
-    out = pick(size < 0x38800000, small, out);
-    out = pick(size >= 0x477FF000, 0x7C00, out);
-    out = pick(size > 0x7F800000, 0x7E00 | (size >> 13 & 0x3FF), out);
-    *over |= (size >= 0x477FF000) & (size < 0x7F800000);
-    return (uint16_t)((x >> 16 & 0x8000) | out);
-}
-
-INLINE double f32_f64(float x, int *over) { return x; }
-
-INLINE uint32_t f64_f32(double x, int *over) {
-    uint32_t out = bits_of((float)x);
-    *over |= ((out & 0x7FFFFFFF) == 0x7F800000) & (x - x == 0);
-    return out;
-}
-
-/* Rounds to odd, so that a second rounding to 16 bits gives what a single one would. */
-INLINE uint32_t f64_odd(double x, int *over) {
-    float near = (float)x;
-    double back = near;
-    uint32_t away = ((x > 0) & (back > x)) | ((x < 0) & (back < x));
-    return (bits_of(near) - away) | (uint32_t)((back < x) | (back > x));
-}
-
-#define LOOP(attribute, name, convert, from, to)                    \
-    attribute static int name(const char *in, char *out, size_t n) { \
-        int over = 0;                                               \
-        for (size_t i = 0; i < n; i++) {                            \
-            from x;                                                 \
-            memcpy(&x, in + i * sizeof x, sizeof x);                \
-            to y = convert(x, &over);                               \
-            memcpy(out + i * sizeof y, &y, sizeof y);               \
-        }                                                           \
-        return over;                                                \
-    }
-
-#define SHARED_LOOPS(attribute, set)                                 \
-    LOOP(attribute, set##_bf16_f32, bf16_f32, uint16_t, uint32_t)    \
-    LOOP(attribute, set##_f32_bf16, f32_bf16, uint32_t, uint16_t)    \
-    LOOP(attribute, set##_f32_f64, f32_f64, float, double)           \
-    LOOP(attribute, set##_f64_f32, f64_f32, double, uint32_t)        \
-    LOOP(attribute, set##_f64_odd, f64_odd, double, uint32_t)
-
-typedef struct { loop to_f32[KINDS], from_f32[KINDS], f64_odd; } kernels;
-
-#define KERNELS(set)                                                 \
-    {{set##_f64_f32, NULL, set##_f16_f32, set##_bf16_f32},           \
-     {set##_f32_f64, NULL, set##_f32_f16, set##_f32_bf16},           \
-     set##_f64_odd}
-
-#define PLAIN
-SHARED_LOOPS(PLAIN, portable)
-LOOP(PLAIN, portable_f16_f32, f16_f32, uint16_t, uint32_t)
-LOOP(PLAIN, portable_f32_f16, f32_f16, uint32_t, uint16_t)
-static const kernels PORTABLE = KERNELS(portable);
-static const kernels *best = &PORTABLE;
-
-#ifdef HAVE_AVX2
-SHARED_LOOPS(AVX2, avx2)
-
-AVX2 static int avx2_f16_f32(const char *in, char *out, size_t n) {
-    size_t i = 0;
-    for (; i + 8 <= n; i += 8) {
-        __m128i x = _mm_loadu_si128((const __m128i *)(in + 2 * i));
-        _mm256_storeu_ps((float *)(out + 4 * i), _mm256_cvtph_ps(x));
-    }
-    return portable_f16_f32(in + 2 * i, out + 4 * i, n - i);
-}
-
-AVX2 static int avx2_f32_f16(const char *in, char *out, size_t n) {
-    __m256i over = _mm256_setzero_si256();
-    size_t i = 0;
-    for (; i + 8 <= n; i += 8) {
-        __m256i x = _mm256_loadu_si256((const __m256i *)(in + 4 * i));
-        __m256i size = _mm256_and_si256(x, _mm256_set1_epi32(0x7FFFFFFF));
-        __m256i large = _mm256_cmpgt_epi32(size, _mm256_set1_epi32(0x477FF000 - 1));
-        __m256i finite = _mm256_cmpgt_epi32(_mm256_set1_epi32(0x7F800000), size);
-        over = _mm256_or_si256(over, _mm256_and_si256(large, finite));
-        __m128i y = _mm256_cvtps_ph(_mm256_castsi256_ps(x), _MM_FROUND_TO_NEAREST_INT);
-        _mm_storeu_si128((__m128i *)(out + 2 * i), y);
-    }
-    return portable_f32_f16(in + 4 * i, out + 2 * i, n - i) | !_mm256_testz_si256(over, over);
-}
-
-static const kernels WITH_AVX2 = KERNELS(avx2);
-
-static int has_avx2(void) {
-    unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-}
-#endif
-
-static int convert(const kernels *set, const char *in, int from, char *out, int to, size_t n) {
-    if (from == F32) return set->from_f32[to](in, out, n);
-    if (to == F32) return set->to_f32[from](in, out, n);
-    loop first = from == F64 ? set->f64_odd : set->to_f32[from];
-    char middle[4 * BLOCK];
-    int over = 0;
-    for (size_t i = 0; i < n; i += BLOCK) {
-        size_t count = n - i < BLOCK ? n - i : BLOCK;
-        first(in + i * WIDTH[from], middle, count);
-        over |= set->from_f32[to](middle, out + i * WIDTH[to], count);
-    }
-    return over;
+/* `over` is negative if the kernel was not run. */
+static PyObject *finish(int over, Py_buffer *in, Py_buffer *out) {
+    PyBuffer_Release(in);
+    PyBuffer_Release(out);
+    if (over >= 0) return PyBool_FromLong(over);
+    PyErr_SetString(PyExc_ValueError, "the buffers' sizes do not fit their dtypes");
+    return NULL;
 }
 
 static PyObject *cast(PyObject *module, PyObject *args) {
     Py_buffer in, out;
     int from, to, portable = 0, over = -1;
     if (!PyArg_ParseTuple(args, "y*iw*i|p", &in, &from, &out, &to, &portable)) return NULL;
-    if (from >= 0 && from < KINDS && to >= 0 && to < KINDS && from != to) {
+    if (is_kind(from) && is_kind(to) && from != to) {
         size_t n = (size_t)in.len / WIDTH[from];
-        if (n * WIDTH[from] == (size_t)in.len && n * WIDTH[to] == (size_t)out.len) {
-            Py_BEGIN_ALLOW_THREADS
-            /* Frameworks may have set this thread to flush subnormals. */
-            fenv_t saved;
-            fegetenv(&saved);
-            fesetenv(FE_DFL_ENV);
-            over = convert(portable ? &PORTABLE : best, in.buf, from, out.buf, to, n);
-            fesetenv(&saved);
-            Py_END_ALLOW_THREADS
-        }
+        if (holds(&in, n, WIDTH[from]) && holds(&out, n, WIDTH[to]))
+            RUN(over = cast_values(has_avx2 && !portable, in.buf, from, out.buf, to, n));
     }
-    PyBuffer_Release(&in);
-    PyBuffer_Release(&out);
-    if (over >= 0) return PyBool_FromLong(over);
-    PyErr_SetString(PyExc_ValueError, "the buffers' sizes do not fit their dtypes");
-    return NULL;
+    return finish(over, &in, &out);
+}
+
+static PyObject *blocks(PyObject *module, PyObject *args) {
+    Py_buffer in, out;
+    int type, to, portable = 0, over = -1;
+    if (!PyArg_ParseTuple(args, "y*iw*i|p", &in, &type, &out, &to, &portable)) return NULL;
+    block_size size = size_of_block(type);
+    if (size.bytes && is_kind(to)) {
+        size_t n = (size_t)in.len / size.bytes;
+        if (holds(&in, n, size.bytes) && holds(&out, n, size.values * WIDTH[to]))
+            RUN(over = decode_blocks(has_avx2 && !portable, type, in.buf, n, out.buf, to));
+    }
+    return finish(over, &in, &out);
+}
+
+static PyObject *scaled(PyObject *module, PyObject *args) {
+    Py_buffer codes, table, scales, zeros, out;
+    Py_ssize_t rows, group, lead;
+    int packing, to, portable = 0, over = -1;
+    if (!PyArg_ParseTuple(args, "y*iy*y*y*nnnw*i|p", &codes, &packing, &table, &scales, &zeros,
+                          &rows, &group, &lead, &out, &to, &portable))
+        return NULL;
+    if (is_kind(to) && packing >= 0 && packing < PACKINGS && rows > 0 && lead >= 0 &&
+        lead < group && out.len >= rows) {
+        size_t columns = (size_t)(out.len / rows) / WIDTH[to], row_bytes = codes.len / rows;
+        size_t groups = columns ? (lead + columns - 1) / group + 1 : 0;
+        scaled_rows in = {codes.buf, table.buf, scales.buf, zeros.len ? zeros.buf : NULL, packing,
+                          rows,      columns,   row_bytes,  group,
+                          lead,      groups};
+        if (columns && holds(&out, rows, columns * WIDTH[to]) && holds(&scales, rows, 4 * groups) &&
+            (zeros.len == 0 || zeros.len == scales.len) &&
+            holds(&table, is_whole_bytes(packing) ? 256 : 16, 4) &&
+            row_bytes >= (is_whole_bytes(packing) ? columns : (columns + 1) / 2))
+            RUN(over = decode_scaled(has_avx2 && !portable, &in, out.buf, to));
+    }
+    PyBuffer_Release(&table);
+    PyBuffer_Release(&scales);
+    PyBuffer_Release(&zeros);
+    return finish(over, &codes, &out);
+}
+
+static int has_plain_rows(const Py_buffer *matrix) {
+    return matrix->ndim == 2 && matrix->strides[0] >= 0 && matrix->strides[1] == matrix->itemsize;
+}
+
+static PyObject *transpose(PyObject *module, PyObject *args) {
+    PyObject *source, *target;
+    Py_buffer in, out;
+    if (!PyArg_ParseTuple(args, "OO", &source, &target)) return NULL;
+    if (PyObject_GetBuffer(source, &in, PyBUF_STRIDES) < 0) return NULL;
+    if (PyObject_GetBuffer(target, &out, PyBUF_STRIDES | PyBUF_WRITABLE) < 0) {
+        PyBuffer_Release(&in);
+        return NULL;
+    }
+    Py_ssize_t width = in.itemsize;
+    int fits = has_plain_rows(&in) && has_plain_rows(&out) && width == out.itemsize &&
+               in.shape[0] == out.shape[1] && in.shape[1] == out.shape[0] &&
+               (width == 1 || width == 2 || width == 4 || width == 8);
+    line *tile = fits ? PyMem_Malloc(MIN(TALL, in.shape[0]) * sizeof *tile) : NULL;
+    int could = tile != NULL;
+    if (could)
+        RUN(transpose_values(width, in.buf, in.strides[0], out.buf, out.strides[0], in.shape[0],
+                             in.shape[1], tile));
+    PyMem_Free(tile);
+    return finish(could, &in, &out);
 }
 
 static PyMethodDef METHODS[] = {
     {"cast", cast, METH_VARARGS, "cast(source, kind, out, kind, portable=False) -> overflowed"},
+    {"blocks", blocks, METH_VARARGS, "blocks(source, type, out, kind, portable=False) -> overflowed"},
+    {"scaled", scaled, METH_VARARGS,
+     "scaled(codes, packing, table, scales, zeros, rows, group, lead, out, kind, portable=False)"},
     {"transpose", transpose, METH_VARARGS, "transpose(matrix, out) -> whether it could"},
     {NULL, NULL, 0, NULL},
 };
@@ -187,10 +125,11 @@ static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, 
 
 PyMODINIT_FUNC PyInit__native(void) {
 #ifdef HAVE_AVX2
-    if (has_avx2()) best = &WITH_AVX2;
+    unsigned a, b, c, d;
+    has_avx2 = __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 #endif
     PyObject *module = PyModule_Create(&MODULE);
-    const char *name = best == &PORTABLE ? "portable" : "avx2";
+    const char *name = has_avx2 ? "avx2" : "portable";
     if (module && PyModule_AddStringConstant(module, "name", name) < 0) Py_CLEAR(module);
     return module;
 }

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensorhaul._common.dtypes import CASTABLE, NUMPY, DType, parse_dtype
 from tensorhaul._common.errors import CastOverflowWarning
 from tensorhaul._common.messages import listing, printable, warn
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.tensors import Bytes, flat_bytes
 
 kernels: Any
 try:
@@ -55,6 +55,14 @@ def cast_with_numpy(data: Bytes, source: DType, out: Bytes, dtype: DType) -> boo
             results[start : start + _BLOCK] = result
             overflowed = overflowed or bool((np.isinf(result) & np.isfinite(block)).any())
     return overflowed
+
+
+def from_single(values: _Floats, out: Bytes, dtype: DType) -> bool:
+    """The last step of a NumPy twin that computes in float32."""
+    if dtype is not DType.F32:
+        return cast_with_numpy(flat_bytes(values), DType.F32, out, dtype)
+    out[:] = flat_bytes(values)
+    return False
 
 
 def _to_f32(values: _Floats, source: DType, dtype: DType) -> _Floats:

@@ -17,9 +17,6 @@ typedef uint32x4_t lanes32;
 typedef uint64x2_t lanes64;
 #endif
 
-enum { TALL = 256, WIDE = 1024 }; /* a tile's rows, and the bytes in each */
-typedef char line[WIDE + 64];
-
 /* Zipping the upper rows of a square with the lower ones, log2(side) times, transposes it. */
 INLINE void square(size_t width, const char *in, size_t in_step, char *out, size_t out_step) {
     size_t side = 16 / width;
@@ -65,34 +62,8 @@ INLINE void tiles(size_t width, const char *in, size_t in_step, char *out, size_
         }
 }
 
-static int has_plain_rows(const Py_buffer *matrix) {
-    return matrix->ndim == 2 && matrix->strides[0] >= 0 && matrix->strides[1] == matrix->itemsize;
-}
-
-PyObject *transpose(PyObject *module, PyObject *args) {
-    PyObject *source, *target;
-    Py_buffer in, out;
-    if (!PyArg_ParseTuple(args, "OO", &source, &target)) return NULL;
-    if (PyObject_GetBuffer(source, &in, PyBUF_STRIDES) < 0) return NULL;
-    if (PyObject_GetBuffer(target, &out, PyBUF_STRIDES | PyBUF_WRITABLE) < 0) {
-        PyBuffer_Release(&in);
-        return NULL;
-    }
-    Py_ssize_t width = in.itemsize;
-    int fits = has_plain_rows(&in) && has_plain_rows(&out) && width == out.itemsize &&
-               in.shape[0] == out.shape[1] && in.shape[1] == out.shape[0] &&
-               (width == 1 || width == 2 || width == 4 || width == 8);
-    line *tile = fits ? PyMem_Malloc(MIN(TALL, in.shape[0]) * sizeof *tile) : NULL;
-    if (tile) {
-        Py_BEGIN_ALLOW_THREADS
-#define TILES(width) \
-    tiles(width, in.buf, in.strides[0], out.buf, out.strides[0], in.shape[0], in.shape[1], tile)
-        width == 1 ? TILES(1) : width == 2 ? TILES(2) : width == 4 ? TILES(4) : TILES(8);
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&in);
-    PyBuffer_Release(&out);
-    PyObject *done = PyBool_FromLong(tile != NULL);
-    PyMem_Free(tile);
-    return done;
+void transpose_values(size_t width, const char *in, size_t in_step, char *out, size_t out_step,
+                      size_t rows, size_t columns, line *tile) {
+#define TILES(width) tiles(width, in, in_step, out, out_step, rows, columns, tile)
+    width == 1 ? TILES(1) : width == 2 ? TILES(2) : width == 4 ? TILES(4) : TILES(8);
 }

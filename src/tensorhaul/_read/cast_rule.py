@@ -20,7 +20,7 @@ _WEIGHTS = (
     *("weight", "qweight", "weight_packed", "q_weight", "W_q", "_data", "_weight_qdata"),
     *("kernel", "k_proj.weight"),
 )
-_NOT_QUANTISED = CASTABLE | {DType.BOOL, DType.C64, DType.I64}
+NOT_QUANTISED = CASTABLE | {DType.BOOL, DType.C64, DType.I64}
 
 _SCALES_KEPT = (
     "the cast leaves {} unchanged, since quantised weights depend on the exact values of their "
@@ -71,7 +71,7 @@ def is_scale(name: str, dtype_of: DTypeOf) -> bool:
     if not _looks_like_scale(part):
         return False
     weights = set(map(dtype_of, possible_weights(name))) - {None}
-    if weights - _NOT_QUANTISED or _OF_BITSANDBYTES.fullmatch(part):
+    if weights - NOT_QUANTISED or _OF_BITSANDBYTES.fullmatch(part):
         return True
     # Its weight may lie in a file that is not at hand.
     return not weights and _SURELY_A_SCALE.fullmatch(part) is not None

@@ -1,0 +1,62 @@
+"""What `inspect` says of quantised weights."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import click
+import msgspec
+
+import tensorhaul
+from tensorhaul import TensorInfo
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._cli import output
+from tensorhaul._common.dtypes import OtherDType
+from tensorhaul._common.messages import count, for_shell, plural, printable
+from tensorhaul._common.patterns import matches
+from tensorhaul._quantization import dequantized, plain_name, stored_scales
+
+
+def as_stored(infos: list[TensorInfo], catalog: Catalog) -> list[TensorInfo]:
+    """With the scheme in the place of a dequantised tensor's dtype, and its size in the file."""
+    return [
+        info
+        if (kind := catalog.quantized.get(info.name)) is None
+        else msgspec.structs.replace(info, dtype=OtherDType(kind.scheme), nbytes=kind.nbytes)
+        for info in infos
+    ]
+
+
+def report(catalog: Catalog, select: tuple[str, ...]) -> dict[str, Any]:
+    """Empty if nothing is quantised."""
+    chosen = matches(select, catalog.tensors)[0] if select else catalog.tensors
+    try:
+        view = dequantized(catalog, bool(stored_scales(catalog)) or None)
+    except tensorhaul.Error as error:
+        return {"problem": for_shell(error.args[0]).partition("; ")[0]}
+    if not view.quantized:
+        return {}
+    names = view.tensors.keys() & {*chosen, *map(plain_name, chosen)}
+    infos = as_stored([t.info() for name, t in view.tensors.items() if name in names], view)
+    schemes: dict[str, list[TensorInfo]] = {}
+    for info in infos:
+        if info.name in view.quantized:
+            schemes.setdefault(info.dtype.value, []).append(info)
+    return _sums(infos) | {"schemes": {name: _sums(group) for name, group in schemes.items()}}
+
+
+def _sums(infos: list[TensorInfo]) -> dict[str, Any]:
+    parameters = sum(math.prod(info.shape) for info in infos)
+    bits = 8 * sum(info.nbytes for info in infos) / (parameters or 1)
+    return {"tensors": len(infos), "parameters": parameters, "bits_per_weight": round(bits, 4)}
+
+
+def lines(found: dict[str, Any]) -> Iterator[str]:
+    if "problem" in found:
+        yield click.style("Quantised, and not decoded", bold=True)
+        yield from output.wrapped(f"  {printable(found['problem'])}")
+    elif found:
+        yield click.style(f"Quantised: {found['bits_per_weight']:.2f} bits per weight", bold=True)
+    for name, sums in found.get("schemes", {}).items():
+        sizes = f"{plural(sums['tensors'], 'tensor')}, {count(sums['parameters'])} parameters"
+        yield f"  {name}: {sizes}, {sums['bits_per_weight']:.2f} bits per weight"
