@@ -180,6 +180,8 @@ def test_gptq_v2_adds_nothing_to_its_zeros(tmp_path):
         ("fp8", {"quant_method": "hqq"}, "quant_method is 'hqq'"),
         ("fp8", {"weight_block_size": [0, 1]}, "weight_block_size"),
         ("awq", {"version": "gemv"}, "gemv"),
+        ("awq", {"zero_point": False}, "zero_point is false"),
+        ("gptq-4", {"is_marlin_format": True}, "is_marlin_format"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "marlin"),
         ("W4A16", {"transform_config": {"config_groups": {}}}, "transform_config"),
         ("W4A16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),

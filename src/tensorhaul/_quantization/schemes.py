@@ -97,8 +97,12 @@ class _Gptq(Scheme):
     group_size: Annotated[int, msgspec.Meta(ge=-1, lt=1 << 40)] = 128
     checkpoint_format: Literal["gptq", "gptq_v2"] | None = None
     format: Literal["gptq", "gptq_v2"] | None = None
-    is_marlin_format: Literal[False] | None = None
+    is_marlin_format: bool | None = None
     rotation: None = None
+
+    def __post_init__(self) -> None:
+        if self.is_marlin_format:
+            raise ValueError("is_marlin_format is true")
 
     def decode(self, parts: Parts) -> Decoded:
         words, bits = Transposed(parts.take("qweight", _WORDS, 2), (1, 0)), self.bits
@@ -119,7 +123,11 @@ class _Awq(Scheme):
     q_group_size: Size | None = None
     version: Literal["gemm", "GEMM"] = "gemm"
     format: Literal["gemm", "GEMM"] = "gemm"
-    zero_point: Literal[True] = True
+    zero_point: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.zero_point:
+            raise ValueError("zero_point is false")
 
     def decode(self, parts: Parts) -> Decoded:
         if parts.layer.endswith(".act"):
