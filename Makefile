@@ -49,6 +49,11 @@ test-slow: .venv-test/ready
 test-hub: .venv-test/ready
 	$(BIN)/pytest -q -m hub
 
+# It needs SeaweedFS's `weed`, which conda-forge has.
+.PHONY: test-seaweedfs
+test-seaweedfs: .venv-test/ready
+	TENSORHAUL_TEST_S3=seaweedfs $(BIN)/pytest -q $(call tests_named,buckets)
+
 # It needs Debian's gcc-aarch64-linux-gnu and qemu-user. The flags are those of setup.py.
 .PHONY: test-arm
 test-arm: .venv-test/ready

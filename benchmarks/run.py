@@ -22,6 +22,7 @@ SUITES = [
     "porting",
     "quantized",
     "remote",
+    "buckets",
 ]
 
 

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,6 +24,28 @@ settings.load_profile("seeded")
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.safetensors"
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    from support import buckets
+
+    with buckets.s3_server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_endpoint):
+    """The environment leads to it, with dummy keys."""
+    from support import buckets
+
+    with (
+        mock.patch.dict(os.environ, buckets.isolated_environment(), clear=True),
+        buckets.Bucket(s3_endpoint) as bucket,
+    ):
+        os.environ |= {f"AWS_{key.upper()}": value for key, value in buckets.KEYS.items()}
+        os.environ["AWS_ENDPOINT_URL"] = bucket.url
+        yield bucket
 
 
 @pytest.fixture(params=support.FRAMEWORKS)

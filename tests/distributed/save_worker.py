@@ -177,6 +177,50 @@ def killed():
     os._exit(0)
 
 
+def to_a_bucket():
+    tensors, url = distributed(), os.environ["BUCKET"]
+    for options in ({}, {"max_shard_size": 300_000, "checksums": True}, {"max_shard_size": "1GB"}):
+        tensorhaul.save(tensors, url, group=world, **options)
+        assert_same(tensorhaul.load(url, name, group=world), ARRAYS)
+        total(0)
+    tensorhaul.save(
+        {"last": floats(9)} if rank == size - 1 else {}, url + "m.safetensors", group=world
+    )
+    with pytest.raises((FileExistsError, GroupError), match="exists"):
+        tensorhaul.save(tensors, url, group=world, overwrite=False)
+
+
+def training_to_a_bucket():
+    """It resumes if it can. The last rank dies in the midst of the upload that DEATH names."""
+    from torch.distributed.fsdp import fully_shard
+
+    from tensorhaul._storage.remote.upload import Upload
+
+    torch.manual_seed(0)
+    model = fully_shard(torch.nn.Linear(1500, 1500), mesh=mesh)
+    optimizer, url = torch.optim.AdamW(model.parameters()), os.environ["BUCKET"]
+    state, commit = {"model": model, "optimizer": optimizer, "step": 0}, Upload.commit
+    try:
+        state = tensorhaul.load_state(url, into=state, group=world)
+    except GroupError as error:
+        assert isinstance(error.__cause__, FileNotFoundError)
+
+    def die(upload):
+        while not upload._queue.empty():
+            time.sleep(0.01)
+        os.kill(os.getpid(), 9)
+
+    for step in range(state["step"] + 1, 4):
+        loss = model(torch.tensor(floats(2, 1500, seed=step))).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if rank == 0:
+            print("loss", step, loss.item(), flush=True)
+        Upload.commit = die if (str(step), rank) == (os.environ["DEATH"], size - 1) else commit
+        tensorhaul.save_state(state | {"step": step}, url, group=world, background=True).result()
+
+
 def two_dimensions():
     """FSDP2 over tensor parallelism, and rows that are dealt out in turns."""
     from torch.distributed.fsdp import fully_shard

@@ -1,5 +1,7 @@
 """Saving from ranks, with real processes."""
 
+import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -26,9 +28,11 @@ def run_ranks(size, name, folder, *scenarios):
 
 @pytest.mark.parametrize("name", ["torch", "paddle"])
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_ranks_save_one_checkpoint(tmp_path, name, size):
+def test_ranks_save_one_checkpoint(tmp_path, name, size, bucket):
+    os.environ["BUCKET"] = bucket.root
     more = ["a_layer_with_distributed_weights"] if (name, size) == ("paddle", 2) else []
-    run_ranks(size, name, tmp_path, *ALL, "a_conversion", "dequantising", *more)
+    run_ranks(size, name, tmp_path, *ALL, "a_conversion", "dequantising", "to_a_bucket", *more)
+    assert bucket.objects() == ["m.safetensors", "model.safetensors"]
 
 
 def test_jax_over_several_processes(tmp_path):
@@ -52,6 +56,20 @@ def test_a_killed_rank_leaves_the_old_checkpoint(tmp_path, monkeypatch, name, cu
     assert list(tensorhaul.load(tmp_path / "kept")) == ["old"]
     tensorhaul.save({}, tmp_path / "kept")
     assert [file.name for file in (tmp_path / "kept").iterdir()] == ["model.safetensors"]
+
+
+def test_a_run_that_is_killed_in_an_upload_resumes(tmp_path, bucket):
+    def losses(death):
+        os.environ |= {"BUCKET": bucket.root, "DEATH": death}
+        ranks = launching.launch(2, save_worker.__file__, "torch", tmp_path, "training_to_a_bucket")
+        assert ranks[1][0] == (-9 if death else 0), ranks
+        return dict(re.findall(r"loss (\d) (\S+)", ranks[0][1]))
+
+    killed = losses("3")
+    assert tensorhaul.load_state(bucket.root)["step"] == 2 and len(killed) == 3
+    assert losses("") == {"3": killed["3"]}
+    assert tensorhaul.load_state(bucket.root)["step"] == 3
+    assert len(bucket.objects()) == 3 and not bucket.unfinished()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -33,6 +33,11 @@ def test_files_of_the_first_release(name):
     assert report and report.checksummed == {"summed.safetensors": 5, "sharded": 4}.get(name, 0)
 
 
+def test_shards_as_a_bucket_holds_them():
+    """Beside them lies one that a killed save left."""
+    assert_same(tensorhaul.load(DATA / "bucket-1"), TENSORS)
+
+
 def test_a_state_of_version_1():
     state = tensorhaul.load_state(DATA / "state-1")
     assert state.pop("w").tolist() == [1, 1] and state[3][5].a == 1

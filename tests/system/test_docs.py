@@ -10,7 +10,9 @@ PAGES = sorted((ROOT / "docs").glob("*.md"))
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
-def test_page(page, tmp_path):
+def test_page(page, tmp_path, request):
+    if page.name == "remote.md":
+        request.getfixturevalue("bucket").client.create_bucket(Bucket="models")
     for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text()):
         assert (page.parent / link).exists(), link
     if page.name != "quantized.md":  # test_quantized_models.py gives it its files

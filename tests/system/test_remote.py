@@ -3,13 +3,13 @@
 import io
 import itertools
 import os
+import re
 import traceback
 
-import boto3
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
-from moto.server import ThreadedMotoServer
 
 import tensorhaul
 from tensorhaul import FormatError
@@ -64,7 +64,7 @@ def test_folders_indexes_lists_and_other_formats(server, shards):
         tensorhaul.load(f"{server.url}/empty.safetensors")
     with pytest.raises(ValueError, match="ftp"):
         tensorhaul.load("ftp://127.0.0.1/m.safetensors")
-    with pytest.raises(tensorhaul.UnsupportedError, match="not written"):
+    with pytest.raises(tensorhaul.UnsupportedError, match="URLs that are written"):
         tensorhaul.save(ARRAYS, server.file)
 
 
@@ -112,38 +112,13 @@ def test_a_change_midway_is_never_wrong_bytes(server, change):
             checkpoint["a"]
 
 
-def test_s3(shards, monkeypatch):
-    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    moto.start()
-    try:
-        endpoint = "http://{}:{}".format(*moto.get_host_and_port())
-        settings = {
-            "ENDPOINT_URL": endpoint,
-            "ACCESS_KEY_ID": "dummy",
-            "SECRET_ACCESS_KEY": "dummy",
-        }
-        for key in [key for key in os.environ if key.startswith("AWS_")]:
-            monkeypatch.delenv(key)
-        for key, value in (
-            settings | {"REGION": "us-east-1", "EC2_METADATA_DISABLED": "true"}
-        ).items():
-            monkeypatch.setenv(f"AWS_{key}", value)
-        client = boto3.client(
-            "s3",
-            "us-east-1",
-            endpoint_url=endpoint,
-            aws_access_key_id="dummy",
-            aws_secret_access_key="dummy",
-        )
-        client.create_bucket(Bucket="models")
-        for name, data in shards.items():
-            client.put_object(Bucket="models", Key=f"run 1/{name}", Body=data)
-        for source in ("run 1", "run 1/", "run 1/model.safetensors"):
-            assert_same(tensorhaul.load(f"s3://models/{source}"), ARRAYS)
-        with pytest.raises(FileNotFoundError, match="s3://models/other"):
-            tensorhaul.load("s3://models/other")
-    finally:
-        moto.stop()
+def test_s3(bucket, shards):
+    for name, data in shards.items():
+        bucket.put(f"run 1/{name}", data)
+    for source in ("run 1", "run 1/", "run 1/model.safetensors"):
+        assert_same(tensorhaul.load(bucket.root + source), ARRAYS)
+    with pytest.raises(FileNotFoundError, match=f"{bucket.root}other"):
+        tensorhaul.load(f"{bucket.root}other")
 
 
 COMMIT = "c" * 40
@@ -250,3 +225,64 @@ def test_a_url_is_sent_as_it_was_written(server):
     assert {(p, headers["authorization"]) for p, headers in server.requests} == {
         (path, "Basic bWU6cEBzcw==")
     }
+
+
+def test_a_server_that_refuses_what_it_lacks(server, shards):
+    server.files = {f"m/{name}": data for name, data in shards.items()}
+    server.fault = lambda request: None if request.path[1:] in server.files else 403
+    for source in ("m", "m/", "m/model.safetensors"):
+        assert_same(tensorhaul.load(f"{server.url}/{source}"), ARRAYS)
+    for source in ("other", "other/", "other/model.safetensors"):
+        with pytest.raises(PermissionError, match="403"):
+            tensorhaul.load(f"{server.url}/{source}")
+
+
+@pytest.mark.parametrize("fault", [None, 503, "reset", "short", "hang up"])
+def test_a_header_beyond_ascii(server, fault):
+    server.extra_headers = {"Content_Disposition": 'inline; filename="mod\xc3\xa8le"'}
+    server.fault = lambda request: fault if len(server.requests) in (2, 4) else None
+    with Server() as first:
+        first.fault = lambda request: server.file
+        assert_same(tensorhaul.load(first.url.replace("//", "//me:secret@") + "/m"), ARRAYS)
+    assert not any("authorization" in headers for _, headers in server.requests)
+
+
+def test_a_file_is_resolved_once_and_a_rate_limit_is_waited_out(hub):
+    route, hub.extra_headers["Retry_After"] = hub.fault, 2
+
+    counter = itertools.count()
+
+    def with_xet(request):
+        if "-of-" in request.path and next(counter) == 0:
+            return 429
+        return route(request) if request.headers["Accept"] == "*/*" else None
+
+    hub.fault = with_xet
+    code = """
+        import time, warnings
+        with warnings.catch_warnings(record=True) as caught:
+            start = time.monotonic()
+            with tensorhaul.open("hf://org/model") as checkpoint:
+                rows = [checkpoint.slice("a")[n] for n in range(500, 520)]
+        print(time.monotonic() - start > 2, *(warning.message for warning in caught))
+    """
+    assert re.fullmatch("True hf://org/model/.*wait 2 s", run_python(code, env=hub.environment))
+    assert sum("-of-" in path for path, _ in hub.requests) == 3  # two shards, and the refusal
+    assert sum("/resolve/main/" in path for path, _ in hub.requests) == 1
+
+
+def test_the_hubs_own_forms(hub):
+    hub.extra_headers = {}
+    places = {
+        "models/org/model": "org/model/resolve/main",
+        "datasets/org/data@refs/pr/3/x": "datasets/org/data/resolve/refs/pr/3/x",
+        "spaces/org/app@refs%2Fpr%2F4/x/": "spaces/org/app/resolve/refs/pr/4/x",
+        "org/m@v1/x/model.safetensors": "org/m/resolve/v1/x",
+    }
+    for number, place in enumerate(places.values()):
+        hub.files[f"{place}/model.safetensors"] = tensorhaul.dumps({str(number): floats(1)})
+    code = "print(*(name for url in sys.argv[1:] for name in tensorhaul.load('hf://' + url)))"
+    if hasattr(huggingface_hub, "parse_hf_uri"):
+        assert run_python(code, *places, env=hub.environment) == "0 1 2 3"
+    else:
+        assert run_python(code, [*places][-1], env=hub.environment) == "3"

@@ -14,6 +14,7 @@ from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.messages import printable, quote
 from tensorhaul._formats.base import bad_file
 from tensorhaul._read.lazy import LazyTensor
+from tensorhaul._storage import opening
 from tensorhaul._storage.folder import Folder, locate
 
 CONFIG = "adapter_config.json"
@@ -106,14 +107,14 @@ class Adapter:
 def is_adapter(source: str) -> bool:
     folder = model_folder.folder_of(source)
     if folder is None:
-        return locate(source)[2].startswith("adapter_model")
+        return os.path.basename(source).startswith("adapter_model")
     return folder.has(CONFIG) and not folder.has("config.json")
 
 
 def open_adapter(source: str | os.PathLike[str]) -> Adapter:
     """Its files stay open for as long as its tensors are in use."""
     folder = model_folder.folder_of(source)
-    config = _read_config(folder or locate(os.fspath(source))[1])
+    config = _read_config(folder or locate(opening.as_path(source) or "")[1])
     own = [] if folder is None else [name for name in _FILES if folder.has(name)]
     catalog = open_catalog(Entries(folder, own[:1]) if folder and own else source, None)
     catalog.warn()

@@ -31,9 +31,7 @@ from tensorhaul._read.cast_rule import CastRule
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.lazy import Tensors, catalog_of
 from tensorhaul._storage import opening
-from tensorhaul._storage.destination import file_destination
 from tensorhaul._storage.folder import Folder, locate
-from tensorhaul._storage.local import disk
 from tensorhaul._write.capture import Contents
 from tensorhaul._write.target import SaveTarget
 
@@ -158,12 +156,11 @@ class Conversion:
             return self._call.target
         first = catalog.files[0].store.name if catalog.files else ""
         stem = model_folder.stem_for(first) + ("" if variant is None else f".{variant}")
-        folder = os.path.join(where.name, path, "")
         if self._is_in_place and catalog.files and catalog.files[0].format is where.format:
             stem = model_folder.single_name(first).rpartition(".")[0] if variant is None else stem
         if stem == "model" or where.has_loose_files:
-            return folder
-        return folder + stem + where.format.suffixes[0]
+            return where.inside(path)
+        return where.inside(path + stem + where.format.suffixes[0])
 
     def _side_files(
         self, part: Part, changes: side_files.Changes | None, used: set[str]
@@ -212,15 +209,14 @@ class Conversion:
 
     def _bring(self, file: SideFile) -> bool:
         """False if another file has its place."""
-        path = os.path.join(self._where.name, file.path)
-        _, folder, name = locate(path)
-        with contextlib.suppress(FileNotFoundError), contextlib.closing(folder.open(name)) as old:
-            if file.equals(old):
-                return True
+        _, folder, name = locate(self._where.inside(file.path))
+        if folder.has(name):
+            with contextlib.closing(folder.open(name)) as old:
+                if file.equals(old):
+                    return True
             if not (self._call.overwrite or self._is_in_place):
                 return False
-        disk.make_folder(os.path.dirname(path))
-        file.write(lambda: file_destination(path, self._call.durable))
+        file.write(lambda: self._where.open_side_file(file.path))
         return True
 
 

@@ -13,6 +13,7 @@ from tensorhaul._common.renaming import Rename, renamed, renamer
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._read.lazy import Tensors
+from tensorhaul._storage.urls import StorageOptions, with_options
 
 
 def convert(
@@ -34,6 +35,7 @@ def convert(
     progress: ProgressOption = False,
     group: object = None,
     background: bool = False,
+    storage_options: StorageOptions = None,
 ) -> "Future[None] | None":
     """Change a checkpoint's format, dtype, sharding or names, in bounded memory.
 
@@ -63,6 +65,7 @@ def convert(
         group: A torch or Paddle process group, all of whose ranks make this call. Each reads,
             converts and writes its own shards.
         background: Whether to return before the last checkpoint is written.
+        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
     Returns:
         With `background`, a future that is done when all is in place.
@@ -74,6 +77,7 @@ def convert(
         GroupError: Another rank failed.
         OSError: The source cannot be read, or the target written.
     """
+    source, target = with_options(source, storage_options), with_options(target, storage_options)
     ranks, options = ranks_of(group), (checksums, overwrite, durable, format, progress)
     call = saving.SaveCall(target, dtype, max_shard_size, *options, group, background)
     with contextlib.ExitStack() as cleanup:

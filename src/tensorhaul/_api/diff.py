@@ -17,6 +17,7 @@ from tensorhaul._common.progress import Meter, ProgressOption, metering
 from tensorhaul._common.tensors import flat_bytes
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._read.pieces import tensor_values
+from tensorhaul._storage.urls import StorageOptions, with_options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,7 @@ def diff(
     dequantize: bool | None = None,
     format: FormatName | None = None,
     progress: ProgressOption = False,
+    storage_options: StorageOptions = None,
 ) -> DiffReport:
     """Compare two checkpoints of any formats and shardings, in bounded memory.
 
@@ -76,6 +78,7 @@ def diff(
             it is stored. By default GGUF's come as values, and others as stored.
         format: The format of both, where their suffixes do not tell.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
     Returns:
         A report of the differences.
@@ -85,6 +88,7 @@ def diff(
         NoMatchError: A pattern of `select` matches nothing in either.
         OSError: A file or URL cannot be read.
     """
+    a, b = with_options(a, storage_options), with_options(b, storage_options)
     if not (atol >= 0 and rtol >= 0):
         raise ValueError("atol and rtol cannot be negative")
     select = settled(select)

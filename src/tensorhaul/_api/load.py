@@ -22,6 +22,7 @@ from tensorhaul._read.executor import Ranks
 from tensorhaul._read.options import IoMode, ReadOptions
 from tensorhaul._read.request import TensorRequest
 from tensorhaul._read.session import LoadSession
+from tensorhaul._storage.urls import StorageOptions, with_options
 
 if TYPE_CHECKING:
     import jax
@@ -69,6 +70,7 @@ def open(
     io: IoMode = "auto",
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
+    storage_options: StorageOptions = None,
 ) -> Checkpoint[Any]:
     """Read a checkpoint's headers, and leave its tensors until they are asked for.
 
@@ -90,6 +92,7 @@ def open(
             it is stored. By default GGUF's come as values, and others as stored.
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
+        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
     Returns:
         A mapping that reads a tensor on each lookup, and has `metadata`, `info` and `slice`.
@@ -99,6 +102,7 @@ def open(
         UnsupportedError: The framework or the device cannot hold a tensor.
         OSError: A file or URL cannot be read.
     """
+    source = with_options(source, storage_options)
     options = ReadOptions.parse(framework, device, dtype, io)
     catalog = open_source(source, format, names, dequantize=dequantize, io=io)
     catalog.warn()
@@ -144,6 +148,7 @@ def load(
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
     progress: ProgressOption = False,
+    storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
     """Read a checkpoint's tensors, or the selected ones.
 
@@ -173,6 +178,7 @@ def load(
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
     Returns:
         The tensors by name, in the header's order. Names that were saved as ties are one tensor.
@@ -184,6 +190,7 @@ def load(
         GroupError: Another rank failed, or asked for something else.
         OSError: A file or URL cannot be read.
     """
+    source = with_options(source, storage_options)
     ranks = ranks_of(group)
     with ranks.together():
         check_progress(progress)
@@ -247,6 +254,7 @@ def stream(
     names: Iterable[str] | None = None,
     progress: ProgressOption = False,
     max_memory: int | str = "1GiB",
+    storage_options: StorageOptions = None,
 ) -> Generator[tuple[str, Any], None, None]:
     """Yield a checkpoint's tensors one by one, reading ahead while the caller works.
 
@@ -272,6 +280,7 @@ def stream(
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
         max_memory: The most that is read and not yet yielded, unless one tensor is larger: a
             number of bytes, or text such as "512MiB".
+        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
     Returns:
         `(name, tensor)` pairs in the header's order, which are the caller's for good. Closing or
@@ -284,6 +293,7 @@ def stream(
         GroupError: Another rank failed, or asked for something else.
         OSError: A file or URL cannot be read.
     """
+    source = with_options(source, storage_options)
     ranks = ranks_of(group)
     with ranks.together():
         budget = parse_size(max_memory, "max_memory")

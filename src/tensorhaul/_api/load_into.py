@@ -24,6 +24,7 @@ from tensorhaul._frameworks.roles import Model
 from tensorhaul._quantization import stored_scales
 from tensorhaul._read.options import IoMode
 from tensorhaul._read.session import LoadSession, loading_meter
+from tensorhaul._storage.urls import StorageOptions, with_options
 
 _LOAD_THE_REST = "pass strict=False to load the names that match"
 _QUANTISED = "It is quantised; for its values, pass dequantize=True."
@@ -60,6 +61,7 @@ def load_into(
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
     progress: ProgressOption = False,
+    storage_options: StorageOptions = None,
 ) -> LoadReport:
     """Fill a model, or a mapping of tensors, in place.
 
@@ -88,6 +90,7 @@ def load_into(
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
     Returns:
         The names that only one side has.
@@ -100,6 +103,7 @@ def load_into(
         GroupError: Another rank failed, or asked for something else.
         OSError: A file or URL cannot be read.
     """
+    source = with_options(source, storage_options)
     ranks = ranks_of(group)
     with contextlib.ExitStack() as cleanup:
         with ranks.together():

@@ -16,12 +16,17 @@ from tensorhaul._common.dtypes import CASTABLE
 from tensorhaul._common.errors import NoMatchError, UnsupportedError
 from tensorhaul._common.messages import Advice, near, printable, quote, warn
 from tensorhaul._read.lazy import LazyTensor, Tensors, as_lazy, square_root
+from tensorhaul._storage.urls import StorageOptions, with_options
 
 _WEIGHT_NAMES = ("weight", "in_proj_weight")
 
 
 def merge_lora(
-    base: Mapping[str, Any], adapter: str | os.PathLike[str], *, scale: float = 1.0
+    base: Mapping[str, Any],
+    adapter: str | os.PathLike[str],
+    *,
+    scale: float = 1.0,
+    storage_options: StorageOptions = None,
 ) -> dict[str, LazyTensor]:
     """Add a LoRA or DoRA adapter to a model's weights, lazily, as PEFT's merge does.
 
@@ -31,6 +36,7 @@ def merge_lora(
         base: The model's tensors, such as `Checkpoint.lazy()` gives. It is left unchanged.
         adapter: A folder or URL with PEFT's `adapter_config.json` and weights.
         scale: A factor on the low-rank updates. Whole modules that it saved are not scaled.
+        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
     Returns:
         Lazy tensors under the base's names, and then those that only the adapter has.
@@ -42,6 +48,7 @@ def merge_lora(
         FormatError: A file is damaged.
         OSError: A file or URL cannot be read.
     """
+    adapter = with_options(adapter, storage_options)
     if not isinstance(base, Mapping):
         raise TypeError(f"base is a mapping, such as `Checkpoint.lazy()`, not {quote(base)}")
     given = base.lazy() if isinstance(base, Checkpoint) else base

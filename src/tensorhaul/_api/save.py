@@ -25,6 +25,7 @@ from tensorhaul._frameworks.roles import Model
 from tensorhaul._storage import opening
 from tensorhaul._storage.destination import file_destination
 from tensorhaul._storage.sinks import BytesSink
+from tensorhaul._storage.urls import StorageOptions, with_options
 from tensorhaul._write import tensor_source
 from tensorhaul._write.background import wait_for_folder
 from tensorhaul._write.capture import Contents
@@ -74,6 +75,7 @@ def save(
     group: object = None,
     convention: Convention | None = None,
     background: bool = False,
+    storage_options: StorageOptions = None,
 ) -> "Future[None] | None":
     """Write a checkpoint. For a path this is all or nothing, also when it is sharded.
 
@@ -84,7 +86,7 @@ def save(
         tensors: A mapping, an iterable of `(name, tensor)` pairs, or a `Checkpoint`, whose
             metadata is then the default. Frameworks may be mixed, and a value may be a `Slice`, or
             a lazy or distributed tensor. Also a torch module or a Paddle layer, with its ties.
-        target: A file, a folder or a binary file object. Parent folders are made.
+        target: A file, a folder, a bucket's URL or a binary file object. Parent folders are made.
         metadata: Strings to strings. Keys that begin with "tensorhaul." are dropped.
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
             `{pattern: dtype}`.
@@ -99,6 +101,7 @@ def save(
             write one checkpoint together, of all the names that any of them holds.
         convention: For a model: "torch" or "paddle", whose layout the checkpoint is to have.
         background: Whether to return as soon as the tensors are copied, and may change again.
+        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
     Returns:
         With `background`, a future that is done when the checkpoint is in place.
@@ -110,6 +113,7 @@ def save(
         GroupError: A rank failed, or the ranks hold different values under one name.
         OSError: The target cannot be written. It is whole: the old version, or the new one.
     """
+    target = with_options(target, storage_options)
 
     def describe() -> Contents:
         check_convention(convention)
@@ -167,7 +171,7 @@ class Writer:
     not otherwise.
 
     Args:
-        target: A file, a folder or a binary file object. Parent folders are made.
+        target: A file, a folder, a bucket's URL or a binary file object. Parent folders are made.
         metadata: Strings to strings. Keys that begin with "tensorhaul." are dropped.
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
             `{pattern: dtype}`.
@@ -178,6 +182,7 @@ class Writer:
         durable: Whether to sync to disk first. By default, when a checkpoint is being replaced.
         format: The format, where the target's suffix does not tell.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
     Raises:
         UnsupportedError: The format cannot hold a tensor.
@@ -201,7 +206,9 @@ class Writer:
         durable: bool | None = None,
         format: FormatName | None = None,
         progress: ProgressOption = False,
+        storage_options: StorageOptions = None,
     ) -> None:
+        target = with_options(target, storage_options)
         where = SaveTarget(target, format, max_shard_size, overwrite, durable)
         self._session = SaveSession(where, metadata, dtype, dedupe, checksums, progress)
         self._lock = ProcessLock()

@@ -18,6 +18,7 @@ from tensorhaul._formats import registry as formats
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._read.options import IoMode, ReadOptions
 from tensorhaul._storage import opening
+from tensorhaul._storage.urls import StorageOptions, with_options
 from tensorhaul._write.background import wait_for_folder
 from tensorhaul._write.capture import Contents, capture
 
@@ -60,6 +61,7 @@ def save_state(
     progress: ProgressOption = False,
     group: object = None,
     background: bool = False,
+    storage_options: StorageOptions = None,
 ) -> "Future[None] | None":
     """Write a training run's whole state as an ordinary safetensors checkpoint, all or nothing.
 
@@ -83,6 +85,7 @@ def save_state(
         group: A torch or Paddle process group, or "jax", all of whose ranks make this call. They
             write one checkpoint together, of all the keys that any of them holds.
         background: Whether to return as soon as the state is copied, and may change again.
+        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
     Returns:
         With `background`, a future that is done when the checkpoint is in place.
@@ -94,6 +97,7 @@ def save_state(
         GroupError: A rank failed, or the ranks hold different values under one key.
         OSError: The target cannot be written. It is whole: the old version, or the new one.
     """
+    target = with_options(target, storage_options)
 
     def describe() -> Contents:
         name = opening.check_target(target)
@@ -117,6 +121,7 @@ def load_state(
     io: IoMode = "auto",
     format: FormatName | None = None,
     progress: ProgressOption = False,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """Read a state with the nesting and the types that it was saved with.
 
@@ -137,6 +142,7 @@ def load_state(
         io: As for `load`.
         format: The format, where neither the file's suffix nor its content tells.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
     Returns:
         The whole state, with the objects of `into` in their places. Any other object is its
@@ -149,6 +155,7 @@ def load_state(
         GroupError: Another rank failed.
         OSError: A file or URL cannot be read.
     """
+    source = with_options(source, storage_options)
     ranks = ranks_of(group)
     with contextlib.ExitStack() as cleanup:
         with ranks.together():

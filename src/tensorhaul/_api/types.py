@@ -43,6 +43,7 @@ class OpenOptions(TypedDict, total=False):
     io: IoMode
     format: FormatName | None
     names: Iterable[str] | None
+    storage_options: Mapping[str, Any] | None
 
 
 class LoadOptions(OpenOptions, total=False):
@@ -68,6 +69,7 @@ class SaveStateOptions(TypedDict, total=False):
     durable: bool | None
     progress: ProgressOption
     group: object
+    storage_options: Mapping[str, Any] | None
 
 
 class SaveOptions(SaveStateOptions, total=False):

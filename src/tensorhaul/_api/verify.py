@@ -26,6 +26,7 @@ from tensorhaul._formats.stored_tensor import Crc, StoredTensor
 from tensorhaul._quantization import dequantized
 from tensorhaul._read.pieces import range_pieces, tensor_pieces
 from tensorhaul._storage.base import cores
+from tensorhaul._storage.urls import StorageOptions, with_options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +61,7 @@ def verify(
     finite: bool = False,
     format: FormatName | None = None,
     progress: ProgressOption = False,
+    storage_options: StorageOptions = None,
 ) -> VerifyReport:
     """Check a checkpoint's structure, its shards and its checksums, in bounded memory.
 
@@ -69,6 +71,7 @@ def verify(
         finite: Whether NaN and infinity count as damage too.
         format: The format, where neither the file's suffix nor its content tells.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
+        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
     Returns:
         A report of the damage, which is not raised.
@@ -77,6 +80,7 @@ def verify(
         FormatError: The source is sound, and still cannot be read as one checkpoint.
         OSError: A file or URL cannot be read.
     """
+    source = with_options(source, storage_options)
     try:
         catalog = dequantized(
             open_source(source, format, dequantize=False).as_stored(), None if finite else False

@@ -13,6 +13,7 @@ from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import Format, bad_file
 from tensorhaul._storage.folder import Folder
+from tensorhaul._storage.unique_names import single_of
 
 # What training leaves beside the weights, and other programs' files that share a suffix.
 _NOT_WEIGHTS = (
@@ -133,6 +134,8 @@ def _checkpoints(names: list[str]) -> list[_Checkpoint]:
     for name in names:
         if shard := shard_index.shard_of(name):
             numbered.setdefault(shard, []).append(name)
+            continue
+        if single_of(name):  # if no index names it, its save did not finish
             continue
         single = shard_index.indexed_name(name) or name
         entries = (single, *shard_index.index_names(single), name)

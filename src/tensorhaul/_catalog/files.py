@@ -11,7 +11,8 @@ from tensorhaul._common.threads import for_each
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats.base import Context, Format
 from tensorhaul._storage.base import Store
-from tensorhaul._storage.folder import Folder, is_url
+from tensorhaul._storage.folder import Folder
+from tensorhaul._storage.urls import is_url
 
 _NO_CONTEXT = Context()
 

@@ -11,7 +11,9 @@ from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import bad_file
 from tensorhaul._storage import opening
-from tensorhaul._storage.folder import Folder, is_url, locate
+from tensorhaul._storage.folder import Folder, locate
+from tensorhaul._storage.unique_names import single_of
+from tensorhaul._storage.urls import is_url
 
 _PIPELINE, _MODULES = "model_index.json", "modules.json"  # diffusers', and sentence-transformers'
 _OTHER_WEIGHTS = re.compile(
@@ -79,7 +81,7 @@ def stem_for(file: str) -> str:
 def single_name(file: str) -> str:
     """What the checkpoint that this file belongs to would be called as one file."""
     name = posixpath.basename(file)
-    return shard[0] if (shard := shard_index.shard_of(name)) else name
+    return shard[0] if (shard := shard_index.shard_of(name)) else single_of(name) or name
 
 
 def read_json(folder: Folder, name: str) -> Any:

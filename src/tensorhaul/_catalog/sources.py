@@ -16,7 +16,8 @@ from tensorhaul._common.threads import for_each
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._storage import opening
-from tensorhaul._storage.folder import Folder, is_url, locate
+from tensorhaul._storage.folder import Folder, locate
+from tensorhaul._storage.urls import is_url
 
 
 class Entries(NamedTuple):
@@ -116,7 +117,8 @@ def _open(
     except (IsADirectoryError, PermissionError, FileNotFoundError) as error:
         single = shard_index.indexed_name(name) or name
         index, folder = None, parent.subfolder(name)
-        if isinstance(error, FileNotFoundError) and formats.by_suffix(single):
+        may_be_absent = isinstance(error, FileNotFoundError) or is_url(path)  # servers say 403
+        if may_be_absent and formats.by_suffix(single):
             # A save with `max_shard_size` to this name leaves an index in its place.
             others = [other for other in shard_index.index_names(single) if other != name]
             index, folder = next(filter(parent.has, others), None), parent

@@ -46,6 +46,7 @@ def _timed(source: str, framework: str, device: str | None, **settings: Any) -> 
     help="Load at most so many GB of the tensors.",
 )
 @options.format
+@options.storage
 @options.json
 def bench(
     source: str,
@@ -64,6 +65,7 @@ def bench(
     from rich.console import Console
     from rich.progress import track
 
+    source = options.located(source)
     with tensorhaul.open(source, format=format) as checkpoint:
         infos, size = [], 0
         for info in checkpoint.info.values():

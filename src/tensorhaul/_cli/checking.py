@@ -15,6 +15,7 @@ from tensorhaul._common.messages import plural, printable
 @options.source
 @click.option("--finite", is_flag=True, help="Count NaN and infinity as damage.")
 @options.format
+@options.storage
 @options.json
 def verify(source: str, finite: bool, format: Any, json: bool) -> int:
     """Check structure, shards and checksums, and name each damaged tensor."""
@@ -45,6 +46,7 @@ def verify(source: str, finite: bool, format: Any, json: bool) -> int:
 @options.select
 @options.dequantize
 @options.format
+@options.storage
 @options.json
 def diff(
     a: str,

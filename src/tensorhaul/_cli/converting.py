@@ -93,7 +93,9 @@ def merge(sources: tuple[str, ...], weights: str | None, scale: str | None, **wr
     from tensorhaul._api.adapter import is_adapter
     from tensorhaul._api.averaging import average
 
-    adapters = [source for source in sources if source != "-" and is_adapter(source)]
+    adapters = [
+        source for source in sources if source != "-" and is_adapter(options.located(source))
+    ]
     bases = [source for source in sources if source not in adapters]
     if not bases or len(sources) < 2:
         raise ValueError("merge takes a model and its adapter, or several models, and a target")
@@ -110,7 +112,7 @@ def merge(sources: tuple[str, ...], weights: str | None, scale: str | None, **wr
             models = [(name, tensors), *((other, _lazy(other, writing)) for other in others)]
             merged.append(average(models, shares) if others else tensors)
         for adapter, factor in zip(adapters, scales, strict=True):
-            merged[0] = tensorhaul.merge_lora(merged[0], adapter, scale=factor)
+            merged[0] = tensorhaul.merge_lora(merged[0], options.located(adapter), scale=factor)
         return merged
 
     Writing(**writing).run(bases[0], edit)

@@ -16,6 +16,7 @@ from tensorhaul._common.messages import printable
 @click.option("--set", "set_", multiple=True, metavar="KEY=VALUE", help="Repeatable.")
 @click.option("--delete", multiple=True, metavar="KEY", help="Repeatable.")
 @options.format
+@options.storage
 @options.json
 def meta(
     source: str,

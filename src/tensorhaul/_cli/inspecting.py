@@ -25,6 +25,7 @@ _CURES = {"metadata": "`tensorhaul meta` shows all", "state": "--json shows all"
 @click.option("--stats", is_flag=True, help="Read the values, and summarise each tensor's.")
 @options.dequantize
 @options.format
+@options.storage
 @options.json
 def inspect(
     source: str,

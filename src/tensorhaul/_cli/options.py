@@ -8,6 +8,7 @@ import click
 
 from tensorhaul import TensorInfo
 from tensorhaul._common.patterns import matches
+from tensorhaul._storage.urls import with_options
 
 source = click.argument("source")
 format = click.option(
@@ -24,8 +25,32 @@ dequantize = click.option(
 json = click.option("--json", is_flag=True, help="Print the report as JSON.")
 
 
+def _keep_storage_options(context: click.Context, _: object, items: tuple[str, ...]) -> None:
+    found: dict[str, Any] = {}
+    if not all("=" in item for item in items):  # the text may be a key, so it is not shown
+        raise ValueError("--storage-option takes KEY=VALUE")
+    for name, value in pairs("--storage-option", "KEY=VALUE", items):
+        start, slash, key = name.rpartition("/")
+        (found.setdefault(start or slash, {}) if slash else found)[key] = value
+    context.meta[__name__] = found
+
+
+storage = click.option(
+    "--storage-option",
+    multiple=True,
+    metavar="KEY=VALUE",
+    expose_value=False,
+    callback=_keep_storage_options,
+    help="For URLs, such as region=eu-west-1; for one bucket, s3://name/profile=work. Repeatable.",
+)
+
+
 def source_of(argument: str) -> Any:
-    return sys.stdin.buffer if argument == "-" else argument
+    return sys.stdin.buffer if argument == "-" else located(argument)
+
+
+def located(argument: str) -> str:
+    return with_options(argument, click.get_current_context().meta.get(__name__))
 
 
 def chosen(

@@ -32,6 +32,7 @@ _OPTIONS = (
     click.option("--dry-run", is_flag=True, help="Say what would be written, and write nothing."),
     options.dequantize,
     options.format,
+    options.storage,
     click.option("--to", help="The target's format. By default its suffix decides."),
     options.json,
 )
@@ -69,7 +70,7 @@ class Writing:
                 "the target - needs standard output to itself: a pipe or a file, and no --json"
             )
         patterns, casts = self._casts()
-        target = sys.stdout.buffer if is_piped else self.target
+        target = sys.stdout.buffer if is_piped else options.located(self.target)
         settings = self.max_shard_size, self.checksums, self.force, None, self.to, True, None, False
         origin = Source(
             options.source_of(source),

@@ -36,6 +36,7 @@ class GroupPlan:
         ranks: int,
         evenly: bool,
         spooled: bool,
+        is_remote: bool = False,
     ) -> None:
         """`spooled` files take their tensors in the header's order, and not in that of the data."""
         ours = structure.encode(held.state[0]) if held.state else {}
@@ -58,6 +59,8 @@ class GroupPlan:
         self.writers = save_schedule.choose_writers(
             [[self.holdings[number] for number in file] for file in contents], ranks
         )
+        if is_remote and len(self.files) == 1:  # its upload is what publishes it
+            self.writers = [0]
         self.queues: list[list[int]] = [[] for _ in range(ranks)]
         for writer, file in zip(self.writers, contents, strict=True):
             self.queues[writer] += file
@@ -121,7 +124,14 @@ class GroupSave:
         with ranks.together():  # a `GroupError` in here is every rank's
             evenly = target.is_folder and target.writer.holds_metadata and not target.shard_size
             held = inventory.Inventory(reports, all_boxes)
-            self._plan = GroupPlan(held, planner, ranks.group.size, evenly, session.checksums)
+            self._plan = GroupPlan(
+                held,
+                planner,
+                ranks.group.size,
+                evenly,
+                session.checksums,
+                target.bucket is not None,
+            )
             target.check_fit(self._plan.outlines)
             self._mine = self._parts_to_give(items)
         self._gathered: dict[str, TensorSource] | None = None
@@ -210,6 +220,7 @@ class GroupSave:
         cleanup: contextlib.ExitStack,
     ) -> None:
         plan, session = self._plan, self._session
+        name = plan.plan.names[number]
         with contextlib.ExitStack() as own:
             closing = own if destination.takes_many else cleanup
             if session.checksums:
@@ -219,10 +230,10 @@ class GroupSave:
                     builder.add(item if isinstance(item, Alias) else sources[item.name])
                 with self._ranks.busy():
                     builder.finish(
-                        number, plan.planner.file(number, builder.items, builder.checksums)
+                        number, plan.planner.file(number, builder.items, builder.checksums), name
                     )
             else:
-                file, sink = plan.plan.files[number], destination.create(plan.plan.names[number])
+                file, sink = plan.plan.files[number], destination.create(name, number)
                 closing.callback(sink.close)
                 fill(file.layout, [sources[name] for name in file.tensors], sink, meter)
                 with self._ranks.busy():

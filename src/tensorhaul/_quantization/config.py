@@ -6,7 +6,8 @@ from typing import Any, TypeGuard
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.model_folder import read_config
 from tensorhaul._common.dtypes import BY_LABEL, CASTABLE, DType
-from tensorhaul._storage.folder import Folder, is_url
+from tensorhaul._storage.folder import Folder
+from tensorhaul._storage.urls import is_url
 
 Settings = dict[str, Any]
 KEYS = ("quantization_config", "compression_config")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tensorhaul._storage import opening
+from tensorhaul._storage.base import cores
 from tensorhaul._storage.folder import Folder
 from tensorhaul._storage.local import disk
 from tensorhaul._storage.local.atomic_file import AtomicFile
@@ -47,9 +48,13 @@ class Destination(abc.ABC):
     # Otherwise it takes one, which has to stay open until `publish`.
     takes_many = False
 
+    def writers(self, files: int) -> int:
+        """How many of so many large files to write at once."""
+        return min(max(cores(), 2), 8, files)
+
     @abc.abstractmethod
-    def create(self, name: str | None) -> Sink:
-        """A new file, which the caller closes. `name` is None while it is not known."""
+    def create(self, name: str | None, number: int = 0) -> Sink:
+        """A new file, which the caller closes. `name` is None for one of an unknown count."""
 
     @abc.abstractmethod
     def scratch(self) -> AtomicFile:
@@ -110,7 +115,7 @@ class FileDestination(OneFileDestination):
             raise with_filename(error, shown) from None
         self._shown, self._overwrite, self._durable = shown, overwrite, durable
 
-    def create(self, name: str | None) -> Sink:
+    def create(self, name: str | None, number: int = 0) -> Sink:
         return self.scratch()
 
     def scratch(self) -> AtomicFile:
@@ -125,12 +130,16 @@ class StreamDestination(OneFileDestination):
     def __init__(self, target: object) -> None:
         self._target = target
 
-    def create(self, name: str | None) -> Sink:
+    def create(self, name: str | None, number: int = 0) -> Sink:
         return self._target if isinstance(self._target, Sink) else opening.open_stream(self._target)
 
     def scratch(self) -> AtomicFile:
-        path = os.path.join(tempfile.gettempdir(), f"tensorhaul-{secrets.token_hex(8)}")
-        return AtomicFile(path, path, private=True)
+        return temporary_file()
+
+
+def temporary_file() -> AtomicFile:
+    path = os.path.join(tempfile.gettempdir(), f"tensorhaul-{secrets.token_hex(8)}")
+    return AtomicFile(path, path, private=True)
 
 
 def file_destination(target: object, durable: bool | None) -> Destination:

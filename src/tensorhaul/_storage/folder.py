@@ -4,12 +4,12 @@ import abc
 import contextlib
 import importlib
 import os
-import re
 
 from tensorhaul._storage import opening
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.local import mounts
 from tensorhaul._storage.local.local_store import open_descriptor
+from tensorhaul._storage.urls import is_url
 
 # What a model's folder may hold beside its weights, for servers that list nothing.
 USUAL_SIDE_FILES = (
@@ -18,7 +18,6 @@ USUAL_SIDE_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model"),
     *("chat_template.jinja", "preprocessor_config.json", "processor_config.json"),
 )
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 
 class Folder(abc.ABC):
@@ -56,6 +55,10 @@ class Folder(abc.ABC):
         except FileNotFoundError:
             return False
         return True
+
+    def snapshot(self) -> "Folder":
+        """The same folder, whose `names` may stay those of its first listing."""
+        return self
 
     def stamp(self) -> object:
         """Something that changes when files are added or replaced; None if nothing tells."""
@@ -109,10 +112,6 @@ class LocalFolder(Folder):
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # a link may be a loop
-
-
-def is_url(source: object) -> bool:
-    return isinstance(source, str) and "://" in source and _URL.match(source) is not None
 
 
 def locate(path: str) -> tuple[str, Folder, str]:

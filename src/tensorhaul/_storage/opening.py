@@ -13,13 +13,14 @@ from tensorhaul._storage.local import local_store
 from tensorhaul._storage.local.disk import status_of
 from tensorhaul._storage.sinks import Sink, StreamSink
 from tensorhaul._storage.streams import PipeStore, SeekableStore
+from tensorhaul._storage.urls import local_path
 
 
 def as_path(source: object) -> str | None:
     """The path that `source` names. `bytes` are a file's content, not its name."""
-    if type(source) is str:
-        return source
-    return os.fsdecode(source) if isinstance(source, str | os.PathLike) else None
+    if isinstance(source, str):
+        return local_path(source)
+    return os.fsdecode(source) if isinstance(source, os.PathLike) else None
 
 
 def object_name(file: object) -> str:

@@ -70,7 +70,7 @@ class FileBuilder:
         # A new one, since the item's functions keep the caller's tensor alive.
         return TensorSource(item.name, item.dtype, item.shape, nbytes, pieces, computed=True)
 
-    def finish(self, number: int, plan: FilePlan) -> None:
+    def finish(self, number: int, plan: FilePlan, name: str | None) -> None:
         """Hand over the whole file. A spool becomes that file if its data already lies right."""
         layout, spool = plan.layout, self._spools.get(True)
         header, placed = layout[0], [] if spool is None else spool.positions
@@ -87,7 +87,7 @@ class FileBuilder:
             spool.file.write(memoryview(header))
             spool.file.seek(spool.end)
         else:
-            file = self._destination.create(None)
+            file = self._destination.create(name, number)
             self._files.callback(file.close)
         writer.fill(layout, self.tensors, file, Meter())
         self._destination.finish(number, file)

@@ -10,6 +10,7 @@ from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import Format
 from tensorhaul._storage.folder import Folder
+from tensorhaul._storage.unique_names import single_of
 
 
 class ShardedFiles:
@@ -34,7 +35,7 @@ class ShardedFiles:
         indexes = filter(shard_index.indexed_name, folder.names())
         needed = _named_by(folder, (name for name in indexes if name not in self.indexes))
         if needed is None:
-            return list(filter(self.is_numbered, shards))
+            return [n for n in shards if self.is_numbered(n) or single_of(n) == self.single]
         return [name for name in shards if name not in needed]
 
     def is_numbered(self, name: str) -> bool:

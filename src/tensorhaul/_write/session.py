@@ -19,7 +19,7 @@ from tensorhaul._write.plan import Alias, FilePlan, SavePlan, SavePlanner
 from tensorhaul._write.target import SaveTarget
 from tensorhaul._write.tensor_source import TensorSource
 
-_WORTH_THREADS, _MOST_THREADS = 16 << 20, 8
+_WORTH_THREADS = 16 << 20
 
 
 def run_plan(
@@ -39,10 +39,10 @@ def run_plan(
         is_parallel = (
             is_large and len(plan.files) > 1 and all(t.any_thread() for t in by_name.values())
         )
-        threads = min(max(cores(), 2), _MOST_THREADS, len(plan.files)) if is_parallel else 1
+        threads = destination.writers(len(plan.files)) if is_parallel else 1
 
         def write(number: int) -> None:
-            file, sink = plan.files[number], destination.create(plan.names[number])
+            file, sink = plan.files[number], destination.create(plan.names[number], number)
             with contextlib.ExitStack() as own:
                 (own if destination.takes_many else cleanup).callback(sink.close)
                 its_tensors = [by_name[name] for name in file.tensors]
@@ -139,7 +139,7 @@ class SaveSession:
         self._process.check(self.target.name)
         assert self._builder is not None
         self.target.check_fit(self._builder.tensors)
-        self._finish_file(self._builder)
+        self._finish_file(self._builder, None if self._files else self.planner.single)
         plan = self.planner.complete(self._files)
         self.inputs.report()  # a warning that is an error still stops the save
         self._destination.publish(plan.names, plan.index_maker())
@@ -154,6 +154,6 @@ class SaveSession:
     def _new_builder(self) -> FileBuilder:
         return FileBuilder(self._destination, self.target.writer, self.checksums, self._meter)
 
-    def _finish_file(self, builder: FileBuilder) -> None:
+    def _finish_file(self, builder: FileBuilder, name: str | None = None) -> None:
         self._files.append(self.planner.file(len(self._files), builder.items, builder.checksums))
-        builder.finish(len(self._files) - 1, self._files[-1])
+        builder.finish(len(self._files) - 1, self._files[-1], name)

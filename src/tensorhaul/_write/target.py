@@ -5,7 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorhaul._catalog.files import FolderSiblings
 from tensorhaul._common.errors import UnsupportedError
@@ -14,14 +14,24 @@ from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import Context, TensorOutline
 from tensorhaul._storage import opening
-from tensorhaul._storage.destination import Destination, FileDestination, Guest, StreamDestination
-from tensorhaul._storage.folder import Folder, LocalFolder, is_url
+from tensorhaul._storage.destination import (
+    Destination,
+    FileDestination,
+    Guest,
+    StreamDestination,
+    file_destination,
+)
+from tensorhaul._storage.folder import Folder, LocalFolder
 from tensorhaul._storage.local import disk
 from tensorhaul._storage.local.folder_destination import FolderDestination
 from tensorhaul._storage.local.guest_destination import GuestDestination
 from tensorhaul._storage.local.local_store import anchored
 from tensorhaul._storage.sinks import Sink
+from tensorhaul._storage.urls import is_url, options_of, with_options
 from tensorhaul._write import replaced
+
+if TYPE_CHECKING:
+    from tensorhaul._storage.remote.objects import RemoteFolder
 
 
 class SaveTarget:
@@ -41,9 +51,13 @@ class SaveTarget:
         self._format_given = format is not None
         self.name = "<bytes>" if isinstance(given, Sink) else opening.check_target(given)
         path = opening.as_path(given)
-        if is_url(path):
-            raise UnsupportedError("URLs are read, not written; save to a path, and upload that")
-        if path is not None and opening.is_special(path):
+        self.options, is_remote = options_of(given), is_url(path)
+        if is_remote and not re.match(r"(?i)(s3|gs|az)://[^/]", self.name):
+            raise UnsupportedError(
+                "URLs that are written begin s3://bucket, gs://bucket, az://container or file:///; "
+                "for another, save to a path and upload that"
+            )
+        if path is not None and not is_remote and opening.is_special(path):
             path = None
         self.shard_size = None
         if max_shard_size is not None:
@@ -66,12 +80,36 @@ class SaveTarget:
         if self.is_folder:
             self._shown_folder = self.name
             self.file = "" if self.has_loose_files else "model" + self.format.suffixes[0]
+        self.bucket = self._in_bucket(self._shown_folder) if is_remote else None
         self.folder = None if path is None else anchored(self._shown_folder)  # None for a stream
         shown = os.path.join(self._shown_folder, self.file)
-        if not overwrite and path is not None and os.path.isfile(shown):
+        if self.bucket is not None:
+            self.folder = self.bucket.name
+            if self.has_loose_files:
+                raise UnsupportedError(
+                    f"{printable(self.name)}: a bucket cannot replace a folder of variables in one "
+                    "step; name one .pdiparams file"
+                )
+        elif not overwrite and path is not None and os.path.isfile(shown):
             raise disk.exists_error(shown)
 
+    def _in_bucket(self, folder: str) -> "RemoteFolder":
+        from tensorhaul._storage.remote import objects
+
+        return objects.locate(with_options(folder.removesuffix("/") + "/", self.options))[1]
+
+    def _listing(self) -> Folder:
+        assert self.folder is not None
+        return self.bucket or LocalFolder(self.folder)
+
     def _means_folder(self, path: str, is_preferred: bool) -> bool:
+        if is_url(path):
+            if path.endswith("/") or path.count("/") < 3:
+                return True
+            is_wanted = is_preferred or self.shard_size is not None
+            return formats.by_suffix(path) is None and (
+                is_wanted or bool(self._in_bucket(path).snapshot().names())
+            )
         status = disk.status_of(path)
         return (
             (status is not None and stat.S_ISDIR(status.st_mode))
@@ -83,16 +121,35 @@ class SaveTarget:
     def check_absent(self) -> None:
         """Ahead of `open`, which has the last word."""
         if self.folder is not None and self.file:
-            for name in filter(LocalFolder(self.folder).has, shard_index.index_names(self.file)):
+            for name in filter(
+                self._listing().has, [self.file, *shard_index.index_names(self.file)]
+            ):
                 raise disk.exists_error(os.path.join(self._shown_folder, name))
 
     def is_at(self, folder: Folder) -> bool:
+        if self.bucket is not None:
+            return self.is_folder and self.bucket == folder
         with contextlib.suppress(OSError):
             return self.is_folder and os.path.samefile(self.name, folder.name)
         return False
 
+    def inside(self, path: str) -> str:
+        """What lies in this folder."""
+        return with_options(os.path.join(self.name, path), self.options)
+
+    def open_side_file(self, path: str) -> Destination:
+        if self.bucket is not None:
+            from tensorhaul._storage.remote.bucket_destination import BucketDestination
+
+            folder, _, name = path.rpartition("/")
+            return BucketDestination(self.bucket.subfolder(folder), name, None, True)
+        disk.make_folder(os.path.dirname(self.inside(path)))
+        return file_destination(self.inside(path), self._durable)
+
     def short_name(self) -> str:
         """What ranks can compare, though each may have the folder mounted elsewhere."""
+        if self.bucket is not None:
+            return self.bucket.name + self.file
         return os.path.join(os.path.basename(os.path.realpath(self.folder or "/")), self.file)
 
     def check(self, tensor: TensorOutline) -> None:
@@ -114,18 +171,23 @@ class SaveTarget:
 
     def check_fit(self, tensors: Sequence[TensorOutline]) -> None:
         if not self.has_loose_files:
-            folder = None if self.folder is None else FolderSiblings(LocalFolder(self.folder))
+            folder = None if self.folder is None else FolderSiblings(self._listing())
             self.writer.check_fit(tensors, Context(None, folder, self.file))
 
     def open(self) -> Destination:
         """The first step that touches anything."""
         if self.folder is None:
             return StreamDestination(self.given)
+        may_have_shards = self.writer.holds_metadata and formats.by_suffix(self.file)
+        old = replaced.ShardedFiles(self.file) if may_have_shards else None
+        if self.bucket is not None:
+            from tensorhaul._storage.remote.bucket_destination import BucketDestination
+
+            return BucketDestination(self.bucket, self.file, old, self._overwrite)
         options = self._overwrite, self._durable
         if self.has_loose_files:
             return FolderDestination(self.folder, self._shown_folder, None, *options)
-        if self.writer.holds_metadata and formats.by_suffix(self.file):
-            old = replaced.ShardedFiles(self.file)
+        if old is not None:
             indexes = (os.path.join(self.folder, index) for index in old.indexes)
             if self.shard_size is not None or self.is_folder or any(map(disk.is_taken, indexes)):
                 return FolderDestination(self.folder, self._shown_folder, old, *options)
@@ -135,6 +197,10 @@ class SaveTarget:
     def join(self, invitation: Any) -> Guest:
         """For a rank that writes some files of a save which another rank has opened."""
         assert self.folder is not None
+        if self.bucket is not None:
+            from tensorhaul._storage.remote.bucket_destination import BucketGuest
+
+            return BucketGuest(self.bucket, self.file, invitation)
         return GuestDestination(
             self.folder, os.path.join(self._shown_folder, self.file), *invitation
         )
@@ -149,10 +215,10 @@ class SaveTarget:
             )
         if self.folder is None:
             return
-        folder = LocalFolder(self.folder)
+        folder = self._listing()
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             if self.is_folder:
-                self._warn_of_rivals(folder)
+                self._warn_of_rivals(folder.snapshot())
             elif (
                 (promised := formats.by_suffix(self.file))
                 and not promised.is_trusted
@@ -160,7 +226,7 @@ class SaveTarget:
             ):
                 warn(f"{name}: readers of its folder take {listing(others)}; remove what is older")
 
-    def _warn_of_rivals(self, folder: LocalFolder) -> None:
+    def _warn_of_rivals(self, folder: Folder) -> None:
         name, single = printable(self.name), self.file or "__model__"  # which is no variable
         others = replaced.rivals_for_folder(folder, single, self.format)
         if others := [other for other in others if self.file or formats.by_suffix(other)]:

@@ -66,7 +66,7 @@ class FolderDestination(Destination):
                 os.mkdir(self._path(self._name), 0o700)
                 self._alive = disk.hold_folder(self._path(self._name))
 
-    def create(self, name: str | None) -> Sink:
+    def create(self, name: str | None, number: int = 0) -> Sink:
         if self._checkpoint is None and name is not None and self._existing([name]):
             self._durable = self._may_sync
         return self.scratch()

@@ -19,7 +19,7 @@ class GuestDestination(Guest):
             cause = "This rank does not see the first rank's folder; save to storage that all share"
             raise FileNotFoundError(errno.ENOENT, cause, shown)
 
-    def create(self, name: str | None) -> Sink:
+    def create(self, name: str | None, number: int = 0) -> Sink:
         return self.scratch()
 
     def scratch(self) -> AtomicFile:

@@ -11,14 +11,22 @@ import datetime
 import importlib.machinery
 import importlib.util
 import os
+import re
 import shutil
 import sys
 import tempfile
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.messages import quote
+from tensorhaul._storage.remote import faults
+from tensorhaul._storage.remote.settings import Settings
+
+if TYPE_CHECKING:
+    from tensorhaul._storage.remote.aws import Bucket
 
 _imported_by_others = "obstore" in sys.modules
 try:
@@ -27,6 +35,16 @@ except ImportError as missing:
     raise UnsupportedError("URLs need tensorhaul's `remote` extra; install it") from missing
 
 _STORE_CLASSES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
+_ELSEWHERE = re.compile("BareRedirect|AuthorizationHeaderMalformed|IllegalLocationConstraint")
+_UPLOAD_RETRIES = {
+    "max_retries": 6,
+    "retry_timeout": datetime.timedelta(minutes=5),
+    "backoff": {
+        "init_backoff": datetime.timedelta(seconds=0.2),
+        "max_backoff": datetime.timedelta(seconds=5),
+        "base": 3,
+    },
+}
 _PF_FORKNOEXEC = 0x40
 
 
@@ -46,48 +64,128 @@ _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 class Client:
     """One server's or bucket's settings, and this process's connections to it.
 
-    Its requests block, and each is tried once.
+    Its requests block, and each but `upload` is tried once.
     """
 
-    def __init__(self, base: str, authorization: str | None, stall_seconds: float) -> None:
-        self._base = base
-        self._options: dict[str, object] = {
-            "allow_http": True,
-            "connect_timeout": datetime.timedelta(seconds=min(10, stall_seconds)),
-            "read_timeout": datetime.timedelta(seconds=stall_seconds),
-            "timeout": datetime.timedelta(hours=1),
-        }
+    def __init__(
+        self, base: str, authorization: str | None, stall_seconds: float, settings: Settings
+    ) -> None:
+        self._base, self._scheme = base, base.partition(":")[0]
+        self._settings, self._stall_seconds = settings, stall_seconds
+        self._headers = dict(settings.connection.get("default_headers", {}))
         if authorization:  # the client drops it on a redirect to another origin
-            self._options["default_headers"] = {"Authorization": authorization}
-        self._store: Any = None
+            self._headers["Authorization"] = authorization
+        self._stores: dict[str, Any] = {}
+        self._bucket: Bucket | None = None
+        self._unreadable: set[str] = set()  # paths whose replies obstore refuses
 
     def get(self, path: str, span: tuple[int, int] | None = None) -> Any:
-        store = self._connected()
-        return _library.get(store, path, options={"range": span} if span else None)
+        if path not in self._unreadable:
+            try:
+                return self._call("get", path, options={"range": span} if span else None)
+            except Exception as error:
+                if "contained non UTF-8 characters" not in str(error):
+                    raise
+                self._unreadable.add(path)
+        from tensorhaul._storage.remote.plain import PlainReply
+
+        if self._scheme in _STORE_CLASSES:
+            url = self._call("sign", "GET", path, datetime.timedelta(hours=1))
+        else:
+            url = f"{self._base}/{path}" if path else self._base
+        return PlainReply(url, self._headers, span, self._stall_seconds)
 
     def paths(self, prefix: str, folders: bool = False) -> list[str]:
-        store = self._connected()
-        listing = _library.list_with_delimiter(store, prefix or None)
+        listing = self._call("list_with_delimiter", prefix or None)
         return listing["common_prefixes"] if folders else [i["path"] for i in listing["objects"]]
 
-    def disown(self) -> None:
-        """Forget the parent's store, and never free it: that takes the locks of its threads."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
-        self._store = None
+    def version(self, path: str) -> dict[str, Any]:
+        """What a conditional `put` expects of the object."""
+        meta = self._call("head", path)
+        return {key: meta[key] for key in ("e_tag", "version") if meta[key] is not None}
 
-    def _connected(self) -> Any:
+    def put(self, path: str, data: bytes, mode: object) -> None:
+        self._call("put", path, data, use="write", mode=mode, use_multipart=False)
+
+    def upload(self, path: str, parts: Iterator[Any], size: int, at_once: int) -> None:
+        """obstore repeats a part that failed, and aborts the upload if `parts` raises."""
+        store = self._connected("upload")
+        _library.put(store, path, parts, chunk_size=size, max_concurrency=at_once)
+
+    def copy_to_new(self, path: str, target: str) -> None:
+        self._call("copy", path, target, use="upload", overwrite=False)
+
+    def delete(self, paths: list[str]) -> None:
+        self._call("delete", paths)
+
+    def abort_uploads(self, prefix: str, is_ours: Callable[[str], bool]) -> None:
+        """Only S3 has a client for it. Azure drops such blocks by itself."""
+        if self._bucket is not None:
+            self._bucket.abort_uploads(prefix, is_ours)
+
+    def disown(self) -> None:
+        """Forget the parent's stores, and never free them: that takes the locks of its threads."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._stores, self._bucket)))
+        self._stores, self._bucket = {}, None
+
+    def _call(self, function: str, *arguments: Any, use: str = "read", **options: Any) -> Any:
+        store = self._connected(use)
+        try:
+            return getattr(_library, function)(store, *arguments, **options)
+        except Exception as error:
+            if not (_ELSEWHERE.search(str(error)) and self._relocate(use, store)):
+                raise
+        return getattr(_library, function)(self._connected(use), *arguments, **options)
+
+    def _relocate(self, use: str, failed: object) -> bool:
+        with _lock:
+            if self._stores.get(use) is failed and self._bucket and self._bucket.relocate():
+                self._stores = {}
+            return self._stores.get(use) is not failed
+
+    def _connected(self, use: str) -> Any:
         global _library
         with _lock:
             if _library is None:
                 _library = _load_copy()
-            if self._store is None:
-                classes = obstore.store if _library is obstore else _library._store
-                name = _STORE_CLASSES.get(self._base.partition(":")[0], "HTTPStore")
+            if use not in self._stores:
                 _clients.add(self)
-                self._store = getattr(classes, name).from_url(
-                    self._base, client_options=self._options, retry_config={"max_retries": 0}
-                )
-            return self._store
+                self._stores[use] = self._new_store(use)
+            return self._stores[use]
+
+    def _new_store(self, use: str) -> Any:
+        if self._scheme == "s3" and self._bucket is None and importlib.util.find_spec("botocore"):
+            from tensorhaul._storage.remote.aws import Bucket
+
+            self._bucket = Bucket(self._base, self._settings.store, self._settings.connection)
+        given, stall = self._bucket or self._settings, self._stall_seconds
+        # While a large part goes out, nothing comes in, so a stall cannot be told.
+        waits = (
+            {"read_timeout": stall, "timeout": 3600} if use == "read" else {"timeout": 20 * stall}
+        )
+        waits["connect_timeout"] = min(10, stall)
+        timeouts = {key: datetime.timedelta(seconds=value) for key, value in waits.items()}
+        connection = {"allow_http": True, **timeouts, **given.connection}
+        classes = obstore.store if _library is obstore else _library._store
+        kind = getattr(classes, _STORE_CLASSES.get(self._scheme, "HTTPStore"))
+        make, address, options = kind.from_url, self._base, {}
+        if self._scheme == "s3":  # `from_url` refuses aws_endpoint_url_s3
+            make, address = kind, self._base.partition("://")[2]
+            options = {"copy_if_not_exists": "multipart"}
+        try:
+            return make(
+                address,
+                client_options=connection | {"default_headers": self._headers},
+                retry_config=_UPLOAD_RETRIES if use == "upload" else {"max_retries": 0},
+                **options | given.store,
+            )
+        except Exception as error:
+            if not (unknown := re.search(r"key: '(.*?)' is not valid", str(error))):
+                raise
+            raise faults.OptionError(
+                f"{self._base}: {quote(unknown[1])} is not a storage option of this store; correct "
+                'it, or give it to another URL alone, as in {"s3://bucket": {"profile": "work"}}'
+            ) from None
 
 
 def _load_copy() -> Any:

@@ -75,12 +75,28 @@ _CAUSES = (
 class PassingError(Exception):
     """Another try may work, after `seconds` if the server said so. `final` is for the user."""
 
-    def __init__(self, final: OSError, seconds: float = 0) -> None:
-        self.final, self.seconds = final, seconds
+    def __init__(self, final: OSError, seconds: float = 0, status: int = 0) -> None:
+        self.final, self.seconds, self.status = final, seconds, status
+
+
+class OptionError(ValueError):
+    """A mistake in `storage_options`."""
 
 
 class RangeError(Exception):
     """The server did not send the range that was asked for."""
+
+
+class ConflictError(Exception):
+    """A conditional write found another object than it expected."""
+
+
+class StatusError(Exception):
+    """A refusal that a client other than obstore met. Its argument is the status."""
+
+
+class BrokenError(Exception):
+    """Likewise, a connection that failed."""
 
 
 def of_status(status: int, name: str, who: str = "server", cure: str = _CHECK_URL) -> Exception:
@@ -92,7 +108,7 @@ def of_status(status: int, name: str, who: str = "server", cure: str = _CHECK_UR
         return PermissionError(errno.EACCES, "Access is refused, or the link expired (403)", name)
     answer = f"The {who} answered {status} {http.client.responses.get(status, '')}".rstrip()
     if status in _PASSING_STATUSES:
-        return PassingError(OSError(errno.EIO, f"{answer}; {TRY_LATER}", name))
+        return PassingError(OSError(errno.EIO, f"{answer}; {TRY_LATER}", name), status=status)
     return OSError(errno.EIO, f"{answer}; {_STATUS_CURES.get(status, cure)}", name)
 
 
@@ -112,6 +128,10 @@ def translating(name: str, ranged: bool = False) -> Iterator[None]:
     """Turn obstore's errors into ours. They go by name: a forked child has other classes."""
     try:
         yield
+    except StatusError as error:
+        raise _translated(f"status code: {error}", set(), name, ranged) from None
+    except BrokenError:
+        raise _translated("HttpError", set(), name, ranged) from None
     except BaseException as error:
         kinds = {kind.__name__ for kind in type(error).__mro__}
         if type(error) is ValueError or "PanicException" in kinds:
@@ -128,6 +148,10 @@ def _translated(text: str, kinds: set[str], name: str, ranged: bool) -> Exceptio
             "the environment, or for a public bucket set AWS_SKIP_SIGNATURE=true or its like"
         )
         return PassingError(OSError(errno.EIO, cause, name))  # that service throttles, too
+    if kinds & {"AlreadyExistsError", "PreconditionError"}:
+        return ConflictError()
+    if re.search("NoSuchBucket|ContainerNotFound", text):
+        return FileNotFoundError(errno.ENOENT, "There is no such bucket; check its name", name)
     if status := re.search(r"status code: (\d+)", text):
         return RangeError() if ranged and status[1] == "416" else of_status(int(status[1]), name)
     if kinds & {"FileNotFoundError", "NotFoundError"}:

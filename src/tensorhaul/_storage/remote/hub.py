@@ -1,4 +1,4 @@
-"""`hf://owner/repo[@revision][/path]`: huggingface_hub resolves, and ranges fetch."""
+"""`hf://` URLs: the Hub resolves each file once, and ranges are read from the link it gives."""
 
 import dataclasses
 import errno
@@ -8,7 +8,7 @@ import threading
 import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tensorhaul._common import cancellation
 from tensorhaul._common.errors import UnsupportedError
@@ -17,6 +17,7 @@ from tensorhaul._storage import opening
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.folder import USUAL_SIDE_FILES, Folder
 from tensorhaul._storage.remote import faults, objects
+from tensorhaul._storage.urls import options_of
 
 try:
     import huggingface_hub as hub
@@ -26,6 +27,7 @@ except ImportError as missing:
     raise UnsupportedError("hf:// needs tensorhaul's `remote` extra; install it") from missing
 
 T = TypeVar("T")
+_MOST_REDIRECTS = 10
 
 # huggingface_hub makes its session under a lock that a child must not inherit held.
 _making_session = threading.Lock()
@@ -41,12 +43,18 @@ if hasattr(os, "register_at_fork"):
 class _Repository:
     id: str
     revision: str  # becomes a commit once the Hub names one, so that all shards are of it
+    kind: str
+    options: objects.Options
+
+
+class _Link(NamedTuple):
+    location: str
 
 
 class HubFolder(Folder):
     def __init__(self, name: str, repository: _Repository, prefix: str) -> None:
         self.name, self._repository, self._prefix = name, repository, prefix
-        self._resolved: dict[str, Any] = {}
+        self._resolved: dict[str, str | _Link] = {}
         self._listed: list[str] = []
 
     def subfolder(self, name: str) -> Folder:
@@ -82,6 +90,7 @@ class HubFolder(Folder):
         return list({name.partition("/")[0] for name in self._listed if "/" in name})
 
     def contents(self) -> tuple[list[str], list[str]]:
+        self.has(objects.USUAL_NAMES[0])  # pins the commit, which a listing does not name
         try:
             paths = _request(self.name, self._list_repository)
         except OSError as error:  # offline, or a mirror that lists nothing
@@ -104,11 +113,11 @@ class HubFolder(Folder):
             self.name + name, lambda: self._location(known.pop() if known else self._ask(name))
         )
 
-    def _find(self, name: str) -> Any:
+    def _find(self, name: str) -> str | _Link:
         """The file's path in the cache, or else what the Hub says of it."""
         if name not in self._resolved:
-            pinned = re.fullmatch(r"[0-9a-f]{40}", self._repository.revision)
-            found = self._cached(name) if pinned or constants.HF_HUB_OFFLINE else None
+            found: str | _Link | None
+            found = self._cached(name) if self._is_pinned() or constants.HF_HUB_OFFLINE else None
             if found is None and constants.HF_HUB_OFFLINE:
                 cause = "It is not in the cache, and HF_HUB_OFFLINE is set"
                 raise FileNotFoundError(errno.ENOENT, cause, self.name + name)
@@ -117,15 +126,19 @@ class HubFolder(Folder):
             except ConnectionError:  # as the Hub's own client does, make do with the cache
                 if (found := self._cached(name)) is None:
                     raise
-            if not isinstance(found, str) and found.commit_hash:
+            if not isinstance(found, str) and self._is_pinned():
                 found = self._cached(name) or found
             self._resolved[name] = found
         return self._resolved[name]
 
+    def _is_pinned(self) -> bool:
+        return re.fullmatch(r"[0-9a-f]{40}", self._repository.revision) is not None
+
     def _list_repository(self) -> list[str]:
         """Not `list_repo_files`, which has retries of its own and no timeout."""
-        revision = urllib.parse.quote(self._repository.revision, safe="")
-        url = f"{constants.ENDPOINT}/api/models/{self._repository.id}/tree/{revision}"
+        repository = self._repository
+        revision = urllib.parse.quote(repository.revision, safe="")
+        url = f"{constants.ENDPOINT}/api/{repository.kind}s/{repository.id}/tree/{revision}"
         page: str | None = f"{url}?recursive=true&expand=false"
         paths = []
         while page:
@@ -143,7 +156,9 @@ class HubFolder(Folder):
         if not constants.HF_HUB_OFFLINE:
             return []
         repository = self._repository
-        root = Path(constants.HF_HUB_CACHE, f"models--{repository.id.replace('/', '--')}")
+        root = Path(
+            constants.HF_HUB_CACHE, f"{repository.kind}s--{repository.id.replace('/', '--')}"
+        )
         reference = root / "refs" / repository.revision
         commit = reference.read_text().strip() if reference.is_file() else repository.revision
         return [
@@ -153,25 +168,48 @@ class HubFolder(Folder):
     def _cached(self, name: str) -> str | None:
         repository = self._repository
         path = hub.try_to_load_from_cache(
-            repository.id, self._prefix + name, revision=repository.revision
+            repository.id,
+            self._prefix + name,
+            revision=repository.revision,
+            repo_type=repository.kind,
         )
         return path if isinstance(path, str) and os.path.isfile(path) else None
 
-    def _ask(self, name: str) -> Any:
-        repository, shown = self._repository, self.name + name
-        url = hub.hf_hub_url(repository.id, self._prefix + name, revision=repository.revision)
-        found = _request(
-            shown, lambda: hub.get_hf_file_metadata(url, timeout=objects.STALL_SECONDS)
-        )
-        repository.revision = found.commit_hash or repository.revision
-        return found
+    def _ask(self, name: str) -> _Link:
+        url = self._resolver(name)
+        link = _request(self.name + name, lambda: self._follow(url))
+        # If the resolver serves the file itself, then as of the commit that it has just named.
+        return _Link(self._resolver(name)) if link.location == url else link
 
-    def _location(self, found: Any) -> objects.Location:
-        own, target = (urllib.parse.urlsplit(url) for url in (constants.ENDPOINT, found.location))
-        authorization = None
-        if (own.scheme, own.netloc) == (target.scheme, target.netloc):
-            authorization = build_hf_headers().get("authorization")
-        return objects.location(found.location, authorization)
+    def _resolver(self, name: str) -> str:
+        own, path = self._repository, self._prefix + name
+        return hub.hf_hub_url(own.id, path, repo_type=own.kind, revision=own.revision)
+
+    def _follow(self, url: str) -> _Link:
+        """Not `get_hf_file_metadata`, whose link to a Xet file is the rate-limited resolver."""
+        headers = build_hf_headers() | {"Accept": "*/*", "Accept-Encoding": "identity"}
+        for _ in range(_MOST_REDIRECTS):
+            reply = hub.get_session().head(
+                url, headers=headers, timeout=objects.STALL_SECONDS, follow_redirects=False
+            )
+            if not self._is_pinned():  # a 404 names the commit too
+                self._repository.revision = reply.headers.get(
+                    "X-Repo-Commit", self._repository.revision
+                )
+            if not reply.has_redirect_location:
+                hub.hf_raise_for_status(reply)
+                return _Link(url)
+            if not _is_the_hubs(url := urllib.parse.urljoin(url, reply.headers["Location"])):
+                return _Link(url)
+        raise ConnectionError("TooManyRedirects")
+
+    def _location(self, link: _Link) -> objects.Location:
+        token = build_hf_headers().get("authorization") if _is_the_hubs(link.location) else None
+        return objects.location(link.location, token, self._repository.options)
+
+
+def _is_the_hubs(url: str) -> bool:
+    return urllib.parse.urlsplit(url)[:2] == urllib.parse.urlsplit(constants.ENDPOINT)[:2]
 
 
 def _request(name: str, call: Callable[[], T]) -> T:
@@ -220,11 +258,30 @@ def _refusal(status: int, name: str) -> Exception:
     return faults.of_status(status, name, "Hub", cure)
 
 
+def _parsed(url: str) -> tuple[str, str, str | None, str]:
+    """The repository's kind and name, the revision, and the path."""
+    if hasattr(hub, "parse_hf_uri"):
+        uri = hub.parse_hf_uri(url)
+        return uri.type, uri.id, uri.revision, uri.path_in_repo
+    if (match := re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?", url)) is None:
+        raise ValueError
+    return (
+        "model",
+        match[1],
+        match[2] and urllib.parse.unquote(match[2]),
+        (match[3] or "").rstrip("/"),
+    )
+
+
 def locate(url: str) -> tuple[str, Folder, str]:
-    match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?", url)
-    if match is None or ".." in (match[3] or "").split("/"):
-        raise ValueError(f"{quote(objects.redacted(url))} is not hf://owner/repo[@revision][/path]")
-    repository = _Repository(match[1], urllib.parse.unquote(match[2] or "main"))
-    parent, slash, name = (match[3] or "").rpartition("/")
-    root = f"hf://{match[1]}{f'@{match[2]}' if match[2] else ''}/"
-    return url, HubFolder(root + parent + slash, repository, parent + slash), name
+    try:
+        kind, repository, revision, path = _parsed(url)
+        if ".." in path.split("/") or kind not in ("model", "dataset", "space"):
+            raise ValueError
+    except ValueError:
+        form = "hf://[models/|datasets/|spaces/]owner/repo[@revision][/path]"
+        raise ValueError(f"{quote(objects.redacted(url))} is not {form}") from None
+    root = url.rstrip("/").removesuffix(path).rstrip("/") + "/"
+    parent, slash, name = (path + "/" * (bool(path) and url.endswith("/"))).rpartition("/")
+    found = _Repository(repository, revision or "main", kind, options_of(url))
+    return str(url), HubFolder(root + parent + slash, found, parent + slash), name

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import errno
 import functools
 import os
@@ -10,7 +11,7 @@ import re
 import tempfile
 import threading
 import urllib.parse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,12 +25,15 @@ from tensorhaul._storage.folder import USUAL_SIDE_FILES, Folder
 from tensorhaul._storage.local.local_store import Descriptor, LocalStore
 from tensorhaul._storage.remote import faults
 from tensorhaul._storage.remote.clients import Client
+from tensorhaul._storage.remote.settings import settings_for
+from tensorhaul._storage.urls import options_of
 
 T = TypeVar("T")
 
 RETRIES = 4
 STALL_SECONDS = 30
 _PATIENCE_SECONDS = 330  # for all of a request's pauses; the Hub's rate limits last five minutes
+_WORTH_TELLING = 1  # seconds of a pause
 _BLOCK = 64 << 10  # the least that is fetched for a header
 # Where a server lists nothing, these are asked for, in this order.
 USUAL_NAMES = tuple(
@@ -38,6 +42,7 @@ USUAL_NAMES = tuple(
     for index in ("", ".index.json")
 )
 
+Options = Mapping[str, Any]
 Location = tuple[Client, str]  # the second is a path on the client's server
 
 
@@ -59,40 +64,41 @@ def retried(attempt: Callable[[], T]) -> T:
             tries, paused = tries + 1, paused + pause
             if tries > RETRIES or paused > _PATIENCE_SECONDS:
                 raise fault.final from None
+            if fault.seconds > _WORTH_TELLING:
+                name = printable(str(fault.final.filename))
+                warn(f"{name}: the server limits requests, and asks to wait {fault.seconds} s")
         cancellation.sleep(pause)
 
 
-def _request(name: str, call: Callable[[], T], ranged: bool = False) -> T:
+def request(name: str, call: Callable[[], T]) -> T:
+    return retried(lambda: request_once(name, call))
+
+
+def request_once(name: str, call: Callable[[], T], ranged: bool = False) -> T:
     with faults.translating(name, ranged):
         return cancellation.detached(call)
 
 
-@functools.lru_cache(maxsize=64)
-def _client(base: str, authorization: str | None, _environment: object) -> Client:
-    """Kept, as making one loads the system's certificates and starts a pool of connections."""
-    return Client(base, authorization, STALL_SECONDS)
+# Kept, as making one loads the system's certificates and starts a pool of connections.
+_client = functools.lru_cache(maxsize=64)(Client)
 
 
-def location(url: str, authorization: str | None = None) -> Location:
-    settings = sorted(
-        i for i in os.environ.items() if i[0].startswith(("AWS_", "AZURE_", "GOOGLE_"))
-    )
-    environment = STALL_SECONDS, *settings
+def location(
+    url: str, authorization: str | None = None, options: Options | None = None
+) -> Location:
     scheme, _, rest = url.partition("://")
     host, _, path = rest.partition("/")
+    base = f"{scheme}://{host}"
     if scheme.startswith("http"):
         login, _, host = host.rpartition("@")
         if login:
             authorization = (
                 "Basic " + base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
             )
-        url = f"{scheme}://{host}/{path}"
-        path = urllib.parse.unquote(path.partition("#")[0])
-        if not re.fullmatch(
-            r"[\w./-]*", rest.partition("/")[2], re.ASCII
-        ):  # signed or escaped: keep it as it is
-            return _client(url, authorization, environment), ""
-    return _client(f"{scheme}://{host}", authorization, environment), path
+        base = f"{scheme}://{host}"
+        if not re.fullmatch(r"[\w./-]*", path, re.ASCII):  # signed or escaped: keep it as it is
+            base, path = f"{base}/{path}", ""
+    return _client(base, authorization, STALL_SECONDS, settings_for(base, options or {})), path
 
 
 class _Landing:
@@ -174,6 +180,15 @@ class RemoteStore(Store):
                 if self._version is None:
                     raise
                 raise self._changed() from None
+            except FileNotFoundError:
+                if self._version is None:
+                    raise
+                cause = "It was removed while it was read (404), as by a newer save; load it again"
+                raise FileNotFoundError(errno.ENOENT, cause, self.name) from None
+            except faults.PassingError as fault:
+                if fault.status == 429:  # obstore hides how long to wait; a resolver will see it
+                    self._renew(place)
+                raise
             except PermissionError:
                 if renewed or self._version is None:
                     raise
@@ -191,7 +206,7 @@ class RemoteStore(Store):
             return landing.receive(reply)
 
         with contextlib.closing(landing):
-            count = _request(self.name, get, ranged=True)
+            count = request_once(self.name, get, ranged=True)
         if count != min(len(out), self.size - offset):
             cause = f"The server's reply has the wrong length; {faults.TRY_LATER}"
             raise faults.PassingError(OSError(errno.EIO, cause, self.name))
@@ -240,11 +255,11 @@ def open_remote(name: str, resolve: Callable[[], Location]) -> Store:
     client, path = resolve()
 
     def download() -> Store:
-        reply = _request(name, lambda: client.get(path))
+        reply = request_once(name, lambda: client.get(path))
         check_encoding(reply, name)
         if reply.meta["size"] > _BLOCK:
             warn(f"{printable(name)}: the server ignores ranges, so all of it is downloaded")
-        return _request(name, lambda: _spooled(reply, name))
+        return request_once(name, lambda: _spooled(reply, name))
 
     return retried(download)
 
@@ -259,43 +274,68 @@ def _spooled(reply: Any, name: str) -> Store:
     return LocalStore(descriptor, name, os.fstat(descriptor.number), has_path=False)
 
 
+@dataclasses.dataclass
 class RemoteFolder(Folder):
-    """`url` ends in a slash. A `query`, such as a shared access signature, goes with each file."""
+    url: str = dataclasses.field(repr=False)  # ends in a slash
+    options: Options = dataclasses.field(repr=False)
+    query: str = dataclasses.field(default="", repr=False)  # such as a signature, for each file
+    spelled: str = ""  # a file's name as the caller escaped it, which a signature may cover
+    listed: list[str] | None = None
 
-    def __init__(self, url: str, query: str = "", spelled: str = "") -> None:
-        """`spelled` is a file's name as the caller escaped it, which a signature may cover."""
-        self._spellings = {urllib.parse.unquote(spelled): spelled}
-        self.name, self._url, self._query = redacted(url), url, query
-        self._http = url.startswith("http")
+    def __post_init__(self) -> None:
+        self.name, self._http = redacted(self.url), self.url.startswith("http")
+
+    def location(self, name: str) -> Location:
+        if self._http:
+            is_spelled = name == urllib.parse.unquote(self.spelled)
+            name = self.spelled if is_spelled else urllib.parse.quote(name)
+        return location(self.url + name + self.query, options=self.options)
 
     def open(self, name: str) -> Store:
         if not name:
             raise IsADirectoryError
-        escaped = self._spellings.get(name) or urllib.parse.quote(name)
-        url = self._url + (escaped if self._http else name) + self._query
-        return open_remote(self.name + name, lambda: location(url))
+        return open_remote(self.name + name, lambda: self.location(name))
 
-    def subfolder(self, name: str) -> Folder | None:
+    def has(self, name: str) -> bool:
+        with contextlib.suppress(PermissionError):  # as many servers say of what they lack
+            return super().has(name)
+        return False
+
+    def subfolder(self, name: str) -> "RemoteFolder":
         path = urllib.parse.quote(name) if self._http else name
-        return RemoteFolder(f"{self._url}{path}/" if name else self._url, self._query)
+        return RemoteFolder(f"{self.url}{path}/" if name else self.url, self.options, self.query)
+
+    def snapshot(self, guesses: Sequence[str] = ()) -> "RemoteFolder":
+        """Where listing is refused, `guesses` are asked for."""
+        names = self._list(folders=False)
+        listed = [*filter(self.has, guesses)] if names is None else names
+        return dataclasses.replace(self, listed=listed)
 
     def names(self) -> list[str]:
-        if self._http:
-            return first_present(self, (*USUAL_NAMES, ".metadata", "0.metadata"))
-        return self._list(folders=False)
+        names = self._list(folders=False) if self.listed is None else self.listed
+        return self._guessed_names() if names is None else names
 
     def subfolders(self) -> list[str]:
-        return [] if self._http else self._list(folders=True)
+        return self._list(folders=True) or []
 
     def contents(self) -> tuple[list[str], list[str]]:
-        if self._http:
-            return [*self.names(), *filter(self.has, USUAL_SIDE_FILES)], []
-        return super().contents()
+        if (names := self._list(folders=False)) is None:
+            return [*self._guessed_names(), *filter(self.has, USUAL_SIDE_FILES)], []
+        return names, self.subfolders()
 
-    def _list(self, folders: bool) -> list[str]:
-        client, prefix = location(self._url)
-        paths = retried(lambda: _request(self.name, lambda: client.paths(prefix, folders)))
-        return [path.rpartition("/")[2] for path in paths]
+    def _guessed_names(self) -> list[str]:
+        if not (found := first_present(self, (*USUAL_NAMES, ".metadata", "0.metadata"))):
+            super().has(USUAL_NAMES[0])  # raises if that was a refusal
+        return found
+
+    def _list(self, folders: bool) -> list[str] | None:
+        """None if the server lists nothing, or not for this user."""
+        if not self._http:
+            client, prefix = self.location("")
+            with contextlib.suppress(PermissionError):
+                paths = request(self.name, lambda: client.paths(prefix, folders))
+                return [path.rpartition("/")[2] for path in paths if path != prefix.rstrip("/")]
+        return None
 
 
 def first_present(folder: Folder, names: Sequence[str]) -> list[str]:
@@ -310,16 +350,16 @@ def _check_address(scheme: str, rest: str) -> None:
         raise faults.malformed(redacted(f"{scheme}://{shown}"), "no valid host and port")
 
 
-def locate(url: str) -> tuple[str, Folder, str]:
+def locate(url: str) -> tuple[str, RemoteFolder, str]:
     scheme, _, rest = url.partition("://")
     scheme, query = scheme.lower(), ""
     if scheme not in ("http", "https", "s3", "gs", "az"):
-        raise ValueError(f"{quote(scheme)} URLs are not read; use http(s), s3, gs, az or hf")
+        raise ValueError(f"{quote(scheme)} URLs are not read; use http(s), s3, gs, az, hf or file")
     if scheme.startswith("http"):
         _check_address(scheme, rest)
         rest, mark, query = rest.partition("#")[0].partition("?")
         query = mark + query
     parent, _, name = (rest if "/" in rest else rest + "/").rpartition("/")
-    folder = RemoteFolder(f"{scheme}://{parent}/", query, name)
+    folder = RemoteFolder(f"{scheme}://{parent}/", options_of(url), query, name)
     name = urllib.parse.unquote(name) if scheme.startswith("http") else name
     return folder.name + name, folder, name

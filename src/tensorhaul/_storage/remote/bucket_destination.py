@@ -1,0 +1,240 @@
+"""Replaces a checkpoint in a bucket, where nothing can be renamed or locked.
+
+Each save's shards have names of their own, so one write of the index switches versions. That
+write is conditional on the index that the save found, so of two saves that overlap only one
+succeeds. It may then remove the other shards that it saw beforehand, which none can publish now.
+"""
+
+import contextlib
+import errno
+import os
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tensorhaul._storage.destination import (
+    CheckpointFiles,
+    Destination,
+    Guest,
+    IndexMaker,
+    temporary_file,
+)
+from tensorhaul._storage.local import disk
+from tensorhaul._storage.local.atomic_file import AtomicFile
+from tensorhaul._storage.remote import faults, upload
+from tensorhaul._storage.remote.objects import RemoteFolder, request, request_once
+from tensorhaul._storage.sinks import BytesSink, Sink
+from tensorhaul._storage.unique_names import single_of, unique_name
+
+_ROOM = 192 << 20  # for the parts that are under way, of all files
+_MOST_WRITERS = 6
+_LARGEST_COPY = 5 << 30  # on S3
+
+
+class _Object(Sink):
+    """A small one waits in memory, and goes in one request."""
+
+    any_thread = True
+
+    def __init__(self, folder: RemoteFolder, name: str, shown: str, room: int) -> None:
+        self._folder, self.name, self._shown, self._room = folder, name, shown, room
+        self.sink: Sink = BytesSink()
+        self.detour: str | None = None  # where a large one goes first, if it must replace nothing
+        self.is_held = False
+
+    def reserve(self, nbytes: int) -> None:
+        if nbytes > _LARGEST_COPY and self._folder.name.startswith("s3:"):
+            self.detour = None
+        if nbytes > upload.PART:
+            place = self._folder.location(self.detour or self.name)
+            self.sink = upload.Upload(place, self._shown, self._room, nbytes)
+
+    def write(self, data: memoryview) -> None:
+        self.sink.write(data)
+
+    def close(self) -> None:
+        if not self.is_held:
+            self.sink.close()
+
+
+class _Uploading(Destination):
+    adopts_scratch, takes_many = False, True
+
+    def __init__(self, folder: RemoteFolder, single: str, tag: str) -> None:
+        self._folder, self._single, self._tag = folder, single, tag
+        self._shown, self._room = folder.name + single, _ROOM
+        self._client, self._prefix = folder.location("")
+        self._shards: dict[int, str] = {}
+
+    def writers(self, files: int) -> int:
+        count = min(files, _MOST_WRITERS)
+        self._room = _ROOM // count
+        return count
+
+    def create(self, name: str | None, number: int = 0) -> _Object:
+        if name != self._single:
+            name = unique_name(self._single, number + 1, self._tag)
+        return _Object(self._folder, name, self._shown, self._room)
+
+    def scratch(self) -> AtomicFile:
+        return temporary_file()
+
+    def finish(self, number: int, file: Sink) -> None:
+        assert isinstance(file, _Object)
+        if isinstance(file.sink, BytesSink):
+            self._put(file.name, file.sink.value())
+        file.sink.commit()
+        self._shards[number] = file.name
+
+    def _put(self, name: str, data: bytes, mode: object = "overwrite") -> None:
+        request(self._shown, lambda: self._client.put(self._prefix + name, data, mode))
+
+
+class BucketGuest(_Uploading, Guest):
+    def __init__(self, folder: RemoteFolder, single: str, tag: str) -> None:
+        super().__init__(folder, single, tag)
+        folder.has(single)  # finds the bucket's region, which an upload cannot
+
+    def receipts(self) -> list[tuple[int, str]]:
+        return list(self._shards.items())
+
+
+class BucketDestination(_Uploading):
+    """Without `checkpoint`, it takes one file, which replaces only the one of its name."""
+
+    def __init__(
+        self, folder: RemoteFolder, single: str, checkpoint: CheckpointFiles | None, overwrite: bool
+    ) -> None:
+        super().__init__(folder, single, secrets.token_hex(6))
+        self._checkpoint, self._overwrite = checkpoint, overwrite
+        self._entries = [*(checkpoint.indexes if checkpoint else ()), single]
+        self._whole: _Object | None = None
+        self._own_upload: str | None = None  # one whose name has no tag
+        self._may_be_live = self._is_done = False
+        self._expected: object = "create"
+        listing = self._listing()
+        if checkpoint and checkpoint.index in listing.names():
+            path = self._prefix + checkpoint.index
+            with contextlib.suppress(FileNotFoundError):
+                self._expected = request(self._shown, lambda: self._client.version(path))
+
+    def create(self, name: str | None, number: int = 0) -> _Object:
+        file = super().create(name, number)
+        if name == self._single and self._overwrite:
+            self._own_upload = name
+        elif name == self._single:
+            file.detour = unique_name(name, 0, self._tag)  # an upload in parts takes no condition
+        return file
+
+    def finish(self, number: int, file: Sink) -> None:
+        if isinstance(file, _Object) and file.name == self._single:
+            self._whole, file.is_held = file, True
+        else:
+            super().finish(number, file)
+
+    def invitation(self) -> str:
+        return self._tag
+
+    def adopt(self, receipts: Iterable[tuple[int, str]]) -> None:
+        self._shards.update(receipts)
+
+    def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
+        before, checkpoint = self._listing(), self._checkpoint
+        old = set(filter(self._is_of_a_save, before.names()))
+        if checkpoint is not None:  # where listing is refused, only the index tells
+            indexed = filter(self._is_of_a_save, checkpoint.indexed(before) or ())
+            old.update(checkpoint.shards(before), indexed)
+        new = [self._shards[number] for number in sorted(self._shards)]
+        try:
+            if checkpoint is None or index is None:
+                new.append(self._single)
+                self._publish_whole()
+            elif not all(map(before.has, set(new).difference(before.names()))):
+                raise faults.ConflictError
+            else:
+                data = index(new)
+                new.append(checkpoint.index)
+                self._switch(checkpoint.index, data, self._expected)
+        except faults.ConflictError:
+            self._may_be_live = False
+            if not self._overwrite:
+                raise disk.exists_error(self._shown) from None
+            cause = "Another save replaced the checkpoint meanwhile, and stays; save again"
+            raise OSError(errno.EBUSY, cause, self._shown) from None
+        for entry in self._entries:  # one by one: readers prefer each to the new index
+            if entry in before.names() and entry not in new:
+                self._delete([entry])
+        stale = sorted(old.difference(new))
+        self._delete(checkpoint.unshared(before, stale) if checkpoint and stale else stale)
+        self._abort_uploads(lambda name: name == self._single or self._is_of_a_save(name))
+        self._is_done = True
+
+    def close(self) -> None:
+        """Each request is tried once. What is left, the next save removes."""
+        if self._whole is not None:
+            self._whole.sink.close()
+        if self._is_done or self._may_be_live:
+            return
+        with contextlib.suppress(OSError, faults.PassingError):
+            paths = request_once(self._shown, lambda: self._client.paths(self._prefix))
+            if own := [path for path in paths if self._tag in path]:
+                request_once(self._shown, lambda: self._client.delete(own))
+            self._abort_uploads(lambda name: self._tag in name or name == self._own_upload)
+
+    def _listing(self) -> RemoteFolder:
+        listing = self._folder.snapshot(self._entries)
+        if not self._overwrite:
+            shards = self._checkpoint.shards(listing) if self._checkpoint else []
+            for name in filter(listing.names().__contains__, [*self._entries, *shards]):
+                raise disk.exists_error(self._folder.name + name)
+        return listing
+
+    def _publish_whole(self) -> None:
+        file = self._whole
+        assert file is not None
+        if isinstance(file.sink, BytesSink):
+            self._switch(file.name, file.sink.value(), "overwrite" if self._overwrite else "create")
+            return
+        file.sink.commit()
+        if (detour := file.detour) is not None:
+            paths = self._prefix + detour, self._prefix + file.name
+            try:
+                request(self._shown, lambda: self._client.copy_to_new(*paths))
+            except FileNotFoundError:  # the save that won has tidied up
+                raise faults.ConflictError from None
+            self._delete([detour])
+
+    def _switch(self, name: str, data: bytes, mode: Any) -> None:
+        self._may_be_live = True  # a request without an answer may still take effect
+        try:
+            self._put(name, data, mode)
+        except faults.ConflictError:
+            # It may have met its own first try.
+            with (
+                contextlib.suppress(FileNotFoundError),
+                contextlib.closing(self._folder.open(name)) as found,
+            ):
+                if found.read(0, len(data) + 1) == data:
+                    return
+            raise
+        except OSError as error:
+            knows_no_conditions = "answered 501" in str(error) or "answered 400" in str(error)
+            if not (self._overwrite and mode != "overwrite" and knows_no_conditions):
+                raise
+            self._put(name, data)
+
+    def _is_of_a_save(self, name: str) -> bool:
+        return single_of(name) == self._single
+
+    def _delete(self, names: list[str]) -> None:
+        paths = [self._prefix + name for name in names]
+        if paths:
+            with contextlib.suppress(FileNotFoundError):
+                request(self._shown, lambda: self._client.delete(paths))
+
+    def _abort_uploads(self, is_chosen: Callable[[str], bool]) -> None:
+        def is_ours(path: str) -> bool:
+            return is_chosen(path.removeprefix(self._prefix))
+
+        start = self._prefix + os.path.splitext(self._single)[0]
+        request_once(self._shown, lambda: self._client.abort_uploads(start, is_ours))

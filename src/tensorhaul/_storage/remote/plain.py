@@ -1,0 +1,45 @@
+"""Requests through urllib, for replies that obstore refuses: those with headers beyond ASCII."""
+
+import http.client
+import re
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Mapping
+
+from tensorhaul._storage.remote import faults
+
+
+class PlainReply:
+    """With those parts of obstore's reply that are used."""
+
+    def __init__(
+        self, url: str, headers: Mapping[str, str], span: tuple[int, int] | None, timeout: float
+    ) -> None:
+        request = urllib.request.Request(url)
+        for name, value in headers.items():
+            request.add_unredirected_header(name, value)
+        if span:
+            request.add_header("Range", f"bytes={span[0]}-{span[1] - 1}")
+        try:
+            self._reply = urllib.request.urlopen(request, timeout=timeout)
+        except urllib.error.HTTPError as error:
+            error.close()
+            raise faults.StatusError(error.code) from None
+        except (OSError, http.client.HTTPException):
+            raise faults.BrokenError from None
+        self.attributes = found = self._reply.headers
+        sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", found.get("Content-Range", ""))
+        if span and (sent is None or int(sent[1]) != span[0]):
+            self._reply.close()
+            raise faults.RangeError
+        size = int(sent[2]) if sent else self._reply.length or 0
+        self.meta = {"size": size, "e_tag": found["ETag"], "last_modified": found["Last-Modified"]}
+
+    def stream(self, min_chunk_size: int) -> Iterator[bytes]:
+        try:
+            with self._reply as reply:
+                yield from iter(lambda: reply.read(min_chunk_size), b"")
+                if reply.length:
+                    raise faults.BrokenError
+        except (OSError, http.client.HTTPException):
+            raise faults.BrokenError from None

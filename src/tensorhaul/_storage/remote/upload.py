@@ -1,0 +1,95 @@
+"""One object, sent in parts while it is written."""
+
+import contextlib
+import errno
+import queue
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorhaul._common import cancellation
+from tensorhaul._common.tensors import Bytes
+from tensorhaul._storage.remote import faults
+from tensorhaul._storage.remote.objects import Location
+from tensorhaul._storage.sinks import Sink
+
+# S3 and GCS take 10,000 parts of 5 MiB to 5 GiB; Azure takes more.
+PART, _MOST_PARTS = 8 << 20, 10_000
+_ABORT_SECONDS = 3
+
+
+class _AbortedError(Exception):
+    pass
+
+
+def part_size(nbytes: int) -> int:
+    return max(PART, -(-nbytes // (_MOST_PARTS << 20)) << 20)
+
+
+class Upload(Sink):
+    """Nothing shows before `commit`."""
+
+    any_thread = True
+
+    def __init__(self, place: Location, shown: str, room: int, nbytes: int) -> None:
+        """`room` is for the parts that are under way."""
+        self._place, self._shown, self._size = place, shown, part_size(nbytes)
+        self._part, self._filled = np.empty(self._size, np.uint8), 0
+        self._queue: queue.Queue[Bytes | None] = queue.Queue(1)
+        self._ended, self._is_aborted = threading.Event(), False
+        self._error: BaseException | None = None
+        at_once = max(2, room // self._size)
+        threading.Thread(target=self._run, args=[at_once], name="tensorhaul", daemon=True).start()
+
+    def write(self, data: memoryview) -> None:
+        rest = np.frombuffer(data, np.uint8)
+        while len(rest):
+            count = min(len(rest), self._size - self._filled)
+            self._part[self._filled : self._filled + count], rest = rest[:count], rest[count:]
+            self._filled += count
+            if self._filled == self._size:
+                self._hand_over(self._part)
+                self._part, self._filled = np.empty(self._size, np.uint8), 0
+
+    def commit(self) -> None:
+        if self._filled:
+            self._hand_over(self._part[: self._filled])
+        self._hand_over(None)
+        cancellation.wait(self._ended)
+        self._check()
+
+    def close(self) -> None:
+        self._is_aborted = True
+        self._ended.wait(_ABORT_SECONDS)  # a stalled server is not waited for
+
+    def _hand_over(self, part: Bytes | None) -> None:
+        while True:
+            self._check()
+            with contextlib.suppress(queue.Full):
+                return self._queue.put(part, timeout=cancellation.POLL_SECONDS)
+
+    def _check(self) -> None:
+        cancellation.check()
+        if self._error is not None:
+            raise self._error
+
+    def _parts(self) -> Iterator[Bytes]:
+        while not self._is_aborted:
+            with contextlib.suppress(queue.Empty):
+                if (part := self._queue.get(timeout=cancellation.POLL_SECONDS)) is None:
+                    return
+                yield part
+        raise _AbortedError
+
+    def _run(self, at_once: int) -> None:
+        client, path = self._place
+        try:
+            with faults.translating(self._shown):
+                client.upload(path, self._parts(), self._size, at_once)
+        except FileNotFoundError:
+            cause = "The server has dropped the upload, perhaps for another save; save again"
+            self._error = OSError(errno.EBUSY, cause, self._shown)
+        except BaseException as error:
+            self._error = error.final if isinstance(error, faults.PassingError) else error
+        self._ended.set()
