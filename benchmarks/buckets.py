@@ -1,6 +1,6 @@
-"""Sharded BART to SeaweedFS on loopback, behind a relay that waits 30 ms before each request.
+"""Sharded BART to S3 servers on loopback that wait 30 ms before each request.
 
-It needs `weed` on the PATH; conda-forge has it. The server and the relay share the cores.
+SeaweedFS takes part if `weed` is on the PATH; conda-forge has it. It shares the clients' cores.
 """
 
 import concurrent.futures
@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import botocore.config
+import light_s3
 import safetensors.numpy
 
 import tensorhaul
@@ -30,24 +31,37 @@ def _relay(endpoint, answer):
 
 
 def cases(folder, model):
-    if shutil.which("weed") is None:
-        return print("Left out: `weed` is not on the PATH.")
     os.environ.update(buckets.isolated_environment())
-    with buckets.s3_server("seaweedfs") as endpoint:
-        answer = multiprocessing.Queue()
-        multiprocessing.Process(target=_relay, args=(endpoint, answer), daemon=True).start()
-        yield _case(folder / "local", model, endpoint, *answer.get())
+    server = light_s3.Server()
+    multiprocessing.Process(target=server.serve_forever, daemon=True).start()
+    url = f"http://127.0.0.1:{server.server_port}"
+
+    def clear():
+        buckets.client_of(url).delete_bucket(Bucket="bucket")
+
+    yield _case("a server that only keeps the bytes", folder / "local", model, clear, url, "bucket")
+    if shutil.which("weed"):
+        clear()
+        with buckets.s3_server("seaweedfs") as endpoint:
+            answer = multiprocessing.Queue()
+            multiprocessing.Process(target=_relay, args=(endpoint, answer), daemon=True).start()
+            relay, name = answer.get()
+
+            def empty():
+                direct = buckets.client_of(endpoint)
+                for item in direct.list_objects_v2(Bucket=name).get("Contents", []):
+                    direct.delete_object(Bucket=name, Key=item["Key"])
+
+            yield _case("SeaweedFS", folder / "local", model, empty, relay, name)
 
 
-def _case(local, model, endpoint, url, bucket):
+def _case(server, local, model, clear, url, bucket):
     root, shard = f"s3://{bucket}/", 200_000_000
 
     def setup():
         shutil.rmtree(local, ignore_errors=True)
         local.mkdir()
-        direct = buckets.client_of(endpoint)
-        for item in direct.list_objects_v2(Bucket=bucket).get("Contents", []):
-            direct.delete_object(Bucket=bucket, Key=item["Key"])
+        clear()
         os.sync()
         return tensorhaul.load(model, io="read")
 
@@ -65,12 +79,12 @@ def _case(local, model, endpoint, url, bucket):
             list(pool.map(lambda name: client.upload_file(local / name, bucket, name), names))
 
     def check(_):
-        options = buckets.KEYS | {"endpoint": endpoint}
+        options = buckets.KEYS | {"endpoint": url}
         return harness.digest(tensorhaul.load(root, storage_options=options))
 
     options = {"max_shard_size": shard, "storage_options": buckets.KEYS | {"endpoint": url}}
     return Case(
-        "Save BART in shards to S3",
+        f"Save BART in shards to {server}",
         lambda tensors: tensorhaul.save(tensors, root, **options),
         {
             "safetensors, then boto3": lambda tensors: by_boto3(tensors, 1),
@@ -80,5 +94,6 @@ def _case(local, model, endpoint, url, bucket):
         },
         setup=setup,
         check=check,
-        most_repeats=3,
+        memory=2 * os.path.getsize(model),
+        most_repeats=5,
     )

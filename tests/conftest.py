@@ -21,6 +21,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    if "not hub" in config.option.markexpr:  # importing bitsandbytes would call on the Hub
+        os.environ["HF_HUB_OFFLINE"] = "1"
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.safetensors"

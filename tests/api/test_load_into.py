@@ -203,8 +203,10 @@ def test_a_load_that_matches_no_name_says_so():
     with pytest.warns(UserWarning, match="'model.w'.*Nothing was loaded"):
         report = tensorhaul.load_into(target, unrelated, strict=False)
     assert report == tensorhaul.LoadReport(["w"], ["model.w"])
-    with pytest.raises(KeyError, match="no name matches") as caught:
+    with pytest.raises(KeyError, match="fit better with rename="):
         tensorhaul.load_into(target, unrelated)
+    with pytest.raises(KeyError, match="no name matches") as caught:
+        tensorhaul.load_into(target, tensorhaul.dumps({"other": floats(2)}))
     assert "strict" not in str(caught.value)
     with pytest.raises(KeyError, match="pass strict=False"):
         tensorhaul.load_into(target, tensorhaul.dumps({"w": floats(2), "more": floats(2)}))

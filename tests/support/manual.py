@@ -16,4 +16,5 @@ def run_examples(page, folder, kinds="python|sh"):
     examples = [code if kind == "python" else _SHELL.format(code) for kind, code in blocks]
     if examples:
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-        run_python("\n".join(examples), prelude="", cwd=folder, env=os.environ | {"PATH": path})
+        environment = os.environ | {"PATH": path}
+        run_python("\n".join(examples), prelude="", cwd=folder, env=environment)

@@ -122,12 +122,13 @@ def load_into(
             catalog = _by_targets_names(catalog, {name for h in holders for name in h.tensors})
             catalog, spared, doubt = _ported(catalog, holders, convention)
             stored = catalog.tensors
-            known = {name for holder in holders for name in holder.tensors}
-            hint = doubt or ("" if known.issuperset(stored_scales(catalog)) else _QUANTISED)
+            has_scales = all(any(n in h.tensors for h in holders) for n in stored_scales(catalog))
+            hint = doubt or ("" if has_scales else _QUANTISED)
             fills = [
                 Fill(holder, LoadSession(catalog, its_options, ranks), stored, hint)
                 for holder, its_options in zip(holders, options, strict=True)
             ]
+            known = {name for holder in holders for name in holder.tensors}  # a fill may add some
             report = LoadReport(
                 [name for fill in fills for name in fill.missing if name not in spared],
                 [name for name in stored if name not in known],

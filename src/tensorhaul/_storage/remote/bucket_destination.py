@@ -200,8 +200,10 @@ class BucketDestination(_Uploading):
             paths = self._prefix + detour, self._prefix + file.name
             try:
                 request(self._shown, lambda: self._client.copy_to_new(*paths))
-            except FileNotFoundError:  # the save that won has tidied up
-                raise faults.ConflictError from None
+            except OSError:
+                if self._folder.has(file.name):  # the save that won may have removed the detour
+                    raise faults.ConflictError from None
+                raise
             self._delete([detour])
 
     def _switch(self, name: str, data: bytes, mode: Any) -> None:

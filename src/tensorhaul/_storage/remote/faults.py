@@ -87,7 +87,7 @@ class RangeError(Exception):
     """The server did not send the range that was asked for."""
 
 
-class ConflictError(Exception):
+class ConflictError(OSError):
     """A conditional write found another object than it expected."""
 
 
@@ -109,7 +109,8 @@ def of_status(status: int, name: str, who: str = "server", cure: str = _CHECK_UR
     answer = f"The {who} answered {status} {http.client.responses.get(status, '')}".rstrip()
     if status in _PASSING_STATUSES:
         return PassingError(OSError(errno.EIO, f"{answer}; {TRY_LATER}", name), status=status)
-    return OSError(errno.EIO, f"{answer}; {_STATUS_CURES.get(status, cure)}", name)
+    kind = ConflictError if status in (409, 412) else OSError
+    return kind(errno.EIO, f"{answer}; {_STATUS_CURES.get(status, cure)}", name)
 
 
 def known_cause(text: str) -> tuple[bool, str] | None:
@@ -149,7 +150,7 @@ def _translated(text: str, kinds: set[str], name: str, ranged: bool) -> Exceptio
         )
         return PassingError(OSError(errno.EIO, cause, name))  # that service throttles, too
     if kinds & {"AlreadyExistsError", "PreconditionError"}:
-        return ConflictError()
+        return of_status(409 if "status code: 409" in text else 412, name)
     if re.search("NoSuchBucket|ContainerNotFound", text):
         return FileNotFoundError(errno.ENOENT, "There is no such bucket; check its name", name)
     if status := re.search(r"status code: (\d+)", text):
