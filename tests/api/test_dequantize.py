@@ -283,3 +283,18 @@ def test_awq_with_scaled_activations_is_refused(tmp_path):
 def test_tables_equal_ml_dtypes(dtype):
     expected = np.arange(1 << dtype.bits, dtype="u1").view(NUMPY[dtype]).astype("f4")
     assert table_of(dtype).tobytes() == expected.tobytes()
+
+
+def test_conversions_that_would_mislead(tmp_path):
+    source = write_gguf(tmp_path / "m.gguf", {"w": ("Q4_0", random_blocks("Q4_0", (2,), 1))})
+    assert "read, not written" in run("convert", source, source, "--force", status=2)
+    assert list(gguf_values(source)) == ["w"]
+    made = case("gptq-4")
+    for name in ("a", "b"):
+        (made.write(tmp_path / name) / "quantize_config.json").write_text("{}")
+    tensorhaul.save({"v": floats(1)}, tmp_path / "a" / "value_head.safetensors")
+    with pytest.warns(RuntimeWarning) as caught:
+        tensorhaul.convert(tmp_path / "a", tmp_path / "b", dequantize=True)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "'value_head.safetensors', which is left out" in said
+    assert "b/quantize_config.json will not hold" in said

@@ -194,3 +194,54 @@ def test_a_weighted_average(tmp_path):
     assert "sum" in run("merge", *files, "--weights", "1,-1", "--force", status=2)
     tensorhaul.save({"w": b}, files[1])
     assert "only one of" in run("merge", *files, "--force", status=2)
+
+
+_SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+_SIZES |= {"num_hidden_layers": 1}
+
+
+def neox():
+    return transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**_SIZES, **SMALL))
+
+
+def mixtral():
+    config = transformers.MixtralConfig(num_key_value_heads=2, **_SIZES, **SMALL)
+    return transformers.MixtralForCausalLM(config)
+
+
+def llava():
+    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **_SIZES)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=llama().config)
+    return transformers.LlavaForConditionalGeneration(config)
+
+
+def bart():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sizes = {f"{side}coder_{key}": n for side in ("en", "de") for key, n in sizes.items()}
+    config = transformers.BartConfig(d_model=16, **sizes, **SMALL)
+    return transformers.BartForConditionalGeneration(config)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (neox, on("lm_head")),
+        (neox, on("dense", modules_to_save=["embed_in", "lm_head"])),
+        (mixtral, on("q_proj", modules_to_save=["gate"])),
+        (tied, on("q_proj", modules_to_save=["embed_tokens"], task_type=None)),
+        (llava, on("q_proj", "lm_head", task_type=None)),
+        (bart, on("q_proj", task_type="SEQ_2_SEQ_LM")),
+    ],
+)
+def test_models_whose_files_differ_from_their_memory(tmp_path, make, settings):
+    base, adapter, out = (tmp_path / name for name in ("base", "adapter", "out"))
+    make().save_pretrained(base)
+    model = (kind := type(make())).from_pretrained(base)
+    if make is bart:
+        model.resize_token_embeddings(60)
+    expected = trained(model, adapter, **settings)
+    (adapter / "config.json").write_bytes((base / "config.json").read_bytes())
+    run("merge", base, adapter, out)
+    torch.testing.assert_close(kind.from_pretrained(out).state_dict(), expected.state_dict())
+    assert "finite" in run("merge", base, adapter, out, "--scale", "nan", "--force", status=2)

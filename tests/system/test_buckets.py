@@ -104,7 +104,7 @@ def test_a_kill_at_any_request(bucket, before, after):
         bucket.fault = from_request(number, 403, lambda r: r.command not in ("GET", "HEAD"))
         try:
             return tensorhaul.save(NEW, bucket.root, **after)
-        except PermissionError:
+        except (PermissionError, RuntimeWarning):
             bucket.fault = lambda request: None
         if before is None and not {INDEX, "model.safetensors"} & set(bucket.objects()):
             with pytest.raises(FileNotFoundError):
@@ -254,3 +254,46 @@ def test_file_urls(tmp_path):
     assert tensorhaul.diff(url, NEW) and (tmp_path / "a b" / INDEX).exists()
     with pytest.raises(ValueError, match="file:///"):
         tensorhaul.load("file://model.safetensors")
+
+
+def test_an_index_that_may_still_arrive_keeps_its_shards(bucket):
+    tensorhaul.save(OLD, bucket.root, **SHARDED)
+    replies = iter([504, (409, {}, b"<Error><Code>ConditionalRequestConflict</Code></Error>")])
+    bucket.fault = lambda r: next(replies) if r.command == "PUT" and INDEX in r.path else None
+    with pytest.raises(OSError, match="under way"):
+        tensorhaul.save(NEW, bucket.root, **SHARDED)
+    assert len(bucket.objects()) == 7
+
+
+def test_an_object_is_not_hidden_behind_a_folder_of_its_name(bucket):
+    tensorhaul.save(OLD, url := bucket.root + "last")
+    with pytest.raises(NotADirectoryError):
+        tensorhaul.save(NEW, url, **SHARDED)
+    tensorhaul.save_state(NEW, url)
+    assert tensorhaul.diff(url, NEW) and bucket.objects() == ["last"]
+    tensorhaul.save_state(OLD, url := bucket.root + "other", background=True)
+    tensorhaul.save(NEW, url)
+    assert tensorhaul.diff(url + "/", NEW)
+
+
+def test_odd_keys_beside_a_checkpoint(bucket):
+    bucket.put("run//log.txt", b"kept")
+    for tensors in (OLD, NEW):
+        tensorhaul.save(tensors, bucket.root + "run/", **SHARDED)
+    assert tensorhaul.diff(bucket.root + "run", NEW) and len(bucket.objects()) == 5
+
+
+def test_keys_that_may_only_write_or_not_delete(bucket):
+    bucket.fault = lambda request: 403 if request.command in ("GET", "HEAD") else None
+    tensorhaul.save(OLD, bucket.root, **SHARDED)
+    bucket.fault = lambda request: 403 if "delete" in request.path else None
+    with pytest.warns(RuntimeWarning, match="it is saved, but"):
+        tensorhaul.save(NEW, bucket.root, **SHARDED)
+    assert tensorhaul.diff(bucket.root, NEW)
+
+
+@pytest.mark.parametrize("url", ["s3://me:secret@b/m", "az://b/m?sv=1&sig=secret", "s3://b/a//m"])
+def test_urls_that_are_refused_before_any_request(bucket, url):
+    with pytest.raises(ValueError, match=r"credentials|slashes") as caught:
+        tensorhaul.save(NEW, url, storage_options={"endpoint": bucket.url, "skip_signature": True})
+    assert "secret" not in str(caught.value) and not bucket.requests

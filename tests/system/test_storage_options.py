@@ -68,6 +68,7 @@ def test_each_url_has_its_own(bucket, s3_endpoint):
     tensorhaul.save(SMALL, bucket.root)
     with Bucket(s3_endpoint) as other:
         options = {"region": "eu-west-1", other.root: {"endpoint_url": other.url}}
+        options[bucket.root[:-2]] = {"endpoint": other.url}  # another bucket
         tensorhaul.convert(bucket.root, other.root, storage_options=options)
         assert signers(other) == {("dummy", "eu-west-1", None)}
         run(

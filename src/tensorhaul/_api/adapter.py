@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -30,12 +30,14 @@ _OTHER_METHODS = (
     *("alora_invocation_tokens", "use_bdlora", "arrow_config"),
 )
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_WITH_A_HEAD = ("CAUSAL_LM", "SEQ_2_SEQ_LM", "ForCausalLM", "LMHeadModel", "ConditionalGeneration")
 _USE_PEFT = "merge it with PEFT's merge_and_unload"
 
 
 class _Config(msgspec.Struct):
     peft_type: str = "LORA"
     task_type: str | None = None
+    auto_mapping: dict[str, Any] | None = None  # names the model's class, without a task
     base_model_name_or_path: str | None = None
     lora_alpha: float = 8
     alpha_pattern: dict[str, float] | None = None
@@ -61,7 +63,8 @@ class Adapter:
     def __init__(self, name: str, config: _Config, tensors: dict[str, LazyTensor]) -> None:
         self.name, self._config = name, config
         self.fan_in_fan_out, self.keeps_ties = config.fan_in_fan_out, config.ensure_weight_tying
-        self.has_head = config.task_type in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+        kind = config.task_type or str((config.auto_mapping or {}).get("base_model_class"))
+        self.has_head = kind.endswith(_WITH_A_HEAD)
         base = config.base_model_name_or_path
         self.base_hint = f", {quote(base)}" if base else ""
         self.saved: dict[str, LazyTensor] = {}  # whole tensors, which replace the base's
@@ -108,7 +111,7 @@ def is_adapter(source: str) -> bool:
     folder = model_folder.folder_of(source)
     if folder is None:
         return os.path.basename(source).startswith("adapter_model")
-    return folder.has(CONFIG) and not folder.has("config.json")
+    return folder.has(CONFIG) and not any(map(model_folder.is_main, folder.contents()[0]))
 
 
 def open_adapter(source: str | os.PathLike[str]) -> Adapter:

@@ -19,7 +19,7 @@ from tensorhaul._catalog.model_folder import Part
 from tensorhaul._catalog.shards import indexed_files
 from tensorhaul._catalog.sources import Entries
 from tensorhaul._common.dtypes import DType
-from tensorhaul._common.errors import NoMatchError
+from tensorhaul._common.errors import NoMatchError, UnsupportedError
 from tensorhaul._common.messages import Advice, listing, option, printable, quote, warn
 from tensorhaul._common.patterns import Rule
 from tensorhaul._common.tensors import Shape
@@ -58,14 +58,29 @@ class Source(msgspec.Struct, frozen=True):
     def open(self, folder: Folder | None) -> Catalog:
         """A conversion is the cure for trailing bytes, so it alone takes them."""
         given = self.given if folder is None else folder
-        if folder is not None and self.variant is not None:
-            names = discovery.variant_files(sorted(folder.contents()[0]), self.variant)
-            shards = functools.partial(indexed_files, folder)
-            if found := discovery.candidates(names, formats.by_name(self.format), shards):
-                given = Entries(folder, found[0])
+        if folder is not None and (files := self._files_in(folder)):
+            given = Entries(folder, files)
         catalog = open_source(given, self.format, drops_trailing=True, dequantize=self.dequantize)
         catalog.warn()
         return catalog
+
+    def _files_in(self, folder: Folder) -> list[str]:
+        """Empty where a load of the folder would choose well."""
+        names, format = sorted(folder.contents()[0]), formats.by_name(self.format)
+        shards = functools.partial(indexed_files, folder)
+        if self.variant is not None:
+            own = discovery.variant_files(names, self.variant)
+            if found := discovery.candidates(own, format, shards):
+                return found[0]
+        if side_files.CONFIG in names:
+            found = discovery.candidates([n for n in names if n[0] != "."], format, shards)
+            main = [files for files in found if model_folder.is_main(files[0])]
+            if len(main) == 1 and (others := [files[0] for files in found if files not in main]):
+                warn(
+                    f"{printable(folder.name)}: it also holds {listing(others)}, which is left out"
+                )
+                return main[0]
+        return []
 
 
 class Output(NamedTuple):
@@ -111,6 +126,12 @@ class Conversion:
             cleanup.enter_context(contextlib.closing(source.open(its_folder)))
             for its_folder in folders or [folder]
         ]
+        is_gguf = any(file.format.name == "gguf" for c in catalogs for file in c.files)
+        if is_gguf and call.format is None and self._where.name.endswith(".gguf"):
+            raise UnsupportedError(
+                f"{printable(self._where.name)}: GGUF is read, not written; end the name in "
+                ".safetensors, or name a folder"
+            )
         paths = [part.path for part in converted] or [""]
         given = [
             Opened(path, c.name, lazy_tensors(c)) for path, c in zip(paths, catalogs, strict=True)
@@ -171,8 +192,9 @@ class Conversion:
         for name in part.side_files:
             edited = None
             if name in quantization.FILES and changes is not None and changes.dequantizes:
-                if self._is_in_place:
-                    warn(f"{printable(part.folder.name)}: {quote(name)} will not hold; remove it")
+                shown, there, _ = locate(self._where.inside(part.path + name))
+                if there.has(name):
+                    warn(f"{printable(shown)} will not hold of the plain weights; remove it")
                 continue
             if name == side_files.CONFIG and changes is not None and not is_shared:
                 edited = side_files.edited_config(part.folder, changes)

@@ -14,11 +14,13 @@ from tensorhaul._api.adapter import Adapter, Update, open_adapter
 from tensorhaul._api.checkpoint import Checkpoint
 from tensorhaul._common.dtypes import CASTABLE
 from tensorhaul._common.errors import NoMatchError, UnsupportedError
-from tensorhaul._common.messages import Advice, near, printable, quote, warn
-from tensorhaul._read.lazy import LazyTensor, Tensors, as_lazy, square_root
+from tensorhaul._common.messages import Advice, near, option, printable, quote, warn
+from tensorhaul._read.lazy import LazyTensor, Tensors, as_lazy, concatenate, square_root
 from tensorhaul._storage.urls import StorageOptions, with_options
 
 _WEIGHT_NAMES = ("weight", "in_proj_weight")
+_WRAPPERS = ("model", "vision_model", "text_model")
+_OF_EACH_TOKEN = "final_logits_bias"
 
 
 def merge_lora(
@@ -51,6 +53,8 @@ def merge_lora(
     adapter = with_options(adapter, storage_options)
     if not isinstance(base, Mapping):
         raise TypeError(f"base is a mapping, such as `Checkpoint.lazy()`, not {quote(base)}")
+    if not math.isfinite(scale):
+        raise ValueError(option("scale") + f" is a finite number, not {scale}")
     given = base.lazy() if isinstance(base, Checkpoint) else base
     tensors = {name: as_lazy(tensor) for name, tensor in given.items()}
     return _Merge(tensors, open_adapter(adapter), float(scale)).run()
@@ -76,11 +80,58 @@ class _Merge:
             if not (name in updated and self._adapter.keeps_ties):
                 self._update(name, module, update)
             updated.update(self._ties.get(name, ()))
+        self._fit_vocabulary()
         return self._result
 
+    def _fit_vocabulary(self) -> None:
+        """BART has a buffer as long as its vocabulary, which an adapter does not save."""
+        bias, name = self._result.get(_OF_EACH_TOKEN), embeddings.input_name(self._result)
+        if bias is not None and name and bias.shape != (1, size := self._result[name].shape[0]):
+            zeros = as_lazy(np.zeros((1, size), np.float32)).astype(bias.dtype)
+            self._result[_OF_EACH_TOKEN] = concatenate([bias, zeros], 1)[:, :size]
+
     def _in_base(self, name: str) -> str:
-        moved = self._added + name.removeprefix(self._dropped)
-        return moved if moved in self._base else name
+        """transformers gives some tensors other names in memory than in its files."""
+        for exact in (self._added + name.removeprefix(self._dropped), name):
+            if exact in self._base:
+                return exact
+        alike = self._by_essence.get(_essence(name), [])
+        return alike[0] if len(alike) == 1 else name
+
+    @functools.cached_property
+    def _by_essence(self) -> dict[tuple[str, ...], list[str]]:
+        found: dict[tuple[str, ...], list[str]] = {}
+        for name in self._base:
+            found.setdefault(_essence(name), []).append(name)
+        return found
+
+    def _renamed(self, name: str, tensor: LazyTensor) -> str:
+        """A saved module in a numbered layer cannot be new, as a classifier can."""
+        if name in self._base or not _numbers(name):
+            return name
+        mark = _numbers(name), name.split(".")[-2:], tensor.shape
+        alike = [
+            n for n, t in self._base.items() if (_numbers(n), n.split(".")[-2:], t.shape) == mark
+        ]
+        if len(alike) != 1:
+            raise self._lacking(name)
+        return alike[0]
+
+    def _lacking(self, name: str) -> Exception:
+        stem = name.removesuffix("weight")
+        if any(self._in_base(stem + part) in self._base for part in ("qweight", "weight_packed")):
+            return self._quantised(name)
+        return NoMatchError(
+            f"{self._where} changes {quote(name)}, which the base lacks.{near(name, self._base)} "
+            f"Merge it into the model that it was trained on{self._adapter.base_hint}; if this is "
+            "that model, its library renames the tensor, so use PEFT's merge_and_unload."
+        )
+
+    def _quantised(self, name: str) -> Exception:
+        return UnsupportedError(
+            f"{self._where}: the base's {quote(name)} is quantised; open the base with "
+            + Advice("dequantize=True", "--dequantize")
+        )
 
     def _stored_as(self, name: str) -> str:
         """transformers does not store an output head that is tied to the embedding."""
@@ -90,7 +141,7 @@ class _Merge:
 
     def _replace(self, given: str, tensor: LazyTensor) -> None:
         is_copy = self._adapter.is_own_copy(given)
-        name = self._in_base(given) if is_copy else self._stored_as(given)
+        name = self._renamed(self._in_base(given) if is_copy else self._stored_as(given), tensor)
         old = self._base.get(name, self._base.get(self._stored_as(given)))
         if old is not None and {old.dtype, tensor.dtype} <= CASTABLE:
             tensor = tensor.astype(old.dtype)
@@ -109,20 +160,13 @@ class _Merge:
     def _weight_of(self, module: str) -> str:
         names = [self._stored_as(f"{module}.{last}") for last in _WEIGHT_NAMES]
         if (name := next(filter(self._result.__contains__, names), None)) is None:
-            cure = "Merge it into the model that it was trained on" + self._adapter.base_hint
-            raise NoMatchError(
-                f"{self._where} changes {quote(names[0])}, which the base lacks."
-                f"{near(names[0], self._base)} {cure}."
-            )
+            raise self._lacking(names[0])
         return name
 
     def _update(self, name: str, module: str, update: Update) -> None:
         weight, (down, up) = self._result[name], (update.down, update.up)
         if weight.dtype not in CASTABLE:
-            raise UnsupportedError(
-                f"{self._where}: the base's {quote(name)} is {weight.dtype}, so it is quantised; "
-                "open the base with " + Advice("dequantize=True", "--dequantize")
-            )
+            raise self._quantised(name)
         rank, factor = down.shape[0], self._scale * update.scaling
         down, up = down.reshape(rank, -1), up.reshape(-1, rank) * factor
         shape = up.shape[0], down.shape[1]
@@ -176,6 +220,17 @@ class _Merge:
         return layouts
 
 
+def _numbers(name: str) -> list[str]:
+    return [part for part in name.split(".") if part.isdecimal()]
+
+
+def _essence(name: str) -> tuple[str, ...]:
+    """Without the wrappers that come and go between a library's releases."""
+    if embeddings.is_head(name) and not _numbers(name):
+        return (embeddings.HEAD,)
+    return tuple(part for part in name.split(".") if part not in _WRAPPERS)
+
+
 def _parent(name: str) -> str:
     return name.rpartition(".")[0].rpartition(".")[0]
 
@@ -195,7 +250,7 @@ def _prefixes(base: Tensors, modules: list[str]) -> tuple[str, str]:
     ]
     options = [("", ""), *((old, "") for old in firsts[0]), *(("", new) for new in firsts[1])]
 
-    def found(option: tuple[str, str]) -> int:
-        return sum(f"{option[1]}{m.removeprefix(option[0])}.weight" in base for m in modules)
+    def found(pair: tuple[str, str]) -> int:
+        return sum(f"{pair[1]}{m.removeprefix(pair[0])}.weight" in base for m in modules)
 
     return max(options[:100], key=found)

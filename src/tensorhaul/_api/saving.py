@@ -13,6 +13,7 @@ from tensorhaul._distributed import ranks_of
 from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._read.partition import Rank
+from tensorhaul._storage import opening
 from tensorhaul._write import background
 from tensorhaul._write.capture import Contents
 from tensorhaul._write.inputs import pairs_of
@@ -92,6 +93,8 @@ def _own_group(contents: Contents) -> object:
 
 def _session(contents: Contents, call: SaveCall, has_group: bool) -> SaveSession:
     options = call.format, call.max_shard_size, call.overwrite, call.durable
+    if (path := opening.as_path(call.target)) is not None:  # a save under way may make it a folder
+        background.wait_for_folder(path)
     where = SaveTarget(call.target, *options, call.prefers_folder or has_group)
     background.wait_for_folder(where.folder)
     return SaveSession(

@@ -43,6 +43,12 @@ def folder_of(source: object) -> Folder | None:
     return None if is_file else parent.subfolder(name)
 
 
+def is_main(name: str) -> bool:
+    """Whether it holds weights under a name that a model's library looks for."""
+    stem, single = re.split(r"[.-]", name)[0], shard_index.indexed_name(name) or name
+    return stem in shard_index.STANDARD_STEMS and stem != "adapter_model" and is_weights(single)
+
+
 def is_weights(name: str) -> bool:
     return formats.by_suffix(name) is not None or _OTHER_WEIGHTS.fullmatch(name) is not None
 

@@ -31,7 +31,7 @@ def _keep_storage_options(context: click.Context, _: object, items: tuple[str, .
         raise ValueError("--storage-option takes KEY=VALUE")
     for name, value in pairs("--storage-option", "KEY=VALUE", items):
         start, slash, key = name.rpartition("/")
-        (found.setdefault(start or slash, {}) if slash else found)[key] = value
+        (found.setdefault(start + slash, {}) if slash else found)[key] = value
     context.meta[__name__] = found
 
 

@@ -213,7 +213,7 @@ def decoder_for(settings: dict[str, Any]) -> Callable[[Parts], Decoded]:
         return msgspec.convert(
             settings | (inner if isinstance(inner, dict) else {}), known[method]
         ).decode
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         cause = printable(str(error)[:300])
         raise MisfitError(
             f"its {method} settings are not among those that are read: {cause}"

@@ -39,10 +39,15 @@ def with_options(source: T, options: StorageOptions) -> T:
         result = [with_options(item, options) for item in source]
     elif isinstance(source, str) and is_url(source):
         own = {key: value for key, value in options.items() if not is_url(key)}
-        for start in sorted(key for key in options if is_url(key) and source.startswith(key)):
+        for start in sorted(key for key in options if is_url(key) and _is_under(source, key)):
             own |= options[start]
         result = _Url(source, own)
     return result  # type: ignore[no-any-return]
+
+
+def _is_under(url: str, start: str) -> bool:
+    """By whole names, so that one bucket's keys never go to another whose name is longer."""
+    return (url + "/").startswith(start if start.endswith("/") else start + "/")
 
 
 def options_of(path: object) -> Mapping[str, Any]:

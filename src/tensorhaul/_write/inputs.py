@@ -154,7 +154,9 @@ class SaveInputs:
         return result
 
     def _about(self, name: str, error: UnsupportedError) -> UnsupportedError:
-        return UnsupportedError(f"{printable(self._target)}: tensor {quote(name)}: {error}")
+        return UnsupportedError(
+            f"{printable(self._target)}: tensor {quote(name)}: " + error.args[0]
+        )
 
     def _stored(self, name: str, part: Slice[Any]) -> _Described:
         session, tensor, dtype = part._session, part._tensor, part.dtype

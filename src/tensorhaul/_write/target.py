@@ -1,6 +1,7 @@
 """What a save's target means: a stream, a file or a folder, and in which format."""
 
 import contextlib
+import errno
 import os
 import re
 import stat
@@ -57,6 +58,10 @@ class SaveTarget:
                 "URLs that are written begin s3://bucket, gs://bucket, az://container or file:///; "
                 "for another, save to a path and upload that"
             )
+        if is_remote:
+            self._in_bucket(self.name)  # refuses credentials, before a message can show them
+            if "//" in self.name.partition("://")[2]:
+                raise ValueError(f"{printable(self.name)} has two slashes in a row; remove one")
         if path is not None and not is_remote and opening.is_special(path):
             path = None
         self.shard_size = None
@@ -106,10 +111,15 @@ class SaveTarget:
         if is_url(path):
             if path.endswith("/") or path.count("/") < 3:
                 return True
+            if formats.by_suffix(path) is not None:
+                return False
+            parent, _, name = path.rpartition("/")
+            if self._in_bucket(parent).has(name):  # readers would take it in a folder's place
+                if self.shard_size is not None:
+                    raise NotADirectoryError(errno.ENOTDIR, "A file has this name; remove it", path)
+                return False
             is_wanted = is_preferred or self.shard_size is not None
-            return formats.by_suffix(path) is None and (
-                is_wanted or bool(self._in_bucket(path).snapshot().names())
-            )
+            return is_wanted or bool(self._in_bucket(path).snapshot().names())
         status = disk.status_of(path)
         return (
             (status is not None and stat.S_ISDIR(status.st_mode))
@@ -128,7 +138,7 @@ class SaveTarget:
 
     def is_at(self, folder: Folder) -> bool:
         if self.bucket is not None:
-            return self.is_folder and self.bucket == folder
+            return self.is_folder and self.bucket.name == folder.name
         with contextlib.suppress(OSError):
             return self.is_folder and os.path.samefile(self.name, folder.name)
         return False

@@ -1,9 +1,11 @@
 """What `torch.save` writes: a zip archive, or before 1.6 a run of pickles."""
 
+import contextlib
 import dataclasses
 import functools
 import struct
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -152,7 +154,7 @@ class _Inflated:
 
 def parse_zip(reader: ByteSource, start: int, end: int, name: str = "") -> Table:
     """The archive between two offsets. `name` is that of the object that it holds."""
-    try:
+    with _explaining(reader):
         archive = ZipFile(reader, start, end)
         if not _is_one_archive(reader, archive, start, end):
             raise _several_archives(reader)
@@ -162,12 +164,18 @@ def parse_zip(reader: ByteSource, start: int, end: int, name: str = "") -> Table
             raise _big_endian(reader)
         state, dialect = _unpickle(reader, archive, "data"), _DIALECT
         if "constants.pkl" in archive.entries:  # TorchScript, in which freezing moves weights there
-            classes = modules.ScriptClasses(functools.partial(archive.read, limit=_MAX_CODE))
+            classes = modules.ScriptClasses(functools.partial(_read_code, reader, archive))
             dialect = msgspec.structs.replace(dialect, module_parts=classes.parts)
             constants = {"TorchScript's constants": _unpickle(reader, archive, "constants").root}
             unknown = [name for name in state.unknown if not modules.is_scripted(name)]
             state = Unpickled(state.root, unknown, [*state.nameless, constants])
         return flatten(reader, state, dialect, name)
+
+
+@contextlib.contextmanager
+def _explaining(reader: ByteSource) -> Iterator[None]:
+    try:
+        yield
     except Error:
         raise
     except KeyError as error:
@@ -176,6 +184,11 @@ def parse_zip(reader: ByteSource, start: int, end: int, name: str = "") -> Table
     except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
         cause = f"the archive is damaged or cut off: {printable(str(error)[:200])}."
         raise bad_file(reader.name, f"{cause} Download it again.") from None
+
+
+def _read_code(reader: ByteSource, archive: ZipFile, name: str) -> bytes:
+    with _explaining(reader):  # `load_state` asks for it after the parse
+        return archive.read(name, _MAX_CODE)
 
 
 def _unpickle(reader: ByteSource, archive: ZipFile, stem: str) -> Unpickled:

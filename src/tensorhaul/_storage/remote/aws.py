@@ -5,7 +5,7 @@ import datetime
 import errno
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +131,7 @@ class Bucket:
         """Ask where the bucket is. False if that is nothing new."""
         try:
             reply = self._client.head_bucket(Bucket=self._name)
-        except _ERRORS as error:  # a refusal tells it too
+        except (*_ERRORS, ValueError) as error:  # a refusal tells it too
             reply = getattr(error, "response", None) or {}
         region = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")
         if region in (None, self.store.get("region", "us-east-1")):
@@ -139,13 +139,21 @@ class Bucket:
         self.store["region"] = region
         return True
 
-    def abort_uploads(self, prefix: str, is_ours: Callable[[str], bool]) -> None:
-        """As far as the store and the permissions allow."""
-        with contextlib.suppress(*_ERRORS):
+    def paths(self, prefix: str, folders: bool) -> list[str]:
+        pages = self._client.get_paginator("list_objects_v2")
+        found = pages.paginate(Bucket=self._name, Prefix=prefix, Delimiter="/")
+        with self._explaining():
+            paths = found.search("CommonPrefixes[].Prefix" if folders else "Contents[].Key")
+            return [path.removesuffix("/") for path in paths if path and path.isprintable()]
+
+    def unfinished_uploads(self, prefix: str) -> list[tuple[str, str]]:
+        """Their paths and identifiers, as far as the store and the permissions allow."""
+        with contextlib.suppress(*_ERRORS, ValueError):  # botocore refuses some hosts' names
             pages = self._client.get_paginator("list_multipart_uploads")
             found = pages.paginate(Bucket=self._name, Prefix=prefix).search("Uploads[]")
-            for upload in [upload for upload in found if upload and is_ours(upload["Key"])]:
-                with contextlib.suppress(botocore.exceptions.ClientError):
-                    self._client.abort_multipart_upload(
-                        Bucket=self._name, Key=upload["Key"], UploadId=upload["UploadId"]
-                    )
+            return [(upload["Key"], upload["UploadId"]) for upload in found if upload]
+        return []
+
+    def abort_upload(self, path: str, identifier: str) -> None:
+        with contextlib.suppress(*_ERRORS):
+            self._client.abort_multipart_upload(Bucket=self._name, Key=path, UploadId=identifier)

@@ -12,6 +12,7 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from tensorhaul._common.messages import printable, warn
 from tensorhaul._storage.destination import (
     CheckpointFiles,
     Destination,
@@ -28,7 +29,7 @@ from tensorhaul._storage.unique_names import single_of, unique_name
 
 _ROOM = 192 << 20  # for the parts that are under way, of all files
 _MOST_WRITERS = 6
-_LARGEST_COPY = 5 << 30  # on S3
+_LARGEST_COPY = {"s3": 5 << 30, "az": 0}  # Azure may go on copying after it has answered
 
 
 class _Object(Sink):
@@ -43,7 +44,7 @@ class _Object(Sink):
         self.is_held = False
 
     def reserve(self, nbytes: int) -> None:
-        if nbytes > _LARGEST_COPY and self._folder.name.startswith("s3:"):
+        if nbytes > _LARGEST_COPY.get(self._folder.name[:2], nbytes):
             self.detour = None
         if nbytes > upload.PART:
             place = self._folder.location(self.detour or self.name)
@@ -86,8 +87,8 @@ class _Uploading(Destination):
         file.sink.commit()
         self._shards[number] = file.name
 
-    def _put(self, name: str, data: bytes, mode: object = "overwrite") -> None:
-        request(self._shown, lambda: self._client.put(self._prefix + name, data, mode))
+    def _put(self, name: str, data: bytes) -> None:
+        request(self._shown, lambda: self._client.put(self._prefix + name, data, "overwrite"))
 
 
 class BucketGuest(_Uploading, Guest):
@@ -109,7 +110,7 @@ class BucketDestination(_Uploading):
         self._checkpoint, self._overwrite = checkpoint, overwrite
         self._entries = [*(checkpoint.indexes if checkpoint else ()), single]
         self._whole: _Object | None = None
-        self._own_upload: str | None = None  # one whose name has no tag
+        self._begun: _Object | None = None  # the single file, whose name has no tag
         self._may_be_live = self._is_done = False
         self._expected: object = "create"
         listing = self._listing()
@@ -120,10 +121,10 @@ class BucketDestination(_Uploading):
 
     def create(self, name: str | None, number: int = 0) -> _Object:
         file = super().create(name, number)
-        if name == self._single and self._overwrite:
-            self._own_upload = name
-        elif name == self._single:
-            file.detour = unique_name(name, 0, self._tag)  # an upload in parts takes no condition
+        if name == self._single:
+            self._begun = file
+            if not self._overwrite:  # an upload in parts takes no condition
+                file.detour = unique_name(name, 0, self._tag)
         return file
 
     def finish(self, number: int, file: Sink) -> None:
@@ -144,12 +145,15 @@ class BucketDestination(_Uploading):
         if checkpoint is not None:  # where listing is refused, only the index tells
             indexed = filter(self._is_of_a_save, checkpoint.indexed(before) or ())
             old.update(checkpoint.shards(before), indexed)
+        unfinished = self._uploads(lambda name: name == self._single or self._is_of_a_save(name))
         new = [self._shards[number] for number in sorted(self._shards)]
         try:
             if checkpoint is None or index is None:
                 new.append(self._single)
                 self._publish_whole()
-            elif not all(map(before.has, set(new).difference(before.names()))):
+            elif not (
+                before.is_guessed or all(map(before.has, set(new).difference(before.names())))
+            ):
                 raise faults.ConflictError
             else:
                 data = index(new)
@@ -165,9 +169,12 @@ class BucketDestination(_Uploading):
             if entry in before.names() and entry not in new:
                 self._delete([entry])
         stale = sorted(old.difference(new))
-        self._delete(checkpoint.unshared(before, stale) if checkpoint and stale else stale)
-        self._abort_uploads(lambda name: name == self._single or self._is_of_a_save(name))
         self._is_done = True
+        try:
+            self._delete(checkpoint.unshared(before, stale) if checkpoint and stale else stale)
+        except PermissionError:
+            warn(f"{printable(self._shown)}: it is saved, but the old shards may not be removed")
+        request_once(self._shown, lambda: self._client.abort_uploads(unfinished))
 
     def close(self) -> None:
         """Each request is tried once. What is left, the next save removes."""
@@ -179,7 +186,10 @@ class BucketDestination(_Uploading):
             paths = request_once(self._shown, lambda: self._client.paths(self._prefix))
             if own := [path for path in paths if self._tag in path]:
                 request_once(self._shown, lambda: self._client.delete(own))
-            self._abort_uploads(lambda name: self._tag in name or name == self._own_upload)
+            is_in_parts = self._begun is not None and isinstance(self._begun.sink, upload.Upload)
+            untagged = self._single if is_in_parts and self._overwrite else None
+            unfinished = self._uploads(lambda name: self._tag in name or name == untagged)
+            request_once(self._shown, lambda: self._client.abort_uploads(unfinished))
 
     def _listing(self) -> RemoteFolder:
         listing = self._folder.snapshot(self._entries)
@@ -207,9 +217,18 @@ class BucketDestination(_Uploading):
             self._delete([detour])
 
     def _switch(self, name: str, data: bytes, mode: Any) -> None:
-        self._may_be_live = True  # a request without an answer may still take effect
+        tries = []
+
+        def put() -> None:
+            self._may_be_live = True  # a request without an answer may still take effect
+            tries.append(name)
+            self._client.put(self._prefix + name, data, mode)
+
         try:
-            self._put(name, data, mode)
+            request(self._shown, put)
+        except PermissionError:
+            self._may_be_live = len(tries) > 1
+            raise
         except faults.ConflictError:
             # It may have met its own first try.
             with (
@@ -234,9 +253,7 @@ class BucketDestination(_Uploading):
             with contextlib.suppress(FileNotFoundError):
                 request(self._shown, lambda: self._client.delete(paths))
 
-    def _abort_uploads(self, is_chosen: Callable[[str], bool]) -> None:
-        def is_ours(path: str) -> bool:
-            return is_chosen(path.removeprefix(self._prefix))
-
+    def _uploads(self, is_chosen: Callable[[str], bool]) -> list[tuple[str, str]]:
         start = self._prefix + os.path.splitext(self._single)[0]
-        request_once(self._shown, lambda: self._client.abort_uploads(start, is_ours))
+        found = request_once(self._shown, lambda: self._client.unfinished_uploads(start))
+        return [entry for entry in found if is_chosen(entry[0].removeprefix(self._prefix))]

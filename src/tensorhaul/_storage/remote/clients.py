@@ -17,7 +17,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tensorhaul._common.errors import UnsupportedError
@@ -96,7 +96,12 @@ class Client:
         return PlainReply(url, self._headers, span, self._stall_seconds)
 
     def paths(self, prefix: str, folders: bool = False) -> list[str]:
-        listing = self._call("list_with_delimiter", prefix or None)
+        try:
+            listing = self._call("list_with_delimiter", prefix or None)
+        except Exception as error:  # one odd key makes obstore refuse them all
+            if self._bucket is None or "object with invalid path" not in str(error):
+                raise
+            return self._bucket.paths(prefix, folders)
         return listing["common_prefixes"] if folders else [i["path"] for i in listing["objects"]]
 
     def version(self, path: str) -> dict[str, Any]:
@@ -118,10 +123,14 @@ class Client:
     def delete(self, paths: list[str]) -> None:
         self._call("delete", paths)
 
-    def abort_uploads(self, prefix: str, is_ours: Callable[[str], bool]) -> None:
+    def unfinished_uploads(self, prefix: str) -> list[tuple[str, str]]:
         """Only S3 has a client for it. Azure drops such blocks by itself."""
-        if self._bucket is not None:
-            self._bucket.abort_uploads(prefix, is_ours)
+        return [] if self._bucket is None else self._bucket.unfinished_uploads(prefix)
+
+    def abort_uploads(self, uploads: list[tuple[str, str]]) -> None:
+        for upload in uploads:
+            assert self._bucket is not None
+            self._bucket.abort_upload(*upload)
 
     def disown(self) -> None:
         """Forget the parent's stores, and never free them: that takes the locks of its threads."""

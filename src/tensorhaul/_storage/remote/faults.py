@@ -149,6 +149,8 @@ def _translated(text: str, kinds: set[str], name: str, ranged: bool) -> Exceptio
             "the environment, or for a public bucket set AWS_SKIP_SIGNATURE=true or its like"
         )
         return PassingError(OSError(errno.EIO, cause, name))  # that service throttles, too
+    if re.search("ConditionalRequestConflict|OperationAborted", text):  # the outcome is still open
+        return PassingError(OSError(errno.EBUSY, f"Another write is under way; {TRY_LATER}", name))
     if kinds & {"AlreadyExistsError", "PreconditionError"}:
         return of_status(409 if "status code: 409" in text else 412, name)
     if re.search("NoSuchBucket|ContainerNotFound", text):

@@ -18,7 +18,7 @@ import numpy as np
 
 from tensorhaul._common import cancellation
 from tensorhaul._common.errors import FormatError
-from tensorhaul._common.messages import printable, quote, warn
+from tensorhaul._common.messages import Advice, printable, quote, warn
 from tensorhaul._common.tensors import Bytes
 from tensorhaul._storage.base import ReadTuning, Store
 from tensorhaul._storage.folder import USUAL_SIDE_FILES, Folder
@@ -281,6 +281,7 @@ class RemoteFolder(Folder):
     query: str = dataclasses.field(default="", repr=False)  # such as a signature, for each file
     spelled: str = ""  # a file's name as the caller escaped it, which a signature may cover
     listed: list[str] | None = None
+    is_guessed: bool = False  # whether `listed` may lack some
 
     def __post_init__(self) -> None:
         self.name, self._http = redacted(self.url), self.url.startswith("http")
@@ -305,11 +306,11 @@ class RemoteFolder(Folder):
         path = urllib.parse.quote(name) if self._http else name
         return RemoteFolder(f"{self.url}{path}/" if name else self.url, self.options, self.query)
 
-    def snapshot(self, guesses: Sequence[str] = ()) -> "RemoteFolder":
+    def snapshot(self, guesses: Sequence[str] = USUAL_NAMES[:2]) -> "RemoteFolder":
         """Where listing is refused, `guesses` are asked for."""
         names = self._list(folders=False)
         listed = [*filter(self.has, guesses)] if names is None else names
-        return dataclasses.replace(self, listed=listed)
+        return dataclasses.replace(self, listed=listed, is_guessed=names is None)
 
     def names(self) -> list[str]:
         names = self._list(folders=False) if self.listed is None else self.listed
@@ -359,6 +360,12 @@ def locate(url: str) -> tuple[str, RemoteFolder, str]:
         _check_address(scheme, rest)
         rest, mark, query = rest.partition("#")[0].partition("?")
         query = mark + query
+    elif re.search(r"^[^/]*:[^/]*@|[?&](sig|X-Amz-Signature|X-Goog-Signature)=", rest):
+        shown = quote(redacted(url))
+        raise ValueError(
+            f"{shown} has credentials in it; pass them as "
+            + Advice("storage_options", "--storage-option")
+        )
     parent, _, name = (rest if "/" in rest else rest + "/").rpartition("/")
     folder = RemoteFolder(f"{scheme}://{parent}/", options_of(url), query, name)
     name = urllib.parse.unquote(name) if scheme.startswith("http") else name

@@ -53,8 +53,10 @@ def settings_for(base: str, options: Mapping[str, Any]) -> Settings:
             continue
         if key in _OF_CONNECTIONS:
             connection[key] = _as_duration(value) if key.endswith("timeout") else value
+        elif scheme == "s3":
+            store[_S3_SYNONYMS.get(key, key)] = value.strip() if isinstance(value, str) else value
         elif prefix:
-            store[_S3_SYNONYMS.get(key, key) if scheme == "s3" else given.lower()] = value
+            store["base_url" if (scheme, key) == ("gs", "endpoint") else key] = value
     return Settings(repr((store, connection, _surroundings())), store, connection)
 
 
