@@ -298,3 +298,23 @@ def test_conversions_that_would_mislead(tmp_path):
     said = " ".join(str(warning.message) for warning in caught)
     assert "'value_head.safetensors', which is left out" in said
     assert "b/quantize_config.json will not hold" in said
+
+
+def test_plain_weights_beside_a_quantised_config_warn(tmp_path):
+    file = case("fp8").write(tmp_path / "a") / "model.safetensors"
+    expected = values_of(file)
+    tensorhaul.convert(file, tmp_path / "elsewhere.safetensors", dequantize=True)
+    with pytest.warns(RuntimeWarning, match="the config beside it says"):
+        tensorhaul.convert(file, file, dequantize=True)
+    assert_same(tensorhaul.load(file), expected)
+
+
+def test_a_selection_that_loses_scales_warns(tmp_path):
+    source, target = case("fp8").write(tmp_path / "a"), tmp_path / "b"
+    with pytest.warns(RuntimeWarning, match="without their scales, .*weight_scale_inv"):
+        tensorhaul.convert(source, target, select="*weight")
+    assert "without their" in run("convert", source, target, "--force", "--select", "*weight")
+    # None of these warns.
+    tensorhaul.convert(source, tmp_path / "c", select="*weight", dequantize=True)
+    tensorhaul.convert(source, tmp_path / "d", rename={"_inv$": ""})
+    tensorhaul.convert(source, tmp_path / "e", select="*_inv")

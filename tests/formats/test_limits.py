@@ -62,6 +62,14 @@ def field(number, data):
     return bytes([number << 3 | 2]) + size + data
 
 
+def gguf(tensors, keys, rest):
+    return struct.pack("<4sIQQ", b"GGUF", 3, tensors, keys) + rest
+
+
+def gguf_strings(count):
+    return struct.pack("<Q1sIIQ", 1, b"k", 9, 8, count) + bytes(8 * count)
+
+
 # By the file's name: how to make it, and the count of its tensors or a phrase of its refusal.
 CASES = {
     "tensors.safetensors": (lambda: header(numbered(b'"%x":' + EMPTY, 1_750_000)), 1_750_000),
@@ -118,6 +126,9 @@ CASES = {
     "repeats.pt": (expanded, "expands 4 bytes"),
     "inflated.pt": (lambda: archive(bytes(200_000_001)), "limit of 200000000"),
     "members.pt": (lambda: archive(b"\x80\2}.", 4_000_000), "limit of"),
+    "tensors.gguf": (lambda: gguf(1_000_001, 0, b""), "limit of 1000000"),
+    "values.gguf": (lambda: gguf(0, 1, gguf_strings(20_000_001)), "limit of 20000000"),
+    "too-long.gguf": (lambda: gguf(0, 1, gguf_strings(13_000_000)), "limit of 100000000"),
 }
 
 CAPPED = """

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tensorhaul._api import saving, side_files
+from tensorhaul._api import quantized_warnings, saving, side_files
 from tensorhaul._api.side_files import SideFile
 from tensorhaul._api.sources import lazy_tensors, open_source
 from tensorhaul._catalog import discovery, model_folder
@@ -140,6 +140,9 @@ class Conversion:
         self.outputs: list[Output] = []
         changes: dict[str, side_files.Changes] = {}
         for before, tensors, catalog in zip(given, edited, catalogs, strict=True):
+            quantized_warnings.of_lost_scales(before.name, before.tensors, tensors)
+            if catalog.quantized and not parts:
+                quantized_warnings.of_stale_config(self._where)
             contents = self._contents(catalog, tensors, metadata, dedupe)
             stored = _described(tensors, call.dtype)
             aliases = set(catalog_of(tensors).ties if dedupe else ())

@@ -22,8 +22,10 @@ FILES = {
 def read(catalog: Catalog) -> tuple[Settings | None, DType]:
     """The quantiser's settings, and the model's dtype."""
     folder = next((file.place[0] for file in catalog.files if file.place), None)
-    if folder is None:
-        return None, DType.F32
+    return (None, DType.F32) if folder is None else in_folder(folder)
+
+
+def in_folder(folder: Folder) -> tuple[Settings | None, DType]:
     model = _read(folder, "config.json") or {}
     levels = [model, *filter(_is_object, [model.get("text_config")])]
     labels = [str(level.get(key)) for level in levels for key in ("dtype", "torch_dtype")]

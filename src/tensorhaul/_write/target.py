@@ -103,7 +103,7 @@ class SaveTarget:
 
         return objects.locate(with_options(folder.removesuffix("/") + "/", self.options))[1]
 
-    def _listing(self) -> Folder:
+    def as_listed(self) -> Folder:
         assert self.folder is not None
         return self.bucket or LocalFolder(self.folder)
 
@@ -132,7 +132,7 @@ class SaveTarget:
         """Ahead of `open`, which has the last word."""
         if self.folder is not None and self.file:
             for name in filter(
-                self._listing().has, [self.file, *shard_index.index_names(self.file)]
+                self.as_listed().has, [self.file, *shard_index.index_names(self.file)]
             ):
                 raise disk.exists_error(os.path.join(self._shown_folder, name))
 
@@ -181,7 +181,7 @@ class SaveTarget:
 
     def check_fit(self, tensors: Sequence[TensorOutline]) -> None:
         if not self.has_loose_files:
-            folder = None if self.folder is None else FolderSiblings(self._listing())
+            folder = None if self.folder is None else FolderSiblings(self.as_listed())
             self.writer.check_fit(tensors, Context(None, folder, self.file))
 
     def open(self) -> Destination:
@@ -225,7 +225,7 @@ class SaveTarget:
             )
         if self.folder is None:
             return
-        folder = self._listing()
+        folder = self.as_listed()
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             if self.is_folder:
                 self._warn_of_rivals(folder.snapshot())
