@@ -79,9 +79,8 @@ class Fields:
                 raise self.damage("the file is cut off inside its header")
             if end > MAX_HEADER:
                 raise self.damage(f"its header is over the limit of {MAX_HEADER} bytes")
-            self._data += self._source.read(
-                held, max(end, min(4 * held, held + (8 << 20)), 1 << 16) - held
-            )
+            ahead = min(4 * held, held + (8 << 20), MAX_HEADER)
+            self._data += self._source.read(held, max(end, ahead, 1 << 16) - held)
             if end > len(self._data):
                 raise self.damage("the file was shortened while it was read")
 
