@@ -140,7 +140,7 @@ class Conversion:
         self.outputs: list[Output] = []
         changes: dict[str, side_files.Changes] = {}
         for before, tensors, catalog in zip(given, edited, catalogs, strict=True):
-            quantized_warnings.of_lost_scales(before.name, before.tensors, tensors)
+            quantized_warnings.of_lost_scales(catalog, before.tensors, tensors)
             if catalog.quantized and not parts:
                 quantized_warnings.of_stale_config(self._where)
             contents = self._contents(catalog, tensors, metadata, dedupe)

@@ -2,17 +2,17 @@
 
 import contextlib
 
+from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.errors import FormatError
 from tensorhaul._common.messages import Advice, listing, printable, warn
-from tensorhaul._quantization import config
-from tensorhaul._read.cast_rule import is_scale, possible_weights
+from tensorhaul._quantization import config, stored_scales
+from tensorhaul._read.cast_rule import possible_weights
 from tensorhaul._read.lazy import Tensors
 from tensorhaul._write.target import SaveTarget
 
 
-def of_lost_scales(source: str, before: Tensors, after: Tensors) -> None:
-    dtypes = {name: tensor.dtype for name, tensor in before.items()}
-    scales = [name for name in before if name not in after and is_scale(name, dtypes.get)]
+def of_lost_scales(source: Catalog, before: Tensors, after: Tensors) -> None:
+    scales = [name for name in stored_scales(source) if name not in after]
     if not scales:
         return
     written = {tensor._expression.identity() for tensor in after.values()}
@@ -26,7 +26,7 @@ def of_lost_scales(source: str, before: Tensors, after: Tensors) -> None:
         if not is_written(name) and any(map(is_written, possible_weights(name)))
     ]:
         warn(
-            f"{printable(source)}: quantised weights are written without their scales, "
+            f"{printable(source.name)}: quantised weights are written without their scales, "
             f"{listing(lost)}; select those too, or pass "
             + Advice("dequantize=True", "--dequantize")
         )
