@@ -92,7 +92,7 @@ def test_what_cannot_be_stored_is_refused_by_its_path(tmp_path):
 @pytest.mark.parametrize(
     ("text", "error"),
     [
-        ('{"version":2}', UnsupportedError),
+        ('{"version":3}', UnsupportedError),
         ('{"version":1,"state":["exec","1"]}', FormatError),
         ('{"version":1,"state":["dict",["list"],1]}', FormatError),
         ('{"version":1,"state":["tensor","gone","numpy"]}', NoMatchError),

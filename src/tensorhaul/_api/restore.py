@@ -15,7 +15,7 @@ from tensorhaul._common.dtypes import CASTABLE
 from tensorhaul._common.errors import NoMatchError
 from tensorhaul._common.messages import listing, near, printable, quote, warn
 from tensorhaul._common.progress import ProgressOption
-from tensorhaul._formats import annotations, structure
+from tensorhaul._formats import structure
 from tensorhaul._formats.structure import Converted, Noted, TensorRef, Unbuilt, joined
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Framework
@@ -45,7 +45,7 @@ class Restore:
         self.unexpected: list[str] = []
         self.claimed: list[str] = []  # the models' names
         self._kept: list[str] = []
-        self._is_foreign = annotations.STATE not in (catalog.metadata or ())
+        self._is_foreign = structure.is_foreign(catalog.metadata, catalog.name)
 
     def plan(self, target: Any) -> Result:
         result = self._node(self._catalog.structure(), target, "", False)
@@ -205,7 +205,10 @@ class Restore:
         self._missing += [joined(path, name) for name in fill.missing]
         others = [key for key in saved if key not in stored or key not in holder.tensors]
         own = model.state() if others else {}
-        self.unexpected += [joined(path, key) for key in others if key not in own]
+        unknown = [key for key in others if key not in own]
+        if not path:  # a model that was taken out of a run has the run's plain values beside it
+            unknown = [key for key in unknown if _belongs_to_a_model(key, saved[key])]
+        self.unexpected += [joined(path, key) for key in unknown]
         extras = self._node({key: saved[key] for key in others if key in own}, NOTHING, path, True)
 
         def result() -> Any:
@@ -259,6 +262,10 @@ def _put_back(
         target.extend(values.values())
         return target
     return structure.rebuilt(saved, values)
+
+
+def _belongs_to_a_model(key: Any, saved: Any) -> bool:
+    return bool(structure.tensor_names(saved)) or str(key).endswith("_extra_state")
 
 
 def _is_fillable(target: Any) -> bool:

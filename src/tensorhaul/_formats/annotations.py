@@ -18,6 +18,7 @@ CHECKSUMS = PREFIX + "checksums"
 STATE = PREFIX + "state"
 CONVENTION = PREFIX + "convention"
 _VERSION = 1
+_NEWEST_VERSIONS = {STATE: 2}  # of the keys that have gone past the first
 T = TypeVar("T")
 
 
@@ -92,7 +93,7 @@ def decode(
     try:
         text = metadata[key].encode()
         version = msgspec.json.decode(text, type=Versioned).version
-        if version > _VERSION:
+        if version > _NEWEST_VERSIONS.get(key, _VERSION):
             raise UnsupportedError(
                 f"{printable(file)}: its {key} has version {version}; upgrade tensorhaul to read it"
             )

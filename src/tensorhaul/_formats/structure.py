@@ -17,12 +17,14 @@ import msgspec
 from tensorhaul._formats import annotations
 
 MAX_DEPTH = 100
+# In an optimizer's notes: for each parameter, the name of the tensor that stores it, or None.
+STORED_NAMES = "stored_names"
 SCALARS = (type(None), bool, int, float, complex, str, bytes, bytearray, range)
 MAPPINGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered"}
 MAPPINGS[collections.Counter] = "counter"
 SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", set: "set", frozenset: "frozenset"}
 _CONTAINERS = {name: kind for kind, name in (MAPPINGS | SEQUENCES).items()}
-_VERSION = 1
+_SECOND_VERSION_KINDS = {"unbuilt"}
 
 
 class TensorRef(msgspec.Struct, frozen=True):
@@ -50,8 +52,9 @@ class Unbuilt(str):
     """The text in the place of a pickle's object."""
 
 
-class _Record(annotations.Versioned):
+class _Record(annotations.Versioned, omit_defaults=True):
     state: Any
+    is_foreign: bool = False
 
 
 def is_named_tuple(value: Any) -> bool:
@@ -90,6 +93,22 @@ def tensor_names(node: Any) -> list[str]:
     return names
 
 
+def with_renamed_parameters(node: Any, new_names: Mapping[str, str]) -> Any:
+    """The structure with its optimizers' notes following tensors that were renamed.
+
+    `new_names` maps the tensors' old stored names to their new ones.
+    """
+    if isinstance(node, Noted):
+        if not isinstance(node.notes, dict) or STORED_NAMES not in node.notes:
+            return Noted(with_renamed_parameters(node.value, new_names), node.notes)
+        renamed = [new_names.get(name, name) for name in node.notes[STORED_NAMES]]
+        return Noted(node.value, node.notes | {STORED_NAMES: renamed})
+    if (items := parts(node)) is None:
+        return node
+    inner = {key: with_renamed_parameters(item, new_names) for key, item in items.items()}
+    return rebuilt(node, inner)
+
+
 def joined(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
@@ -126,12 +145,36 @@ def loads(text: bytes) -> Any:
     return _decoded(msgspec.json.decode(text), 0)
 
 
-def encode(node: Any) -> dict[str, str]:
-    return {annotations.STATE: msgspec.json.encode(_Record(_VERSION, _encoded(node))).decode()}
+def encode(node: Any, is_foreign: bool = False) -> dict[str, str]:
+    """The metadata that records a structure, in the oldest version that can hold it.
+
+    `is_foreign` says that it was read from another library's format, which loses some types.
+    """
+    state = _encoded(node)
+    version = 2 if is_foreign or _needs_second_version(state) else 1
+    record = _Record(version=version, state=state, is_foreign=is_foreign)
+    return {annotations.STATE: msgspec.json.encode(record).decode()}
+
+
+def _needs_second_version(data: Any) -> bool:
+    if type(data) is not list:
+        return False
+    return data[0] in _SECOND_VERSION_KINDS or any(map(_needs_second_version, data[1:]))
+
+
+def _record(metadata: Mapping[str, str], file: str) -> _Record:
+    return annotations.decode(metadata, annotations.STATE, _Record, file, has_shapes=False)
+
+
+def is_foreign(metadata: Mapping[str, str] | None, file: str) -> bool:
+    """Whether a checkpoint's state was first written by something other than `save_state`."""
+    if not metadata or annotations.STATE not in metadata:
+        return True
+    return _record(metadata, file).is_foreign
 
 
 def decode(metadata: Mapping[str, str], file: str) -> Any:
-    record = annotations.decode(metadata, annotations.STATE, _Record, file, has_shapes=False)
+    record = _record(metadata, file)
     try:
         return _decoded(record.state, 0)
     except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
@@ -146,6 +189,8 @@ def _encoded(node: Any) -> Any:
         return node if math.isfinite(node) else ["float", struct.pack(">d", node).hex()]
     if kind is str and not node.isascii() and node.encode(errors="replace").decode() != node:
         return ["str", _encoded(node.encode(errors="surrogatepass"))]
+    if kind is Unbuilt:
+        return ["unbuilt", _encoded(str(node))]
     if kind in (bytes, bytearray):
         return [kind.__name__, base64.b64encode(node).decode()]
     if kind is complex:
@@ -186,6 +231,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "scalar": lambda name, framework: TensorRef(_text(name), _text(framework), True),
     "converted": lambda framework, kind, value: Converted(_text(framework), _text(kind), value),
     "noted": Noted,
+    "unbuilt": lambda text: Unbuilt(_text(text)),
 }
 
 

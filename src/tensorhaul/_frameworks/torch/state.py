@@ -44,6 +44,9 @@ class _Optimizer(Stateful):
         self._existing = optimizer.state
         self._is_torchs = type(optimizer).__module__.startswith("torch.optim.")
 
+    def notes(self) -> dict[str, Any]:
+        return {}
+
     def targets(self, saved: Any, notes: Any) -> Any:
         if not isinstance(saved, dict) or "param_groups" not in saved:
             raise ValueError("what is saved there is not the state of an optimizer")
