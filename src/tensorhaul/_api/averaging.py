@@ -2,32 +2,74 @@
 
 import functools
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
-from tensorhaul._common.dtypes import CASTABLE
+import numpy as np
+
+from tensorhaul._common.dtypes import CASTABLE, DType
 from tensorhaul._common.errors import NoMatchError, UnsupportedError
+from tensorhaul._common.expression import Expression, Values
 from tensorhaul._common.messages import listing, printable, quote
+from tensorhaul._compute.arithmetic import Elementwise, converted, rounded, working_dtype
 from tensorhaul._read.cast_rule import is_scale
 from tensorhaul._read.lazy import LazyTensor, Tensors
 
 
-def average(models: Sequence[tuple[str, Tensors]], weights: Sequence[float]) -> Tensors:
-    """Each comes with its source's name. Counters and other integers are the first one's."""
-    total = math.fsum(weights)
-    if not (total and math.isfinite(total)):
-        raise ValueError(f"--weights are divided by their sum, which cannot be {total}")
+def average(
+    models: Sequence[tuple[str, Tensors]], weights: Sequence[float], *, keep: Container[str] = ()
+) -> Tensors:
+    """The weighted mean of each float tensor, in the first model's dtype.
+
+    Args:
+        models: The name of each source, with its tensors.
+        weights: One for each model. They are divided by their sum.
+        keep: Names that are taken from the first model unchanged, as all integers are.
+    """
+    shares = _shares(weights)
     for model in models:
         _check(models[0], model)
-    made: dict[object, LazyTensor] = {}  # so that what is tied in all stays tied
+    means: dict[object, LazyTensor] = {}  # so that what is tied in all stays tied
     result = dict(models[0][1])
     for name, first in result.items():
-        if first.dtype in CASTABLE:
-            parts = [tensors[name] for _, tensors in models]
-            terms = (part * (weight / total) for part, weight in zip(parts, weights, strict=True))
-            key = tuple(part._expression.identity() for part in parts)
-            result[name] = made.setdefault(key, functools.reduce(operator.add, terms))
+        if name in keep or first.dtype not in CASTABLE:
+            continue
+        parts = [tensors[name]._expression for _, tensors in models]
+        identities = tuple(part.identity() for part in parts)
+        if identities not in means:
+            means[identities] = LazyTensor(_mean(parts, shares, first.dtype))
+        result[name] = means[identities]
     return result
+
+
+def _shares(weights: Sequence[float]) -> list[float]:
+    total = sum(weights)
+    if math.isfinite(total):
+        total = math.fsum(weights)  # which is exact, but raises on infinities
+    if total == 0 or not math.isfinite(total):
+        raise ValueError(f"--weights are divided by their sum, which cannot be {total}")
+    return [weight / total for weight in weights]
+
+
+def _mean(parts: Sequence[Expression], shares: Sequence[float], dtype: DType) -> Expression:
+    """A running mean, which takes in one model at a time. One with no share is never read."""
+    terms = [(part, share) for part, share in zip(parts, shares, strict=True) if share != 0]
+    # With the negative shares last, the sum of the shares so far is never zero.
+    terms.sort(key=lambda term: term[1] < 0)
+    first, total = terms[0]
+    if len(terms) == 1 and first.dtype is dtype:
+        return first
+    wide = working_dtype([part for part, _ in terms])
+    mean = converted(first, wide)
+    for part, share in terms[1:]:
+        blend = functools.partial(_blend, total / (total + share), share / (total + share))
+        mean = Elementwise(blend, [mean, converted(part, wide)])
+        total += share
+    return rounded(mean, dtype)
+
+
+def _blend(old_share: float, new_share: float, old: Values, new: Values, *, out: Values) -> None:
+    """Equal values stay as they are: arithmetic could round them, or turn a mask's -inf to NaN."""
+    out[...] = np.where(old == new, old, old * old_share + new * new_share)
 
 
 def _check(first: tuple[str, Tensors], other: tuple[str, Tensors]) -> None:

@@ -41,6 +41,13 @@ def rounded(exact: Expression, dtype: DType) -> Expression:
     return result
 
 
+def working_dtype(operands: Sequence[Expression]) -> DType:
+    """The dtype in which arithmetic on these runs."""
+    if any((operand.exact or operand).dtype is DType.F64 for operand in operands):
+        return DType.F64
+    return DType.F32
+
+
 class _Cast(Expression):
     def __init__(self, source: Expression, dtype: DType) -> None:
         super().__init__(dtype, source.shape, [source])

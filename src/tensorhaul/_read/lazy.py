@@ -21,6 +21,7 @@ from tensorhaul._compute.arithmetic import (
     Product,
     converted,
     rounded,
+    working_dtype,
 )
 from tensorhaul._compute.moves import Joined, Taken, Transposed, moved
 from tensorhaul._compute.reshape import reshape
@@ -251,8 +252,7 @@ def _arithmetic(function: Callable[..., Any], *operands: Any) -> LazyTensor:
             f"arithmetic is for floats, and would round {others[0]} values; leave such a tensor as "
             'it is, or call astype("float32") first'
         )
-    is_double = any((tensor.exact or tensor).dtype is DType.F64 for tensor in tensors)
-    wide = DType.F64 if is_double else DType.F32
+    wide = working_dtype(tensors)
     inputs = [
         Constant(float(operand), wide) if tensor is None else converted(tensor, wide)
         for operand, tensor in zip(operands, lazy, strict=True)
