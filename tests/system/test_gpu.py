@@ -176,7 +176,7 @@ def test_a_background_save_has_its_snapshot_when_it_returns(gpu, saved, path, dt
         pinned.append(gpu.driver.pinned if gpu.name == "simulated" else 0)
     assert pinned[0] == pinned[1]
     if gpu.name == "simulated":  # the fixture checks the pool's own bound
-        gpu.driver.pinned -= sum(map(len, background._here().buffers._blocks[True]))
+        gpu.driver.pinned -= sum(map(len, background._idle_buffers[os.getpid()]._blocks[True]))
 
 
 def test_load_into_waits_for_queued_work(gpu, saved):

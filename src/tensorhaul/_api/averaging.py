@@ -11,8 +11,8 @@ from tensorhaul._common.errors import NoMatchError, UnsupportedError
 from tensorhaul._common.expression import Expression, Values
 from tensorhaul._common.messages import listing, printable, quote
 from tensorhaul._compute.arithmetic import Elementwise, converted, rounded, working_dtype
-from tensorhaul._read.cast_rule import is_scale
 from tensorhaul._read.lazy import LazyTensor, Tensors
+from tensorhaul._read.scales import is_scale
 
 
 def average(

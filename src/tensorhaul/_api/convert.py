@@ -4,16 +4,17 @@ import contextlib
 from collections.abc import Mapping
 from concurrent.futures import Future
 
-from tensorhaul._api import conversion, saving
-from tensorhaul._api.conversion import Conversion, Edit, Opened
+from tensorhaul._api import conversion
+from tensorhaul._api.editing import Edit, Weights, new_names
+from tensorhaul._api.model_source import ModelSource
 from tensorhaul._api.types import Source, Target
 from tensorhaul._common.patterns import Select, selected, settled
 from tensorhaul._common.progress import ProgressOption
-from tensorhaul._common.renaming import Rename, renamed, renamer
+from tensorhaul._common.renaming import Rename, renamer
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
-from tensorhaul._read.lazy import Tensors
 from tensorhaul._storage.urls import StorageOptions, with_options
+from tensorhaul._write.options import SaveOptions
 
 
 def convert(
@@ -72,33 +73,41 @@ def convert(
 
     Raises:
         FormatError: A file is damaged, or is not what its name says.
-        NoMatchError: A pattern of `select` matches nothing.
+        NoMatchError: A pattern of `select` matches nothing, or no tensor would be left.
         FileExistsError: There is a checkpoint, and `overwrite` is false.
         GroupError: Another rank failed.
         OSError: The source cannot be read, or the target written.
     """
     source, target = with_options(source, storage_options), with_options(target, storage_options)
-    ranks, options = ranks_of(group), (checksums, overwrite, durable, format, progress)
-    call = saving.SaveCall(target, dtype, max_shard_size, *options, group, background)
+    options = SaveOptions(
+        metadata=metadata,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        dedupe=bool(dedupe),
+        checksums=checksums,
+        overwrite=overwrite,
+        durable=durable,
+        format=format,
+        progress=progress,
+        group=group,
+        background=background,
+    )
+    ranks = ranks_of(group)
     with contextlib.ExitStack() as cleanup:
         with ranks.together():
-            origin = conversion.Source(source, None, variant, dequantize)
-            edit = _choosing(select, rename)
-            planned = Conversion(origin, edit, call, metadata, dedupe, cleanup)
-        return planned.run(ranks, cleanup)
+            model = ModelSource(given=source, variant=variant, dequantize=dequantize)
+            planned = conversion.plan(model, _choosing(select, rename), target, options, cleanup)
+        return conversion.run(planned, ranks, cleanup)
 
 
 def _choosing(select: Select, rules: Rename) -> Edit:
     """A pattern has to match in one of a model's parts, and not in each."""
-    select, rename = settled(select), renamer(rules)
+    select = settled(select)
+    rename = renamer(rules)
 
-    def edit(parts: list[Opened]) -> list[Tensors]:
-        every = {name: None for part in parts for name in part.tensors}
+    def edit(parts: list[Weights]) -> list[Weights]:
+        every = dict.fromkeys(name for part in parts for name in part.tensors)
         chosen = set(selected(select, every, parts[0].name))
-        names = [renamed(filter(chosen.__contains__, p.tensors), rename, p.name) for p in parts]
-        return [
-            {new: part.tensors[old] for new, old in its_names.items()}
-            for part, its_names in zip(parts, names, strict=True)
-        ]
+        return [part.renamed(new_names(part, chosen, rename)) for part in parts]
 
     return edit

@@ -17,10 +17,10 @@ from tensorhaul._common.renaming import Rename, renamer
 from tensorhaul._common.tensors import RawTensor
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
-from tensorhaul._read.cast_rule import possible_weights
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.options import IoMode, ReadOptions
 from tensorhaul._read.request import TensorRequest
+from tensorhaul._read.scales import possible_weights
 from tensorhaul._read.session import LoadSession
 from tensorhaul._storage.urls import StorageOptions, with_options
 

@@ -6,8 +6,8 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.errors import FormatError
 from tensorhaul._common.messages import Advice, listing, printable, warn
 from tensorhaul._quantization import config, stored_scales
-from tensorhaul._read.cast_rule import possible_weights
 from tensorhaul._read.lazy import Tensors
+from tensorhaul._read.scales import possible_weights
 from tensorhaul._write.target import SaveTarget
 
 

@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from typing import Any, Literal, Self, Unpack, overload
 
 from tensorhaul._api import saving
-from tensorhaul._api.checkpoint import Checkpoint
-from tensorhaul._api.types import Path, SaveOptions, Target, Tensors
+from tensorhaul._api.describing import contents_of
+from tensorhaul._api.types import Path, SaveKeywords, Target, Tensors
 from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.sources import open_catalog
 from tensorhaul._common.errors import UnsupportedError
@@ -19,20 +19,31 @@ from tensorhaul._common.progress import Meter, ProgressOption
 from tensorhaul._formats import annotations
 from tensorhaul._formats.base import FormatWriter
 from tensorhaul._formats.registry import FormatName
-from tensorhaul._frameworks import registry as frameworks
-from tensorhaul._frameworks.conventions import Convention, check_convention
-from tensorhaul._frameworks.roles import Model
-from tensorhaul._storage import opening
+from tensorhaul._frameworks.conventions import Convention
+from tensorhaul._storage import opening, pending
 from tensorhaul._storage.destination import file_destination
 from tensorhaul._storage.sinks import BytesSink
 from tensorhaul._storage.urls import StorageOptions, with_options
 from tensorhaul._write import tensor_source
-from tensorhaul._write.background import wait_for_folder
-from tensorhaul._write.capture import Contents
+from tensorhaul._write.facts import Facts
 from tensorhaul._write.inputs import checked_metadata
+from tensorhaul._write.options import SaveOptions
 from tensorhaul._write.plan import SavePlanner
 from tensorhaul._write.session import SaveSession, run_plan
 from tensorhaul._write.target import SaveTarget
+
+
+class _NotGiven:
+    """The default of `save`'s `dedupe`: false, but told from a `False` that the caller wrote."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+_NOT_GIVEN: Any = _NotGiven()
 
 
 @overload
@@ -41,7 +52,7 @@ def save(
     target: Target,
     *,
     background: Literal[False] = ...,
-    **options: Unpack[SaveOptions],
+    **options: Unpack[SaveKeywords],
 ) -> None: ...
 @overload
 def save(
@@ -49,7 +60,7 @@ def save(
     target: Target,
     *,
     background: Literal[True],
-    **options: Unpack[SaveOptions],
+    **options: Unpack[SaveKeywords],
 ) -> "Future[None]": ...
 @overload
 def save(
@@ -57,7 +68,7 @@ def save(
     target: Target,
     *,
     background: bool,
-    **options: Unpack[SaveOptions],
+    **options: Unpack[SaveKeywords],
 ) -> "Future[None] | None": ...
 def save(
     tensors: Tensors,
@@ -66,7 +77,7 @@ def save(
     metadata: Mapping[str, str] | None = None,
     dtype: object = None,
     max_shard_size: int | str | None = None,
-    dedupe: bool = False,
+    dedupe: bool = _NOT_GIVEN,
     checksums: bool = False,
     overwrite: bool = True,
     durable: bool | None = None,
@@ -91,7 +102,8 @@ def save(
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
             `{pattern: dtype}`.
         max_shard_size: Bytes of data in a shard: a number, or text such as "5GB".
-        dedupe: Whether to store tied tensors once. `load` restores the ties.
+        dedupe: Whether to store tied tensors once. `load` restores the ties. For a module or a
+            layer, that is done unless this says otherwise.
         checksums: Whether to store a hash of each tensor, for `verify`.
         overwrite: Whether an existing checkpoint may be replaced.
         durable: Whether to sync to disk first. By default, when a checkpoint is being replaced.
@@ -115,33 +127,21 @@ def save(
     """
     target = with_options(target, storage_options)
 
-    def describe() -> Contents:
-        check_convention(convention)
-        model = frameworks.role_of(tensors) if hasattr(tensors, "state_dict") else None
-        if isinstance(model, Model):
-            return _of_model(model, metadata, convention)
-        if convention is not None:
-            raise TypeError("convention looks at a model's layers; pass the module or the layer")
-        if isinstance(tensors, Checkpoint):
-            slices = {name: tensors.slice(name) for name in tensors}
-            kept, catalog = tensors.metadata if metadata is None else metadata, tensors._catalog
-            recorded = annotations.convention(catalog.metadata, catalog.name)
-            return Contents(slices, kept, dedupe, catalog.own_structure(), convention=recorded)
-        return Contents(tensors, metadata, dedupe)
-
-    options = dtype, max_shard_size, checksums, overwrite, durable, format, progress
-    return saving.run(describe, saving.SaveCall(target, *options, group, background))
-
-
-def _of_model(model: Model, metadata: Mapping[str, str] | None, convention: str | None) -> Contents:
-    state, buffers, own = dict(model.state()), model.buffers(), frameworks.of_model(model.module)
-    if (convention := convention or own.name) != own.name:
-        from tensorhaul._api import porting
-
-        state = porting.as_the_others(state, porting.counterparts_of(model.module, state))
-    if metadata is None:
-        metadata = {"format": "pt"} if convention == "torch" else {}  # transformers looks for it
-    return Contents(state, metadata, None, [], buffers, convention=convention)
+    is_model = hasattr(tensors, "state_dict")
+    options = SaveOptions(
+        metadata=metadata,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        dedupe=None if is_model and dedupe is _NOT_GIVEN else bool(dedupe),
+        checksums=checksums,
+        overwrite=overwrite,
+        durable=durable,
+        format=format,
+        progress=progress,
+        group=group,
+        background=background,
+    )
+    return saving.run(lambda: contents_of(tensors, convention), target, options)
 
 
 def dumps(
@@ -209,8 +209,18 @@ class Writer:
         storage_options: StorageOptions = None,
     ) -> None:
         target = with_options(target, storage_options)
-        where = SaveTarget(target, format, max_shard_size, overwrite, durable)
-        self._session = SaveSession(where, metadata, dtype, dedupe, checksums, progress)
+        options = SaveOptions(
+            metadata=metadata,
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            dedupe=bool(dedupe),
+            checksums=checksums,
+            overwrite=overwrite,
+            durable=durable,
+            format=format,
+            progress=progress,
+        )
+        self._session = SaveSession(SaveTarget(target, options), options, Facts())
         self._lock = ProcessLock()
         self._state = "new"
 
@@ -219,7 +229,7 @@ class Writer:
             raise ValueError("a Writer is used once; make a new one")
         with contextlib.ExitStack() as undo:
             undo.callback(self._session.close)
-            wait_for_folder(self._session.target.folder)
+            pending.wait_to_save(self._session.target.folder)
             self._session.start()
             undo.pop_all()
         self._state = "open"

@@ -2,58 +2,61 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
 import msgspec
 
-from tensorhaul._common.progress import ProgressOption
 from tensorhaul._distributed import ranks_of
 from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._read.partition import Rank
-from tensorhaul._storage import opening
+from tensorhaul._storage import opening, pending
 from tensorhaul._write import background
-from tensorhaul._write.capture import Contents
+from tensorhaul._write.contents import Contents
 from tensorhaul._write.inputs import pairs_of
+from tensorhaul._write.options import SaveOptions
 from tensorhaul._write.plan import Alias
 from tensorhaul._write.session import SaveSession
 from tensorhaul._write.snapshot import Buffers
 from tensorhaul._write.target import SaveTarget
 from tensorhaul._write.tensor_source import TensorSource
 
-
-class SaveCall(msgspec.Struct, frozen=True):
-    target: Any
-    dtype: object
-    max_shard_size: object
-    checksums: bool
-    overwrite: bool
-    durable: bool | None
-    format: str | None
-    progress: ProgressOption
-    group: object
-    in_background: bool
-    prefers_folder: bool = False
-    afterwards: Callable[[], None] | None = None  # a last step, once the checkpoint is in place
+Item = TensorSource | Alias
 
 
-def run(describe: Callable[[], Contents], call: SaveCall) -> "Future[None] | None":
-    """`describe` may raise, and then does so on every rank."""
-    if isinstance(call.group, Rank):
+def run(
+    describe: Callable[[], Contents],
+    target: Any,
+    options: SaveOptions,
+    *,
+    prefers_folder: bool = False,
+    afterwards: Callable[[], None] | None = None,
+) -> "Future[None] | None":
+    """Save what `describe` gives. It may raise, and then does so on every rank.
+
+    With `prefers_folder`, a new target without a suffix is a folder. `afterwards` is a last step,
+    once the checkpoint is in place.
+    """
+    if isinstance(options.group, Rank):
         raise TypeError("a save's ranks exchange data, so its group is a process group, not a Rank")
-    ranks = ranks_of(call.group)
+    ranks = ranks_of(options.group)
     with contextlib.ExitStack() as cleanup:
         with ranks.together():
-            turn = cleanup.enter_context(background.turn()) if call.in_background else None
-            background.warn_of_failure()
+            turn = cleanup.enter_context(background.turn()) if options.background else None
+            pending.warn_of_failure()
             contents = describe()
-        if call.group is None:
+        if options.group is None:
             ranks = ranks_of(_own_group(contents))
         has_group = isinstance(ranks, Coordinator)
+
         with ranks.together():
-            pairs, session = pairs_of(contents.tensors), _session(contents, call, has_group)
+            pairs = pairs_of(contents.tensors)
+            where = _target(target, options, prefers_folder or has_group)
+            if options.metadata is None:
+                options = msgspec.structs.replace(options, metadata=contents.metadata)
+            session = SaveSession(where, options, contents.facts, has_group)
             # Another kind of mapping may make its tensors on demand.
             is_at_hand = isinstance(contents.tensors, dict | list | tuple)
             if is_at_hand:
@@ -64,23 +67,25 @@ def run(describe: Callable[[], Contents], call: SaveCall) -> "Future[None] | Non
             else:  # each is copied before the next is made
                 buffers = Buffers(pins=False) if turn is None or has_group else turn.buffers
                 items = [_copied([session.inputs.take(*pair)], buffers)[0] for pair in pairs]
+
         write: Callable[[], None]
-        copies = not (contents.is_settled and all(map(_is_free_threaded, items)))
+        needs_copies = not (contents.is_settled and all(map(_is_free_threaded, items)))
         if isinstance(ranks, Coordinator):
             from tensorhaul._distributed.saving import GroupSave
 
-            shared = GroupSave(ranks, session, contents, items, call.in_background)
+            shared = GroupSave(ranks, session, items, options.background)
             if turn is not None:
-                shared.snapshot(turn.buffers, copies)
-            write = functools.partial(shared.write, call.afterwards)
+                shared.snapshot(turn.buffers, needs_copies)
+            write = functools.partial(shared.write, afterwards)
         else:
             if turn is not None:
                 session.planner.plan(items).index_maker()  # what would not load is refused at once
-                items = _copied(items, turn.buffers) if is_at_hand and copies else items
+                if is_at_hand and needs_copies:
+                    items = _copied(items, turn.buffers)
                 session.inputs.report()
-            write = functools.partial(_save_all, session, items, call.afterwards)
+            write = functools.partial(_save_all, session, items, afterwards)
         if turn is not None:
-            return turn.start(session.target.name, session.target.folder, write)
+            return turn.start(where, write)
         write()
         return None
 
@@ -91,38 +96,26 @@ def _own_group(contents: Contents) -> object:
     return next(filter(None, groups), None)
 
 
-def _session(contents: Contents, call: SaveCall, has_group: bool) -> SaveSession:
-    options = call.format, call.max_shard_size, call.overwrite, call.durable
-    if (path := opening.as_path(call.target)) is not None:  # a save under way may make it a folder
-        background.wait_for_folder(path)
-    where = SaveTarget(call.target, *options, call.prefers_folder or has_group)
-    background.wait_for_folder(where.folder)
-    return SaveSession(
-        where,
-        contents.metadata,
-        call.dtype,
-        contents.dedupe,
-        call.checksums,
-        call.progress,
-        contents.state,
-        has_group,
-        contents.counters,
-        contents.convention,
-    )
+def _target(target: Any, options: SaveOptions, prefers_folder: bool) -> SaveTarget:
+    if (path := opening.as_path(target)) is not None:  # a save under way may make it a folder
+        pending.wait_to_save(path)
+    where = SaveTarget(target, options, prefers_folder)
+    pending.wait_to_save(where.folder)
+    return where
 
 
-def _copied(items: list[TensorSource | Alias], buffers: Buffers) -> list[TensorSource | Alias]:
+def _copied(items: list[Item], buffers: Buffers) -> list[Item]:
     tensors = [item for item in items if not isinstance(item, Alias) and item.parts is None]
     copies = {copy.name: copy for copy in buffers.copy(tensors)}
     return [copies.get(item.name, item) for item in items]
 
 
-def _is_free_threaded(item: TensorSource | Alias) -> bool:
+def _is_free_threaded(item: Item) -> bool:
     return isinstance(item, Alias) or (item.expression is not None and item.expression().any_thread)
 
 
 def _save_all(
-    session: SaveSession, items: list[TensorSource | Alias], afterwards: Callable[[], None] | None
+    session: SaveSession, items: list[Item], afterwards: Callable[[], None] | None
 ) -> None:
     with contextlib.closing(session):
         session.save_all(items)
@@ -130,7 +123,7 @@ def _save_all(
         afterwards()
 
 
-def _save_each(session: SaveSession, pairs: Any) -> None:
+def _save_each(session: SaveSession, pairs: Iterable[tuple[str, Any]]) -> None:
     with contextlib.closing(session):
         session.start()
         for name, tensor in pairs:

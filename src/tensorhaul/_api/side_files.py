@@ -5,20 +5,21 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorhaul._api import embeddings
-from tensorhaul._catalog.model_folder import read_config
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._catalog.model_folder import Part, read_config
 from tensorhaul._common.dtypes import CASTABLE, LABELS, DType
+from tensorhaul._common.messages import printable, warn
 from tensorhaul._common.tensors import Shape
 from tensorhaul._quantization import config as quantization
 from tensorhaul._read.lazy import Tensors
-from tensorhaul._read.pieces import range_pieces
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.buffer import BufferStore
-from tensorhaul._storage.destination import Destination
-from tensorhaul._storage.folder import Folder
+from tensorhaul._storage.folder import Folder, locate
+from tensorhaul._write.target import SaveTarget
 
 CONFIG = "config.json"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -40,19 +41,6 @@ class SideFile(NamedTuple):
             return own.size == other.size and all(
                 own.read(start, 1 << 20) == other.read(start, 1 << 20) for start in starts
             )
-
-    def write(self, open_destination: Callable[[], Destination]) -> None:
-        name = os.path.basename(self.path)
-        with (
-            contextlib.closing(self.open()) as store,
-            contextlib.closing(open_destination()) as destination,
-            contextlib.closing(destination.create(name)) as sink,
-        ):
-            sink.reserve(store.size or 0)
-            for piece in range_pieces(store, 0, store.size or 0):
-                sink.write(piece.data)
-            destination.finish(0, sink)
-            destination.publish([name], None)
 
 
 def main_dtype(tensors: Iterable[tuple[DType, Shape]]) -> DType | None:
@@ -84,6 +72,36 @@ def changes(before: Tensors, after: Tensors, dtype: DType | None, dequantizes: b
 def _is_tied(tensors: Tensors, embedding: str) -> bool:
     heads = [tensors[name]._expression for name in filter(embeddings.is_head, tensors)]
     return all(head.identity() == tensors[embedding]._expression.identity() for head in heads)
+
+
+def planned(
+    parts: Sequence[Part],
+    catalogs: Mapping[str, Catalog],
+    changes: Mapping[str, Changes],
+    target: SaveTarget,
+    *,
+    is_in_place: bool,
+    is_variant: bool,
+) -> list[SideFile]:
+    """The files to write beside the weights. `catalogs` and `changes` are by the parts' paths."""
+    used = {os.path.basename(name) for catalog in catalogs.values() for name in catalog.stores}
+    # In place, a variant's config is also that of the plain weights.
+    is_shared = is_in_place and is_variant
+    files = []
+    for part in parts:
+        its_changes = changes.get(part.path)
+        for name in part.side_files:
+            if name in quantization.FILES and its_changes is not None and its_changes.dequantizes:
+                shown, there, _ = locate(target.inside(part.path + name))
+                if there.has(name):
+                    warn(f"{printable(shown)} will not hold of the plain weights; remove it")
+                continue
+            edited = None
+            if name == CONFIG and its_changes is not None and not is_shared:
+                edited = edited_config(part.folder, its_changes)
+            if edited is not None or not (is_in_place or name in used):
+                files.append(SideFile(part.path + name, part.folder, edited))
+    return files
 
 
 def edited_config(folder: Folder, changes: Changes) -> bytes | None:

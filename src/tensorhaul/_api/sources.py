@@ -57,8 +57,23 @@ def _borrowed(checkpoint: Checkpoint[Any], dequantize: bool | None) -> Catalog:
         return catalog
     from tensorhaul._read.lazy import catalog_of
 
-    cast = catalog_of(Checkpoint[Any](LoadSession(catalog, options)).lazy())
-    return catalog.showing(cast.tensors, cast.ties)
+    cast = Checkpoint[Any](LoadSession(catalog, options)).lazy()
+    uncast = lazy_tensors(catalog)
+    cast.update({name: uncast[name] for name in counters_to_keep(checkpoint) if name in uncast})
+    shown = catalog_of(cast)
+    return catalog.showing(shown.tensors, shown.ties)
+
+
+def counters_to_keep(checkpoint: Checkpoint[Any]) -> list[str]:
+    """The step counts that the handle's cast would round, though it does not name them."""
+    dtype = checkpoint._session.options.dtype
+    if not dtype.is_set:
+        return []
+    from tensorhaul._write.facts import recorded_facts
+
+    facts = recorded_facts(checkpoint._catalog)
+    counters = (n for n, t in checkpoint._catalog.tensors.items() if facts.is_counter(n, t.shape))
+    return [name for name in counters if name not in dtype.exact]
 
 
 def lazy_tensors(catalog: Catalog) -> "dict[str, LazyTensor]":
@@ -76,4 +91,6 @@ def narrowed(catalog: Catalog, select: Select, rename: Renamer | None) -> Catalo
         tensors[new] = tensor if new == old else msgspec.structs.replace(tensor, name=new)
         if (first := firsts.setdefault(catalog.ties.get(old, old), new)) != new:
             ties[new] = first
-    return catalog.showing(tensors, ties)
+    view = catalog.showing(tensors, ties)
+    view.stored_names = {new: old for new, old in names.items() if new != old}
+    return view

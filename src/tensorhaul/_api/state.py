@@ -1,7 +1,6 @@
 """`save_state` and `load_state`."""
 
 import contextlib
-import os
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Unpack, overload
@@ -9,7 +8,7 @@ from typing import Any, Literal, Unpack, overload
 from tensorhaul._api import saving
 from tensorhaul._api.restore import NOTHING, Restore
 from tensorhaul._api.sources import open_source
-from tensorhaul._api.types import SaveStateOptions, Source, Target
+from tensorhaul._api.types import SaveStateKeywords, Source, Target
 from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.messages import printable
 from tensorhaul._common.progress import ProgressOption, check_progress
@@ -19,8 +18,9 @@ from tensorhaul._formats.registry import FormatName
 from tensorhaul._read.options import IoMode, ReadOptions
 from tensorhaul._storage import opening
 from tensorhaul._storage.urls import StorageOptions, with_options
-from tensorhaul._write.background import wait_for_folder
-from tensorhaul._write.capture import Contents, capture
+from tensorhaul._write.capture import capture
+from tensorhaul._write.contents import Contents
+from tensorhaul._write.options import SaveOptions
 
 
 @overload
@@ -29,7 +29,7 @@ def save_state(
     target: Target,
     *,
     background: Literal[False] = ...,
-    **options: Unpack[SaveStateOptions],
+    **options: Unpack[SaveStateKeywords],
 ) -> None: ...
 @overload
 def save_state(
@@ -37,7 +37,7 @@ def save_state(
     target: Target,
     *,
     background: Literal[True],
-    **options: Unpack[SaveStateOptions],
+    **options: Unpack[SaveStateKeywords],
 ) -> "Future[None]": ...
 @overload
 def save_state(
@@ -45,7 +45,7 @@ def save_state(
     target: Target,
     *,
     background: bool,
-    **options: Unpack[SaveStateOptions],
+    **options: Unpack[SaveStateKeywords],
 ) -> "Future[None] | None": ...
 def save_state(
     state: Any,
@@ -104,10 +104,21 @@ def save_state(
         if formats.by_suffix(name) not in (None, formats.DEFAULT):
             cure = "name a folder, or end the name in .safetensors"
             raise UnsupportedError(f"{printable(name)}: a state is saved as safetensors; {cure}")
-        return capture(state, name, metadata, dedupe)
+        return capture(state, name)
 
-    options = dtype, max_shard_size, checksums, overwrite, durable, None, progress
-    return saving.run(describe, saving.SaveCall(target, *options, group, background, True))
+    options = SaveOptions(
+        metadata=metadata,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        dedupe=dedupe,
+        checksums=checksums,
+        overwrite=overwrite,
+        durable=durable,
+        progress=progress,
+        group=group,
+        background=background,
+    )
+    return saving.run(describe, target, options, prefers_folder=True)
 
 
 def load_state(
@@ -161,9 +172,6 @@ def load_state(
         with ranks.together():
             check_progress(progress)
             ReadOptions.parse(framework or "numpy", io=io)
-            if (path := opening.as_path(source)) is not None:
-                wait_for_folder(path)
-                wait_for_folder(os.path.dirname(path) or ".")
             catalog = cleanup.enter_context(contextlib.closing(open_source(source, format)))
             catalog.warn()
             restore = Restore(catalog, framework, device, io)

@@ -59,7 +59,7 @@ class StreamOptions(LoadOptions, total=False):
 
 
 # Those of `save_state` and `save`, for the overloads that type their result.
-class SaveStateOptions(TypedDict, total=False):
+class SaveStateKeywords(TypedDict, total=False):
     metadata: Mapping[str, str] | None
     dtype: object
     max_shard_size: int | str | None
@@ -72,6 +72,6 @@ class SaveStateOptions(TypedDict, total=False):
     storage_options: Mapping[str, Any] | None
 
 
-class SaveOptions(SaveStateOptions, total=False):
+class SaveKeywords(SaveStateKeywords, total=False):
     format: FormatName | None
     convention: Convention | None

@@ -9,6 +9,7 @@ import msgspec
 
 from tensorhaul._catalog.metadata import DeferredMetadata
 from tensorhaul._common.dtypes import DType
+from tensorhaul._common.errors import Error
 from tensorhaul._common.messages import printable, quote, unknown_name, warn
 from tensorhaul._formats import annotations
 from tensorhaul._formats.base import Format, Table, bad_file, wrong_size
@@ -61,6 +62,7 @@ class Catalog:
         self.ties: dict[str, str] = {}  # each alias, and the name whose bytes it shares
         self.lost_ties: list[tuple[str, annotations.Tie]] = []  # aliases of what is not here
         self.quantized: Mapping[str, Quantized] = {}
+        self.stored_names: Mapping[str, str] = {}  # of the tensors that a view has renamed
         self._decoded: dict[Codec, Store] = {}
         self._behind: Catalog | None = None
         self._is_borrowed = False
@@ -98,8 +100,24 @@ class Catalog:
         """Whose layout its tensors are known to have."""
         if recorded := annotations.convention(self.metadata, self.name):
             return recorded
-        labelled = {"pt": "torch", "pd": "paddle"}.get((self.metadata or {}).get("format", ""))
-        return labelled or next((file.format.convention for file in self.files), None)
+        if framework := self._framework_of_state():
+            return framework
+        if labelled := annotations.labelled_convention(self.metadata):
+            return labelled
+        return next((file.format.convention for file in self.files), None)
+
+    def _framework_of_state(self) -> str | None:
+        """A state records the framework that each of its tensors came from."""
+        if annotations.STATE not in (self.metadata or ()):
+            return None
+        from tensorhaul._formats.restructuring import leaves
+
+        try:
+            frameworks = {tensor.framework for _, tensor in leaves(self.structure())}
+        except Error:  # it is an error only where the state is asked for
+            return None
+        frameworks &= {"torch", "paddle"}
+        return frameworks.pop() if len(frameworks) == 1 else None
 
     def borrowed(self) -> "Catalog":
         """For a call on a catalog that stays open."""
@@ -121,6 +139,10 @@ class Catalog:
         if notes := list(dict.fromkeys([*notes, *more])):
             first, *rest = notes if len(notes) < 7 else [*notes[:5], f"{len(notes) - 5} more."]
             warn(" Also, ".join([f"{printable(self.name)}: {first}", *rest]), UserWarning)
+
+    def has_nesting(self) -> bool:
+        """Whether its format nests tensors and plain values, as pickles do."""
+        return len(self.files) == 1 and self.files[0].table.nesting is not None
 
     def structure(self) -> Any:
         """The state that was saved, with a `TensorRef` for each tensor."""
@@ -144,17 +166,13 @@ class Catalog:
         described = list(self.tensors), sorted((self.metadata or {}).items())
         return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(described))
 
-    def own_structure(self) -> list[Any]:
-        """The one that `save_state` recorded, if it did."""
-        return [self.structure()] if annotations.STATE in (self.metadata or ()) else []
-
     def state_values(self) -> dict[str, str]:
-        """The plain values that `save_state` stored, as text."""
-        if not (recorded := self.own_structure()):
+        """The plain values of the state that its metadata records, as text."""
+        if annotations.STATE not in (self.metadata or ()):
             return {}
         from tensorhaul._formats import structure
 
-        return dict(structure.plain_values(recorded[0]))
+        return dict(structure.plain_values(self.structure()))
 
     def dtype_of(self, name: str) -> DType | None:
         if name in self.tensors:

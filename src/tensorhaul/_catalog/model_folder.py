@@ -10,7 +10,7 @@ from tensorhaul._common.messages import printable
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import bad_file
-from tensorhaul._storage import opening
+from tensorhaul._storage import opening, pending
 from tensorhaul._storage.folder import Folder, locate
 from tensorhaul._storage.unique_names import single_of
 from tensorhaul._storage.urls import is_url
@@ -36,6 +36,7 @@ def folder_of(source: object) -> Folder | None:
     """None if the source is no folder."""
     if (path := opening.as_path(source)) is None:
         return None
+    pending.wait_to_read(path)  # a save under way may make it one
     _, parent, name = locate(path)
     if not (is_url(path) and name):
         return parent.subfolder(name)

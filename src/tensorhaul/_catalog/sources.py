@@ -15,7 +15,7 @@ from tensorhaul._common.patterns import Select
 from tensorhaul._common.threads import for_each
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
-from tensorhaul._storage import opening
+from tensorhaul._storage import opening, pending
 from tensorhaul._storage.folder import Folder, locate
 from tensorhaul._storage.urls import is_url
 
@@ -107,6 +107,7 @@ def _open(
     if path is None:
         store = opening.open_object(source, suffix)
         return store.name, [read_table(store, hints, None, opening.object_name(source))]
+    pending.wait_to_read(path)
     shown, parent, name = locate(path)
     try:
         if shard_index.is_index(name):

@@ -1,6 +1,8 @@
 """`convert` and `merge`."""
 
+import contextlib
 import os
+import re
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,12 +11,11 @@ import tensorhaul
 from tensorhaul._cli import options
 from tensorhaul._cli.options import chosen
 from tensorhaul._cli.writing import Writing, writing_options
-from tensorhaul._common.messages import printable
-from tensorhaul._common.renaming import in_order, renamed
+from tensorhaul._common.messages import printable, warn
+from tensorhaul._common.renaming import in_order
 
 if TYPE_CHECKING:
-    from tensorhaul._api.conversion import Opened
-    from tensorhaul._read.lazy import Tensors
+    from tensorhaul._api.editing import Weights
 
 
 @click.command()
@@ -44,22 +45,35 @@ def convert(
     tokenizer and other side files come along. --select and --exclude see the stored names, and
     --dtype and --transpose the new ones.
     """
-    rules = options.pairs("--rename", "OLD=NEW", rename)
+    from tensorhaul._api.editing import new_names, with_transposed
+
+    rules = [_rule(text) for text in rename]
     new_name = in_order(rules)
 
-    def edit(parts: "list[Opened]") -> "list[Tensors]":
+    def edit(parts: "list[Weights]") -> "list[Weights]":
         every = dict.fromkeys(name for part in parts for name in part.tensors)
         kept = set(chosen(every, select))
         if exclude and not (kept := kept.difference(chosen(every, exclude, "--exclude"))):
             raise ValueError("--exclude leaves no tensor; `inspect` lists the names")
         _check_rules(list(kept), rules)
+        names = [new_names(part, kept, new_name) for part in parts]
+        to_transpose = _to_transpose(parts, names, transpose)
         edited = []
-        for _, name, tensors in parts:
-            names = renamed(filter(kept.__contains__, tensors), new_name, name)
-            edited.append({new: tensors[old] for new, old in names.items()})
-        return _transposed(edited, transpose) if transpose else edited
+        for part, its_names, its_matrices in zip(parts, names, to_transpose, strict=True):
+            edited.append(with_transposed(part, its_matrices).renamed(its_names))
+        return edited
 
     Writing(**writing).run(source, edit)
+
+
+def _rule(text: str) -> tuple[str, str]:
+    """OLD ends at the first "=" that leaves it whole, since a lookahead has one of its own."""
+    for position, character in enumerate(text):
+        if character == "=":
+            with contextlib.suppress(re.error, OverflowError):
+                re.compile(text[:position])
+                return text[:position], text[position + 1 :]
+    return options.pairs("--rename", "OLD=NEW", [text])[0]
 
 
 def _check_rules(names: list[str], rules: list[tuple[str, str]]) -> None:
@@ -69,13 +83,19 @@ def _check_rules(names: list[str], rules: list[tuple[str, str]]) -> None:
             raise ValueError(f"--rename {rule[0]!r} changes no name; `inspect` lists the names")
 
 
-def _transposed(parts: "list[Tensors]", patterns: tuple[str, ...]) -> "list[Tensors]":
-    matrices = {name for part in parts for name, tensor in part.items() if len(tensor.shape) == 2}
-    names = set(chosen(matrices, patterns, "--transpose", "matrix"))
-    return [
-        {name: t.T if name in names and len(t.shape) == 2 else t for name, t in part.items()}
-        for part in parts
+def _to_transpose(
+    parts: "list[Weights]", names: list[dict[str, str]], patterns: tuple[str, ...]
+) -> list[list[str]]:
+    """For each part, the stored names of the matrices whose new names match."""
+    if not patterns:
+        return [[] for _ in parts]
+    matrices = [
+        {old: new for old, new in its_names.items() if len(part.tensors[old].shape) == 2}
+        for part, its_names in zip(parts, names, strict=True)
     ]
+    every = {new for own in matrices for new in own.values()}
+    matching = set(chosen(every, patterns, "--transpose", "matrix"))
+    return [[old for old, new in own.items() if new in matching] for own in matrices]
 
 
 @click.command()
@@ -91,7 +111,6 @@ def merge(sources: tuple[str, ...], weights: str | None, scale: str | None, **wr
     config, the tokenizer, the dtypes and the tensors that are not floats.
     """
     from tensorhaul._api.adapter import is_adapter
-    from tensorhaul._api.averaging import average
 
     adapters = [
         source for source in sources if source != "-" and is_adapter(options.located(source))
@@ -102,33 +121,45 @@ def merge(sources: tuple[str, ...], weights: str | None, scale: str | None, **wr
     shares = _numbers("--weights", weights, bases, "checkpoint")
     scales = _numbers("--scale", scale, adapters, "adapter")
 
-    def edit(parts: "list[Opened]") -> "list[Tensors]":
+    settings = Writing(**writing)
+
+    def edit(parts: "list[Weights]") -> "list[Weights]":
         if adapters and parts[0].path:
             cause = f"name the subfolder that the adapter is for, such as {parts[0].path!r}"
             raise ValueError(f"{printable(bases[0])} is a pipeline; {cause}")
         merged = []
-        for path, name, tensors in parts:
-            others = [os.path.join(base, path) if path else base for base in bases[1:]]
-            models = [(name, tensors), *((other, _lazy(other, writing)) for other in others)]
-            merged.append(average(models, shares) if others else tensors)
+        for part in parts:
+            paths = [os.path.join(base, part.path) if part.path else base for base in bases[1:]]
+            others = [_open(settings, path) for path in paths]
+            merged.append(_averaged([part, *others], shares) if others else part)
         for adapter, factor in zip(adapters, scales, strict=True):
-            merged[0] = tensorhaul.merge_lora(merged[0], options.located(adapter), scale=factor)
+            tuned = tensorhaul.merge_lora(merged[0].tensors, options.located(adapter), scale=factor)
+            merged[0] = merged[0].with_tensors(tuned)
         return merged
 
-    Writing(**writing).run(bases[0], edit)
+    settings.run(bases[0], edit)
 
 
-def _lazy(source: str, writing: dict[str, Any]) -> "Tensors":
-    from tensorhaul._api.conversion import Source
-    from tensorhaul._api.sources import lazy_tensors
+def _open(settings: Writing, argument: str) -> "Weights":
+    from tensorhaul._api.model_source import weights_of
     from tensorhaul._catalog.model_folder import folder_of
 
-    given = options.source_of(source)
-    catalog = Source(given, writing["format"], writing["variant"], writing["dequantize"]).open(
-        folder_of(given)
-    )
+    source = settings.source(argument)
+    catalog = source.open(folder_of(source.given))
     click.get_current_context().call_on_close(catalog.close)
-    return lazy_tensors(catalog)
+    return weights_of(catalog)
+
+
+def _averaged(models: "list[Weights]", shares: list[float]) -> "Weights":
+    from tensorhaul._api.averaging import average
+
+    first = models[0]
+    layouts = {model.facts.convention: model.name for model in models if model.facts.convention}
+    if len(layouts) > 1:
+        sides = " and ".join(f"{printable(name)} is {own}'s" for own, name in layouts.items())
+        warn(f"{sides}, and their Linear weights are transposed, unless one was converted already")
+    named = [(model.name, model.tensors) for model in models]
+    return first.with_tensors(average(named, shares, keep=first.counters()))
 
 
 def _numbers(flag: str, text: str | None, sources: list[str], kind: str) -> list[float]:

@@ -15,7 +15,9 @@ from tensorhaul._common.dtypes import byte_size
 from tensorhaul._common.messages import amount, plural, printable
 
 if TYPE_CHECKING:
-    from tensorhaul._api.conversion import Conversion, Edit
+    from tensorhaul._api.conversion import Conversion
+    from tensorhaul._api.editing import Edit
+    from tensorhaul._api.model_source import ModelSource
 
 _OPTIONS = (
     click.option(
@@ -60,9 +62,9 @@ class Writing:
     json: bool
 
     def run(self, source: str, edit: "Edit") -> None:
-        from tensorhaul._api.conversion import Conversion, Source
-        from tensorhaul._api.saving import SaveCall
+        from tensorhaul._api import conversion
         from tensorhaul._distributed import ranks_of
+        from tensorhaul._write.options import SaveOptions
 
         started, is_piped = time.perf_counter(), self.target == "-"
         if is_piped and (self.json or sys.stdout.isatty()):
@@ -71,27 +73,38 @@ class Writing:
             )
         patterns, casts = self._casts()
         target = sys.stdout.buffer if is_piped else options.located(self.target)
-        settings = self.max_shard_size, self.checksums, self.force, None, self.to, True, None, False
-        origin = Source(
-            options.source_of(source),
-            self.format,
-            self.variant,
-            self.dequantize,
-            prefers_folder=False,
+        settings = SaveOptions(
+            dtype=casts,
+            max_shard_size=self.max_shard_size,
+            dedupe=self.dedupe,
+            checksums=self.checksums,
+            overwrite=self.force,
+            format=self.to,
+            progress=True,
         )
         with contextlib.ExitStack() as cleanup:
-            call = SaveCall(target, casts, *settings)
-            conversion = Conversion(origin, edit, call, None, self.dedupe, cleanup)
-            names = {name for result in conversion.outputs for name in result.tensors}
+            planned = conversion.plan(self.source(source), edit, target, settings, cleanup)
+            names = {name for result in planned.outputs for name in result.tensors}
             options.chosen(names, patterns, "--dtype")
             if not self.dry_run:
-                conversion.run(ranks_of(None), cleanup)
-        report = {"target": self.target, **_totals(conversion), "dry_run": self.dry_run}
+                conversion.run(planned, ranks_of(None), cleanup)
+        report = {"target": self.target, **_totals(planned), "dry_run": self.dry_run}
         report["seconds"] = round(time.perf_counter() - started, 3)
         if self.json:
             output.show_json(report)
         elif self.dry_run or not is_piped:
             output.show(_summary(report))
+
+    def source(self, argument: str) -> "ModelSource":
+        from tensorhaul._api.model_source import ModelSource
+
+        return ModelSource(
+            given=options.source_of(argument),
+            format=self.format,
+            variant=self.variant,
+            dequantize=self.dequantize,
+            prefers_folder=False,
+        )
 
     def _casts(self) -> tuple[list[str], object]:
         """The patterns, and the `dtype=` that they make."""

@@ -15,7 +15,6 @@ from tensorhaul._distributed.gathering import Gathering, PartKey
 from tensorhaul._formats import structure
 from tensorhaul._formats.assembly import cover_fault
 from tensorhaul._storage.destination import Destination, Guest
-from tensorhaul._write.capture import Contents
 from tensorhaul._write.file_builder import FileBuilder
 from tensorhaul._write.plan import Alias, SavePlanner
 from tensorhaul._write.session import SaveSession
@@ -39,7 +38,8 @@ class GroupPlan:
         is_remote: bool = False,
     ) -> None:
         """`spooled` files take their tensors in the header's order, and not in that of the data."""
-        ours = structure.encode(held.state[0]) if held.state else {}
+        is_foreign = structure.is_foreign(planner.first_metadata, "")
+        ours = structure.encode(held.state[0], is_foreign) if held.state else {}
         self.planner = msgspec.structs.replace(
             planner, first_metadata=planner.first_metadata | ours
         )
@@ -101,14 +101,15 @@ class GroupSave:
         self,
         ranks: Coordinator,
         session: SaveSession,
-        contents: Contents,
         items: Sequence[TensorSource | Alias],
         in_background: bool,
     ) -> None:
         self._ranks, self._session, self._me = ranks, session, ranks.group.index
         target, planner = session.target, session.planner
+        state = session.facts.state
+        roots = [] if state is None else [state.root]
         with ranks.together():
-            report = inventory.report(items, contents.state, contents.buffers)
+            report = inventory.report(items, roots, set(session.facts.buffers))
             boxes = inventory.packed(inventory.boxes(items))
         options = target.format.name, target.shard_size, session.checksums, in_background
         ranks.agree(
@@ -116,7 +117,7 @@ class GroupSave:
                 "saves to another target than {other}": repr(
                     (target.short_name(), target.is_folder)
                 ),
-                "has other options than {other}": repr((options, len(contents.state))),
+                "has other options than {other}": repr((options, len(roots))),
                 "has other metadata than {other}": repr(sorted((planner.metadata or {}).items())),
             }
         )

@@ -1,6 +1,6 @@
 """Our own metadata keys. Each holds versioned JSON, and other readers may ignore it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -17,6 +17,7 @@ TIES = PREFIX + "ties"
 CHECKSUMS = PREFIX + "checksums"
 STATE = PREFIX + "state"
 CONVENTION = PREFIX + "convention"
+SCALAR_WEIGHTS = PREFIX + "scalar_weights"
 _VERSION = 1
 _NEWEST_VERSIONS = {STATE: 2}  # of the keys that have gone past the first
 T = TypeVar("T")
@@ -52,16 +53,38 @@ class _Convention(Versioned):
     framework: str
 
 
+class _Names(Versioned):
+    names: list[str]
+
+
 def convention(metadata: Mapping[str, str] | None, file: str) -> str | None:
     if not metadata or CONVENTION not in metadata:
         return None
     return decode(metadata, CONVENTION, _Convention, file).framework
 
 
+def labelled_convention(metadata: Mapping[str, str] | None) -> str | None:
+    """What the `format` key, which transformers and Paddle's libraries write, says of a layout."""
+    return {"pt": "torch", "pd": "paddle"}.get((metadata or {}).get("format", ""))
+
+
 def encode_convention(framework: str | None) -> dict[str, str]:
-    """torch's has a mark already, `format: pt`. Paddle's libraries refuse a file with theirs."""
-    record = msgspec.json.encode(_Convention(_VERSION, "paddle")).decode()
-    return {CONVENTION: record} if framework == "paddle" else {}
+    """A key of our own, since Paddle's libraries refuse a file with `format: pd`."""
+    if framework is None:
+        return {}
+    return {CONVENTION: msgspec.json.encode(_Convention(_VERSION, framework)).decode()}
+
+
+def scalar_weights(metadata: Mapping[str, str] | None, file: str) -> frozenset[str]:
+    if not metadata or SCALAR_WEIGHTS not in metadata:
+        return frozenset()
+    return frozenset(decode(metadata, SCALAR_WEIGHTS, _Names, file, has_shapes=False).names)
+
+
+def encode_scalar_weights(names: Collection[str]) -> dict[str, str]:
+    if not names:
+        return {}
+    return {SCALAR_WEIGHTS: msgspec.json.encode(_Names(_VERSION, sorted(names))).decode()}
 
 
 def without_ours(metadata: Mapping[str, str]) -> dict[str, str]:

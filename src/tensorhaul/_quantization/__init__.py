@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.patterns import Select, matches
-from tensorhaul._read.cast_rule import is_scale
+from tensorhaul._read.scales import is_scale
 
 # What schemes store in the place of a layer's weight, or beside it.
 _OF_A_LAYER = re.compile(

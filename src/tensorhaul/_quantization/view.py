@@ -14,8 +14,8 @@ from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._kernels.blocks import UNPACKERS
 from tensorhaul._quantization import config, plain_name, schemes, stored_scales
 from tensorhaul._quantization.parts import MisfitError, Parts
-from tensorhaul._read.cast_rule import NOT_QUANTISED
 from tensorhaul._read.leaves import expression_of
+from tensorhaul._read.scales import NOT_QUANTISED
 
 _AS_STORED = Advice("dequantize=False", "--no-dequantize")
 _OF_CODES = ("weight", "weight_packed", "_blocks")

@@ -1,26 +1,9 @@
 """Which tensors a `dtype=` applies to."""
 
-import functools
-import re
-from collections.abc import Callable
-
 from tensorhaul._common.dtypes import CASTABLE, DType
 from tensorhaul._common.messages import listing, printable, warn
 from tensorhaul._common.patterns import Rule
-
-DTypeOf = Callable[[str], DType | None]  # None for a name that is not there
-
-# The last part of a name, in the layouts of FP8, GPTQ, AWQ, bitsandbytes, MLX, HQQ and quanto.
-_MAYBE_A_SCALE = re.compile(
-    r"(?i)(?:^|_)(?:scales?|absmax|quant_map|zeros?|zero_point|biases|shift|scb)(?:_|$)"
-)
-_SURELY_A_SCALE = re.compile(r"_?weight_(global_)?scale.*|.*_scale_inv|scale_weight")
-_OF_BITSANDBYTES = re.compile(r"(nested_)?(absmax|quant_map)")
-_WEIGHTS = (
-    *("weight", "qweight", "weight_packed", "q_weight", "W_q", "_data", "_weight_qdata"),
-    *("kernel", "k_proj.weight"),
-)
-NOT_QUANTISED = CASTABLE | {DType.BOOL, DType.C64, DType.I64}
+from tensorhaul._read.scales import DTypeOf, is_scale
 
 _SCALES_KEPT = (
     "the cast leaves {} unchanged, since quantised weights depend on the exact values of their "
@@ -40,7 +23,8 @@ class CastRule:
         # By the warning: the names that it is due for, or None once it has been given.
         self._due: dict[str, dict[str, None] | None] = {}
 
-    def result(self, name: str, stored: DType, dtype_of: DTypeOf) -> DType:
+    def result(self, name: str, stored: DType, dtype_of: DTypeOf, was_scale: bool = False) -> DType:
+        """The dtype to give a tensor. `was_scale` is for one whose present name does not tell."""
         wanted = self.wanted(name) if self.wanted.is_set else None
         if wanted is None or wanted is stored:
             return stored
@@ -48,8 +32,7 @@ class CastRule:
             return wanted if stored in CASTABLE else self._keep(name, stored, _CANNOT_CAST)
         if stored not in CASTABLE:
             return stored
-        # bitsandbytes may keep a weight's packed bits in a float dtype.
-        if is_scale(name, dtype_of) or dtype_of(f"{name}.absmax") is not None:
+        if was_scale or must_stay_exact(name, dtype_of):
             return self._keep(name, stored, _SCALES_KEPT)
         return wanted
 
@@ -66,28 +49,6 @@ class CastRule:
                 warn(f"{printable(source)}: {warning.format(listing(list(names)))}")
 
 
-def is_scale(name: str, dtype_of: DTypeOf) -> bool:
-    part = name.rpartition(".")[2]
-    if not _looks_like_scale(part):
-        return False
-    weights = set(map(dtype_of, possible_weights(name))) - {None}
-    if weights - NOT_QUANTISED or _OF_BITSANDBYTES.fullmatch(part):
-        return True
-    # Its weight may lie in a file that is not at hand.
-    return not weights and _SURELY_A_SCALE.fullmatch(part) is not None
-
-
-def possible_weights(name: str) -> list[str]:
-    """The names that its weight may have, if this is a scale's."""
-    module, dot, part = name.rpartition(".")
-    if not _looks_like_scale(part):
-        return []
-    # `up_proj` for `up_proj_scale_inv`, and `w2` for `w2_input_scale`.
-    base = module + dot + _MAYBE_A_SCALE.split(part)[0].removesuffix("_input")
-    siblings = (module + dot + weight for weight in _WEIGHTS)
-    return [module, base, f"{base}_blocks", f"{base}_weight", *siblings]
-
-
-@functools.lru_cache(maxsize=1024)
-def _looks_like_scale(part: str) -> bool:
-    return _MAYBE_A_SCALE.search(part) is not None
+def must_stay_exact(name: str, dtype_of: DTypeOf) -> bool:
+    """Whether it is a scale, or a weight's packed bits, which bitsandbytes may keep as floats."""
+    return is_scale(name, dtype_of) or dtype_of(f"{name}.absmax") is not None

@@ -9,12 +9,13 @@ import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common import host_memory
+from tensorhaul._common.dtypes import DType
 from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.progress import Meter, ProgressOption, metering
 from tensorhaul._common.tensors import Tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._kernels.cast import warn_overflow
-from tensorhaul._read.cast_rule import CastRule
+from tensorhaul._read.cast_rule import CastRule, must_stay_exact
 from tensorhaul._read.executor import Ranks, Requests, handed_over
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.request import TensorRequest, about
@@ -48,9 +49,17 @@ class LoadSession:
             dim = options.partitioner.dimension(tensor)
             index = ... if dim is None else options.partitioner.index(tensor, dim)
         selection = None if index is ... and tensor.is_plain else select(tensor, index)
-        dtype = self.casts.result(tensor.name, tensor.dtype, self.catalog.dtype_of)
+        dtype = self._dtype_of(tensor)
         device = options.device(tensor.name)
         return TensorRequest(tensor, dtype, device, selection, index is not ..., dim)
+
+    def _dtype_of(self, tensor: StoredTensor) -> DType:
+        if not self.options.dtype.is_set:
+            return tensor.dtype
+        dtype_of = self.catalog.dtype_of
+        stored_name = self.catalog.stored_names.get(tensor.name)
+        was_scale = stored_name is not None and must_stay_exact(stored_name, dtype_of)
+        return self.casts.result(tensor.name, tensor.dtype, dtype_of, was_scale)
 
     def requests(self, tensors: Iterable[StoredTensor]) -> list[TensorRequest]:
         options, device = self.options, self.options.device.default

@@ -4,7 +4,6 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from tensorhaul._common.errors import UnsupportedError
@@ -15,25 +14,15 @@ from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.roles import Branch, Convertible, Model, Stateful
 from tensorhaul._read.lazy import LazyTensor
 from tensorhaul._read.slices import Slice
+from tensorhaul._write.contents import Contents
+from tensorhaul._write.facts import Facts, State
 
 
-class Contents(msgspec.Struct, frozen=True):
-    """What a save stores."""
-
-    tensors: Any  # a mapping, or pairs
-    metadata: Mapping[str, str] | None
-    dedupe: bool | None  # None: where the format can
-    state: list[Any] = []  # the structure, if there is one
-    buffers: set[str] = set()  # the names that may differ between ranks; the first rank's count
-    counters: set[str] = set()  # single values outside models, which a cast would ruin
-    convention: str | None = None  # whose layout the tensors have, if that is known
-    is_settled: bool = False  # whether nobody can change or close them, so they need no snapshot
-
-
-def capture(state: Any, target: str, metadata: Mapping[str, str] | None, dedupe: bool) -> Contents:
+def capture(state: Any, target: str) -> Contents:
     walk = _Walk(target)
     root = walk.node(state, "", 0)
-    return Contents(walk.tensors, metadata, dedupe, [root], walk.buffers, walk.counters)
+    described = State(root=root, scalar_weights=frozenset(walk.scalar_weights))
+    return Contents(walk.tensors, Facts(state=described, buffers=frozenset(walk.buffers)))
 
 
 class _Walk:
@@ -41,7 +30,7 @@ class _Walk:
         self._target = target
         self.tensors: dict[str, Any] = {}
         self.buffers: set[str] = set()
-        self.counters: set[str] = set()
+        self.scalar_weights: set[str] = set()
 
     def node(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
@@ -65,15 +54,15 @@ class _Walk:
         if (framework := frameworks.of(value)) is not None or isinstance(value, Slice | LazyTensor):
             name = self._name(path)
             self.tensors[name] = value
-            if all(size == 1 for size in getattr(value, "shape", [0])):
-                self.counters.add(name)
             return TensorRef(
                 name, (framework or frameworks.get("np")).name, isinstance(value, np.generic)
             )
         if isinstance(role, Model):
             self.buffers.update(joined(path, name) for name in role.buffers())
             state = self._container({}, role.state(), path, depth)
-            self.counters.difference_update(structure.tensor_names(state))
+            for name in structure.tensor_names(state):
+                if all(size == 1 for size in getattr(self.tensors[name], "shape", [0])):
+                    self.scalar_weights.add(name)
             return state
         if isinstance(role, Stateful):
             state, notes = self.node(role.state(), path, depth + 1), role.notes()

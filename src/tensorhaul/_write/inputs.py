@@ -1,26 +1,30 @@
 """Checks what is handed to a save, and finds its ties."""
 
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
+from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.dtypes import DType
 from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.expression import Expression
 from tensorhaul._common.host_memory import address_of
 from tensorhaul._common.messages import check_text, listing, printable, quote, warn
 from tensorhaul._common.patterns import Rule
+from tensorhaul._common.tensors import Shape
 from tensorhaul._formats import annotations
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Spread
 from tensorhaul._kernels.cast import cast_target, warn_overflow
-from tensorhaul._read.cast_rule import CastRule, is_scale
+from tensorhaul._read.cast_rule import CastRule
 from tensorhaul._read.lazy import LazyTensor
 from tensorhaul._read.leaves import Stored, expression_of
+from tensorhaul._read.scales import is_scale
 from tensorhaul._read.slices import Slice
 from tensorhaul._write import tensor_source
+from tensorhaul._write.facts import Facts, recorded_facts
 from tensorhaul._write.plan import Alias
 from tensorhaul._write.tensor_source import TensorSource
 
@@ -58,12 +62,30 @@ def checked_metadata(metadata: object) -> dict[str, str]:
     return annotations.without_ours(metadata)
 
 
+def stored_dtype(
+    name: str,
+    shape: Shape,
+    dtypes: Mapping[str, DType],
+    casts: CastRule,
+    known: Sequence[tuple[Facts, str]],
+) -> DType:
+    """The dtype in which a tensor is saved. `known` has facts, with its name in each."""
+    if casts.wanted(name) is None:
+        return dtypes[name]
+    is_counter = any(facts.is_counter(its_name, shape) for facts, its_name in known)
+    if is_counter and name not in casts.wanted.exact:
+        return dtypes[name]
+    was_scale = any(its_name in facts.scales for facts, its_name in known)
+    return casts.result(name, dtypes[name], dtypes.get, was_scale)
+
+
 class _Described(msgspec.Struct, gc=False):
     """A tensor as it was handed over, before the save's own cast."""
 
     tensor: TensorSource
     identity: Callable[[], tuple[Hashable, object]]
     may_change: bool  # whether the caller can refill it
+    origin: Stored | None = None  # if it is a checkpoint's tensor, unchanged
 
 
 class SaveInputs:
@@ -74,11 +96,14 @@ class SaveInputs:
         dtype: object,
         dedupe: bool,
         lost: list[range],
+        facts: Facts,
         has_group: bool = False,
-        uncast: Container[str] = (),
     ) -> None:
         """`lost` has the addresses that no longer hold values."""
-        self._lost, self._has_group, self._uncast = lost, has_group, uncast
+        self._lost = lost
+        self._facts = facts
+        self._has_group = has_group
+        self._origins: dict[Catalog, Facts] = {}
         self._overflowed: set[str] = set()
         self._target, self._check, self._dedupe = target, check, dedupe
         self._casts = CastRule(Rule("dtype", dtype, cast_target))
@@ -133,8 +158,7 @@ class SaveInputs:
 
     def _accept(self, described: _Described, held: bool) -> TensorSource | Alias:
         item, name = described.tensor, described.tensor.name
-        dtype = self._casts.result(name, item.dtype, self._dtypes.get)
-        dtype = item.dtype if name in self._uncast else dtype
+        dtype = self._dtype_for(described)
         result = tensor_source.converted(item, dtype, self._overflowed)
         try:
             self._check(result)
@@ -152,6 +176,19 @@ class SaveInputs:
                 return Alias(name, first)
         self._seen[key] = name, _reference(anchor, held), content
         return result
+
+    def _dtype_for(self, described: _Described) -> DType:
+        item = described.tensor
+        if self._casts.wanted(item.name) is None:
+            return item.dtype
+        known = [(self._facts, item.name)]
+        # A slice or a lazy tensor brings along what its checkpoint knows of it.
+        origin = described.origin
+        if origin is not None:
+            if origin.catalog not in self._origins:
+                self._origins[origin.catalog] = recorded_facts(origin.catalog)
+            known.append((self._origins[origin.catalog], origin.tensor.name))
+        return stored_dtype(item.name, item.shape, self._dtypes, self._casts, known)
 
     def _about(self, name: str, error: UnsupportedError) -> UnsupportedError:
         return UnsupportedError(
@@ -172,12 +209,14 @@ class SaveInputs:
         expression = expression_of(catalog, tensor, io)
         stored = tensor_source.from_expression(name, expression, self._overflowed)
         item = tensor_source.converted(stored, dtype, self._overflowed)
-        return _Described(item, lambda: (expression.identity(), catalog), may_change=False)
+        origin = expression if isinstance(expression, Stored) else None
+        return _Described(item, lambda: (expression.identity(), catalog), False, origin)
 
     def _lazy(self, name: str, expression: Expression) -> _Described:
         item = tensor_source.from_expression(name, expression, self._overflowed)
-        anchor = expression.catalog if isinstance(expression, Stored) else expression
-        return _Described(item, lambda: (expression.identity(), anchor), may_change=False)
+        origin = expression if isinstance(expression, Stored) else None
+        anchor = expression if origin is None else origin.catalog
+        return _Described(item, lambda: (expression.identity(), anchor), False, origin)
 
     def _in_memory(self, name: str, tensor: Any) -> _Described:
         framework = frameworks.of(tensor)

@@ -1,20 +1,22 @@
 """One save, from its options to its commit."""
 
 import contextlib
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+
+import msgspec
 
 from tensorhaul._common.messages import listing, option, printable, warn
 from tensorhaul._common.process import OneProcess
-from tensorhaul._common.progress import Meter, ProgressOption, check_progress, metering
+from tensorhaul._common.progress import Meter, check_progress, metering
 from tensorhaul._common.threads import for_each
-from tensorhaul._formats import annotations, structure
 from tensorhaul._storage.base import cores
 from tensorhaul._storage.destination import Destination
 from tensorhaul._storage.local import in_place
 from tensorhaul._write import writer
+from tensorhaul._write.facts import Facts
 from tensorhaul._write.file_builder import FileBuilder
 from tensorhaul._write.inputs import SaveInputs, checked_metadata
+from tensorhaul._write.options import SaveOptions
 from tensorhaul._write.plan import Alias, FilePlan, SavePlan, SavePlanner
 from tensorhaul._write.target import SaveTarget
 from tensorhaul._write.tensor_source import TensorSource
@@ -56,6 +58,25 @@ def run_plan(
         destination.publish(plan.names, index)
 
 
+def _check_without_metadata(
+    target: SaveTarget, options: SaveOptions, facts: Facts, metadata: dict[str, str]
+) -> None:
+    """For a format that holds none: refuse the options that need it, and say what is lost."""
+    name = printable(target.name)
+    format = target.format.name
+    asked = {
+        "max_shard_size": target.shard_size,
+        "dedupe": options.dedupe,
+        "checksums": options.checksums,
+    }
+    if refused := [key for key, value in asked.items() if value]:
+        raise ValueError(option(refused[0]) + f" is for safetensors, not {format}; leave it out")
+    if facts.state is not None:
+        warn(f"{name}: {format} holds no metadata, so the state's structure is left out")
+    if lost := sorted(metadata.keys() - {"format"}):
+        warn(f"{name}: {format} holds no metadata, so {listing(lost)} is left out")
+
+
 class SaveSession:
     """Creation checks the options and touches nothing.
 
@@ -63,41 +84,31 @@ class SaveSession:
     """
 
     def __init__(
-        self,
-        target: SaveTarget,
-        metadata: object,
-        dtype: object,
-        dedupe: bool | None,
-        checksums: bool,
-        progress: ProgressOption,
-        state: Sequence[Any] = (),
-        has_group: bool = False,
-        uncast: Container[str] = (),
-        convention: str | None = None,
+        self, target: SaveTarget, options: SaveOptions, facts: Facts, has_group: bool = False
     ) -> None:
-        """`state` has the structure, if there is one. A `dedupe` of None means where it can."""
-        dedupe = target.writer.holds_metadata if dedupe is None else dedupe
-        self.target, self.checksums, self.progress = target, checksums, progress
-        checked = checked_metadata(metadata)
-        check_progress(progress)
-        name, format = printable(target.name), target.format.name
-        if not target.writer.holds_metadata:
-            if state:
-                warn(f"{name}: {format} holds no metadata, so the state's structure is left out")
-                state = ()
-            asked = {"max_shard_size": target.shard_size, "dedupe": dedupe, "checksums": checksums}
-            if refused := [key for key, value in asked.items() if value]:
-                cause = f" is for safetensors, not {format}; leave it out"
-                raise ValueError(option(refused[0]) + cause)
-            if lost := sorted(checked.keys() - {"format"}):
-                warn(f"{name}: {format} holds no metadata, so {listing(lost)} is left out")
+        self.target = target
+        self.checksums = options.checksums
+        self.progress = options.progress
+        metadata = checked_metadata(options.metadata)
+        check_progress(options.progress)
+        if target.writer.holds_metadata:
+            self.facts = facts
+            ours = facts.as_metadata(metadata)
+        else:
+            _check_without_metadata(target, options, facts, metadata)
+            self.facts = msgspec.structs.replace(facts, state=None)
+            ours = {}
         target.warn_if_misleading()
         single = None if target.has_loose_files else target.file
-        ours = structure.encode(state[0]) if state else {}
-        ours |= annotations.encode_convention(convention) if target.writer.holds_metadata else {}
-        self.planner = SavePlanner(target.writer.layout, checked, single, target.shard_size, ours)
+        self.planner = SavePlanner(target.writer.layout, metadata, single, target.shard_size, ours)
         self.inputs = SaveInputs(
-            target.name, target.check, dtype, dedupe, in_place.lost(target.given), has_group, uncast
+            target.name,
+            target.check,
+            dtype=options.dtype,
+            dedupe=target.writer.holds_metadata if options.dedupe is None else options.dedupe,
+            lost=in_place.lost(target.given),
+            facts=facts,
+            has_group=has_group,
         )
         self._files: list[FilePlan] = []
         self._builder: FileBuilder | None = None

@@ -30,6 +30,7 @@ from tensorhaul._storage.local.local_store import anchored
 from tensorhaul._storage.sinks import Sink
 from tensorhaul._storage.urls import is_url, options_of, with_options
 from tensorhaul._write import replaced
+from tensorhaul._write.options import SaveOptions
 
 if TYPE_CHECKING:
     from tensorhaul._storage.remote.objects import RemoteFolder
@@ -38,18 +39,12 @@ if TYPE_CHECKING:
 class SaveTarget:
     """Creation checks the options and touches nothing."""
 
-    def __init__(
-        self,
-        given: Any,
-        format: str | None,
-        max_shard_size: object,
-        overwrite: bool,
-        durable: bool | None,
-        prefers_folder: bool = False,
-    ) -> None:
+    def __init__(self, given: Any, options: SaveOptions, prefers_folder: bool = False) -> None:
         """With `prefers_folder`, a new name without a suffix of ours means one."""
-        self.given, self._overwrite, self._durable = given, overwrite, durable
-        self._format_given = format is not None
+        self.given = given
+        self._overwrite = options.overwrite
+        self._durable = options.durable
+        self._format_given = options.format is not None
         self.name = "<bytes>" if isinstance(given, Sink) else opening.check_target(given)
         path = opening.as_path(given)
         self.options, is_remote = options_of(given), is_url(path)
@@ -65,14 +60,15 @@ class SaveTarget:
         if path is not None and not is_remote and opening.is_special(path):
             path = None
         self.shard_size = None
-        if max_shard_size is not None:
-            self.shard_size = parse_size(max_shard_size, "max_shard_size")
+        if options.max_shard_size is not None:
+            self.shard_size = parse_size(options.max_shard_size, "max_shard_size")
             if path is None:
                 raise ValueError(
                     option("max_shard_size") + " needs a path as the target, not a stream"
                 )
         self.is_folder = path is not None and self._means_folder(path, prefers_folder)
-        self.format = formats.for_file("" if self.is_folder else self.name, formats.by_name(format))
+        asked = formats.by_name(options.format)
+        self.format = formats.for_file("" if self.is_folder else self.name, asked)
         writer = self.format.writer()
         if writer is None:
             raise UnsupportedError(
@@ -95,7 +91,7 @@ class SaveTarget:
                     f"{printable(self.name)}: a bucket cannot replace a folder of variables in one "
                     "step; name one .pdiparams file"
                 )
-        elif not overwrite and path is not None and os.path.isfile(shown):
+        elif not options.overwrite and path is not None and os.path.isfile(shown):
             raise disk.exists_error(shown)
 
     def _in_bucket(self, folder: str) -> "RemoteFolder":
@@ -147,14 +143,19 @@ class SaveTarget:
         """What lies in this folder."""
         return with_options(os.path.join(self.name, path), self.options)
 
+    def anchored_inside(self, path: str) -> str:
+        """As `inside`, and the same after a `chdir`."""
+        if self.bucket is not None or self.folder is None:
+            return self.inside(path)
+        return os.path.join(self.folder, path)
+
     def open_side_file(self, path: str) -> Destination:
         if self.bucket is not None:
             from tensorhaul._storage.remote.bucket_destination import BucketDestination
 
             folder, _, name = path.rpartition("/")
             return BucketDestination(self.bucket.subfolder(folder), name, None, True)
-        disk.make_folder(os.path.dirname(self.inside(path)))
-        return file_destination(self.inside(path), self._durable)
+        return file_destination(self.anchored_inside(path), self._durable)
 
     def short_name(self) -> str:
         """What ranks can compare, though each may have the folder mounted elsewhere."""

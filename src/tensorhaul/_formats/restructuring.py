@@ -1,0 +1,223 @@
+"""Makes a state's structure follow its tensors when they are left out, added or renamed.
+
+A path is the keys that lead from the root to a node. A tensor's name is usually its path, joined
+by dots, so a new name gives a new path.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tensorhaul._formats import structure
+from tensorhaul._formats.structure import Converted, Noted, TensorRef
+
+Path = tuple[Any, ...]
+_GONE: Any = object()
+# The keys by which an optimizer's state dict is known in torch's and Paddle's own files.
+_OF_AN_OPTIMIZER = ("param_groups", "LR_Scheduler", "master_weights")
+
+
+class Restructured(NamedTuple):
+    root: Any
+    incomplete: list[str]  # the objects that lost some of their tensors, but not all
+    displaced: list[str]  # the plain values whose places tensors took
+
+
+def restructured(root: Any, new_names: Mapping[str, str], added: Iterable[str]) -> Restructured:
+    """The structure for the tensors that `new_names` keeps, and for those that are `added`.
+
+    Plain values stay, except those of an object, such as an optimizer, that loses every tensor.
+    """
+    editor = _Editor(new_names)
+    pruned = editor.pruned(root, ())
+    if pruned is _GONE:
+        pruned = {}
+    pruned = structure.with_renamed_parameters(pruned, new_names)
+    moved = editor.moved(pruned)
+    renamed = structure.with_tensors(moved, editor.renamed)
+    for name in added:
+        renamed = _with_tensor(renamed, name)
+    return Restructured(renamed, editor.incomplete, editor.displaced)
+
+
+def is_object(node: Any) -> bool:
+    """Whether it is the state of one object, whose keys mean something to that object."""
+    if isinstance(node, Noted | Converted):
+        return True
+    return isinstance(node, Mapping) and any(key in node for key in _OF_AN_OPTIMIZER)
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, TensorRef]]:
+    """Each tensor, with its path."""
+    if isinstance(node, TensorRef):
+        yield path, node
+    elif isinstance(node, Noted | Converted):
+        yield from leaves(node.value, path)
+    else:
+        for key, item in (structure.parts(node) or {}).items():
+            yield from leaves(item, (*path, key))
+
+
+def _dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+class _Placed(NamedTuple):
+    path: Path
+    node: Any
+
+
+class _Editor:
+    def __init__(self, new_names: Mapping[str, str]) -> None:
+        self._new_names = new_names
+        self.incomplete: list[str] = []
+        self.displaced: list[str] = []
+
+    def renamed(self, tensor: TensorRef) -> TensorRef:
+        return msgspec.structs.replace(tensor, name=self._new_names[tensor.name])
+
+    def pruned(self, node: Any, path: Path, is_in_object: bool = False) -> Any:
+        """The node without the tensors that are left out, or `_GONE` if that leaves nothing."""
+        kept = [tensor.name in self._new_names for _, tensor in leaves(node)]
+        if all(kept):
+            return node
+        if not any(kept) and (is_in_object or is_object(node) or isinstance(node, TensorRef)):
+            return _GONE
+        if is_object(node) and not is_in_object:
+            self.incomplete.append(_dotted(path) or "the state")
+            is_in_object = True
+        if isinstance(node, Noted | Converted):
+            return msgspec.structs.replace(node, value=self.pruned(node.value, path, True))
+
+        items = {}
+        for key, item in (structure.parts(node) or {}).items():
+            items[key] = self.pruned(item, (*path, key), is_in_object)
+        left = {key: item for key, item in items.items() if item is not _GONE}
+        if not left:
+            return _GONE
+        if isinstance(node, Mapping):
+            return structure.rebuilt(node, left)
+        return structure.rebuilt(node, {key: left.get(key) for key in items})  # positions count
+
+    def moved(self, root: Any) -> Any:
+        """The root, with each node at the path that its tensors' new names spell."""
+        placements = self._placements(root, ())
+        if len(placements) == 1 and not placements[0].path:
+            return placements[0].node
+        return self._assembled({}, (), placements)
+
+    def _placements(self, node: Any, path: Path) -> list[_Placed]:
+        """Where the node goes; or its parts, if their new names lead apart."""
+        home = self._common_home(node, path)
+        if home is not None:
+            return [_Placed(home, node)]
+        if is_object(node) and path:
+            return [_Placed(path, node)]
+        items = structure.parts(node) or {}
+        placements = []
+        for key, item in items.items():
+            placements += self._placements(item, (*path, key))
+
+        if not isinstance(node, Mapping):
+            if [placed.path for placed in placements] != [(*path, key) for key in items]:
+                return [_Placed(path, node)]
+            inner = {placed.path[-1]: placed.node for placed in placements}
+            return [_Placed(path, structure.rebuilt(node, inner))]
+        inside = [placed for placed in placements if placed.path[: len(path)] == path]
+        outside = [placed for placed in placements if placed.path[: len(path)] != path]
+        if not inside:
+            return outside
+        return [_Placed(path, self._assembled(node, path, inside)), *outside]
+
+    def _common_home(self, node: Any, path: Path) -> Path | None:
+        """The path to which the node moves whole, if its tensors agree on one."""
+        homes = set()
+        for old, tensor in leaves(node, path):
+            new = _new_path(old, tensor.name, self._new_names[tensor.name])
+            inner = old[len(path) :]
+            cut = len(new) - len(inner)
+            if cut < 0 or new[cut:] != inner:
+                return None
+            homes.add(new[:cut])
+        if len(homes) > 1:
+            return None
+        return homes.pop() if homes else path
+
+    def _assembled(self, like: Any, path: Path, placements: list[_Placed]) -> Any:
+        """One mapping at `path`, of all that is placed in it."""
+        by_key: dict[Any, list[_Placed]] = {}
+        for placed in _opened(placements, path):
+            by_key.setdefault(placed.path[len(path)], []).append(placed)
+        items = {}
+        for key, rivals in by_key.items():
+            items[key] = self._joined((*path, key), rivals)
+        return structure.rebuilt(like, items)
+
+    def _joined(self, path: Path, rivals: list[_Placed]) -> Any:
+        if len(rivals) == 1 and rivals[0].path == path:
+            return rivals[0].node
+        plain = [
+            placed
+            for placed in rivals
+            if placed.path == path and not _is_open(placed.node) and not any(leaves(placed.node))
+        ]
+        if plain:
+            self.displaced.append(_dotted(path))
+        others = [placed for placed in rivals if not any(placed is value for value in plain)]
+        if len(others) < 2 and (others or plain)[0].path == path:
+            return (others or plain)[0].node
+        return self._assembled({}, path, others)
+
+
+def _is_open(node: Any) -> bool:
+    return isinstance(node, Mapping)
+
+
+def _opened(placements: list[_Placed], path: Path) -> Iterator[_Placed]:
+    """What is placed at `path` itself gives way to its parts, which join the others there."""
+    for placed in placements:
+        if len(placed.path) > len(path):
+            yield placed
+        elif _is_open(placed.node):
+            yield from (_Placed((*path, key), item) for key, item in placed.node.items())
+        else:
+            yield _Placed((*path, "value"), placed.node)
+
+
+def _new_path(path: Path, old: str, new: str) -> Path:
+    """Keys that the new name still begins or ends with stay, and the rest becomes one key."""
+    if new == old:
+        return path
+    # Some formats leave a wrapper such as `state_dict` out of their names.
+    start = next((n for n in range(len(path)) if _dotted(path[n:]) == old), None)
+    if start is None:
+        return path
+    end = len(path)
+    while start < end - 1 and new.startswith(f"{path[start]}."):
+        new = new.removeprefix(f"{path[start]}.")
+        start += 1
+    while start < end and new.endswith(f".{path[end - 1]}"):
+        new = new.removesuffix(f".{path[end - 1]}")
+        end -= 1
+    if start < end and new == str(path[end - 1]):
+        return (*path[:start], *path[end - 1 :])
+    return (*path[:start], new, *path[end:])
+
+
+def _with_tensor(root: Any, name: str) -> Any:
+    """Put a new tensor into the deepest dict whose path its name begins with."""
+    if not isinstance(root, dict):
+        root = {"value": root}
+    node = root
+    key = name
+    while True:
+        first, dot, rest = key.partition(".")
+        if not dot or not isinstance(node.get(first), dict):
+            break
+        node = node[first]
+        key = rest
+    while key in node:
+        key += "#"
+    node[key] = TensorRef(name, "numpy")
+    return root

@@ -1,0 +1,165 @@
+"""What is known of a set of tensors beyond their names, dtypes, shapes and values.
+
+Every route to a save carries one `Facts` beside its tensors, so that none of them forgets a fact.
+"""
+
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._common.errors import Error
+from tensorhaul._common.messages import listing, printable, warn
+from tensorhaul._common.tensors import Shape
+from tensorhaul._formats import annotations, restructuring, structure
+from tensorhaul._formats.structure import TensorRef
+from tensorhaul._read.cast_rule import must_stay_exact
+
+# The powers of Adam's betas, which are how Paddle counts steps. In bfloat16, 0.999 is 1.
+_PADDLES_COUNTER = re.compile(r"(?s).*_pow_acc(_\d+)?")
+_OF_A_LAYER = ("weight", "bias")
+_LARGEST_FOREIGN_STATE = 32 << 20  # of JSON, so that the header stays well within its limit
+
+
+class State(msgspec.Struct, frozen=True, kw_only=True):
+    """The nesting and the plain values around the tensors."""
+
+    root: Any
+    is_foreign: bool = False  # whether it was first written by another library
+    # Its tensors of one value that belong to a model. All others count steps, or may.
+    scalar_weights: frozenset[str] = frozenset()
+
+
+class Facts(msgspec.Struct, frozen=True, kw_only=True):
+    state: State | None = None
+    convention: str | None = None  # the framework whose layout the tensors have
+    scales: frozenset[str] = frozenset()  # of quantised weights, whatever they are called now
+    buffers: frozenset[str] = frozenset()  # which may differ between ranks
+
+    def is_counter(self, name: str, shape: Shape) -> bool:
+        """Whether a cast could ruin a run: in bfloat16, 300 + 1 is 300."""
+        if math.prod(shape) != 1:
+            return False
+        if self.state is None:
+            return _PADDLES_COUNTER.fullmatch(name) is not None
+        return name not in self.state.scalar_weights
+
+    def following(
+        self, new_names: Mapping[str, str], source: str, added: Collection[str] = ()
+    ) -> "Facts":
+        """The facts of the tensors that `new_names` keeps, and of those that are `added`."""
+
+        def renamed(names: frozenset[str]) -> frozenset[str]:
+            return frozenset(new_names[name] for name in names if name in new_names)
+
+        state = self.state
+        if state is not None:
+            state = State(
+                root=_root_following(state.root, new_names, added, source),
+                is_foreign=state.is_foreign,
+                scalar_weights=renamed(state.scalar_weights),
+            )
+        return Facts(
+            state=state,
+            convention=self.convention,
+            scales=renamed(self.scales),
+            buffers=renamed(self.buffers),
+        )
+
+    def as_metadata(self, given: Mapping[str, str]) -> dict[str, str]:
+        """Our own keys, which record the facts in a file whose other metadata is `given`."""
+        records: dict[str, str] = {}
+        if self.convention != annotations.labelled_convention(given):
+            records |= annotations.encode_convention(self.convention)
+        if self.state is not None:
+            records |= structure.encode(self.state.root, self.state.is_foreign)
+            records |= annotations.encode_scalar_weights(self.state.scalar_weights)
+        return records
+
+
+def recorded_facts(catalog: Catalog) -> Facts:
+    """What a checkpoint records or shows. Its state may name other tensors than the catalog."""
+    scales = frozenset(name for name in catalog.tensors if must_stay_exact(name, catalog.dtype_of))
+    return Facts(state=_state_of(catalog), convention=catalog.convention(), scales=scales)
+
+
+def facts_of(catalog: Catalog) -> Facts:
+    """The facts of exactly the tensors that the catalog has."""
+    facts = recorded_facts(catalog)
+    if facts.state is None:
+        return facts
+    # Dequantising, or another tool, may have added tensors or taken some away.
+    nested = set(structure.tensor_names(facts.state.root))
+    added = [name for name in catalog.tensors if name not in nested]
+    return facts.following({name: name for name in catalog.tensors}, catalog.name, added)
+
+
+def _root_following(
+    root: Any, new_names: Mapping[str, str], added: Collection[str], source: str
+) -> Any:
+    if not added and all(new_names.get(name) == name for name in structure.tensor_names(root)):
+        return root
+    result = restructuring.restructured(root, new_names, added)
+    if result.incomplete:
+        warn(
+            f"{printable(source)}: some tensors of {listing(result.incomplete)} are left out, so "
+            "it will not resume as it was; keep all of them, or none"
+        )
+    if result.displaced:
+        warn(
+            f"{printable(source)}: the values at {listing(result.displaced)} are left out, since "
+            "tensors get their names; choose other names"
+        )
+    return result.root
+
+
+def _state_of(catalog: Catalog) -> State | None:
+    """None for a checkpoint that is only tensors by name."""
+    if annotations.STATE in (catalog.metadata or ()):
+        return State(
+            root=catalog.structure(),
+            is_foreign=structure.is_foreign(catalog.metadata, catalog.name),
+            scalar_weights=annotations.scalar_weights(catalog.metadata, catalog.name),
+        )
+    if not catalog.has_nesting():
+        return None
+    try:
+        root = catalog.structure()
+    except Error as error:  # only the tensors were asked for
+        warn(f"{error} Its nesting is left out, so the result will not resume a run.")
+        return None
+    if _is_flat(root):
+        return None
+    if len(structure.dumps(root)) > _LARGEST_FOREIGN_STATE:
+        warn(
+            f"{printable(catalog.name)}: its plain values are too large for a header, so they and "
+            "its nesting are left out; to keep them, store the large ones as tensors"
+        )
+        return None
+    stored = catalog.tensors
+    weights = (name for name in _models_tensors(root) if name in stored)
+    scalar_weights = frozenset(name for name in weights if math.prod(stored[name].shape) == 1)
+    return State(root=root, is_foreign=True, scalar_weights=scalar_weights)
+
+
+def _is_flat(root: Any) -> bool:
+    if isinstance(root, TensorRef):
+        return True
+    if not isinstance(root, Mapping):
+        return False
+    return all(isinstance(key, str) and isinstance(item, TensorRef) for key, item in root.items())
+
+
+def _models_tensors(node: Any) -> Iterator[str]:
+    """Other libraries do not mark a model's state dict, so it is known by its layers' names."""
+    if restructuring.is_object(node):
+        return
+    items = structure.parts(node) or {}
+    if _is_flat(items) and any(key.rpartition(".")[2] in _OF_A_LAYER for key in items):
+        yield from (tensor.name for tensor in items.values())
+        return
+    for item in items.values():
+        yield from _models_tensors(item)
