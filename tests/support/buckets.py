@@ -123,7 +123,7 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         return super().handle_expect_100()
 
     def relay(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body = body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path, self.headers, len(body)))
         time.sleep(self.server.delay)
         fault = self.server.fault(self)

@@ -223,7 +223,8 @@ class GroupSave:
         plan, session = self._plan, self._session
         name = plan.plan.names[number]
         with contextlib.ExitStack() as own:
-            closing = own if destination.takes_many else cleanup
+            # A bucket completes a lone file only as it publishes, and may then need it again.
+            closing = own if destination.takes_many and len(plan.files) > 1 else cleanup
             if session.checksums:
                 builder = FileBuilder(destination, session.target.writer, True, meter)
                 closing.callback(builder.close)
@@ -236,6 +237,7 @@ class GroupSave:
             else:
                 file, sink = plan.plan.files[number], destination.create(name, number)
                 closing.callback(sink.close)
-                fill(file.layout, [sources[name] for name in file.tensors], sink, meter)
+                tensors = [sources[name] for name in file.tensors]
+                fill(file.layout, tensors, sink, meter, is_one_pass=self._gathered is None)
                 with self._ranks.busy():
                     destination.finish(number, sink)

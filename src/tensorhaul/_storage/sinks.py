@@ -11,6 +11,9 @@ from tensorhaul._storage.local.local_store import with_filename
 class Sink:
     any_thread = False  # whether `write` may be called from a thread of ours
 
+    def allow_restart(self, write_again: Callable[[], None]) -> None:
+        """Offer what repeats `reserve` and every `write`, for `commit` to call if it lost them."""
+
     def reserve(self, nbytes: int) -> None:
         """Say how many bytes are about to be written."""
 

@@ -98,11 +98,19 @@ def fill(
     sink: Sink,
     meter: Meter,
     has_spare_core: bool = False,
+    is_one_pass: bool = False,
 ) -> None:
-    sink.reserve(sum(tensors[p].nbytes if isinstance(p, int) else len(p) for p in layout))
-    with PieceWriter(sink, meter, has_spare_core) as writer:
-        for part in layout:
-            if isinstance(part, int):
-                writer.tensor(tensors[part])
-            else:
-                writer.put(memoryview(part))
+    """Write a file's layout to a sink. With `is_one_pass`, the tensors can be read only once."""
+
+    def write(meter: Meter) -> None:
+        sink.reserve(sum(tensors[p].nbytes if isinstance(p, int) else len(p) for p in layout))
+        with PieceWriter(sink, meter, has_spare_core) as writer:
+            for part in layout:
+                if isinstance(part, int):
+                    writer.tensor(tensors[part])
+                else:
+                    writer.put(memoryview(part))
+
+    if not is_one_pass:
+        sink.allow_restart(lambda: write(Meter()))  # progress has counted these bytes already
+    write(meter)

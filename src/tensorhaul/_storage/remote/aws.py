@@ -14,7 +14,8 @@ import botocore.exceptions
 import botocore.session
 
 from tensorhaul._common.messages import printable
-from tensorhaul._storage.remote.faults import OptionError
+from tensorhaul._storage.remote.faults import BrokenError, OptionError, StatusError
+from tensorhaul._storage.remote.replies import Refusal
 
 _ERRORS = botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError
 # With one of these, obstore finds the credentials.
@@ -25,6 +26,19 @@ _OF_OBSTORE = (
 _KEYS = ("access_key_id", "secret_access_key", "session_token")
 # obstore asks again five minutes before the end. botocore renews keys with ten to go.
 _LEASE = datetime.timedelta(minutes=8)
+
+
+@contextlib.contextmanager
+def _as_faults() -> Iterator[None]:
+    """Give a request's failure the form that `faults.translating` takes."""
+    try:
+        yield
+    except botocore.exceptions.ClientError as error:
+        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        code = error.response.get("Error", {}).get("Code") or ""
+        raise StatusError(Refusal(status, code)) from None
+    except (botocore.exceptions.ConnectionError, botocore.exceptions.HTTPClientError):
+        raise BrokenError from None
 
 
 class Bucket:
@@ -142,7 +156,7 @@ class Bucket:
     def paths(self, prefix: str, folders: bool) -> list[str]:
         pages = self._client.get_paginator("list_objects_v2")
         found = pages.paginate(Bucket=self._name, Prefix=prefix, Delimiter="/")
-        with self._explaining():
+        with self._explaining(), _as_faults():
             paths = found.search("CommonPrefixes[].Prefix" if folders else "Contents[].Key")
             return [path.removesuffix("/") for path in paths if path and path.isprintable()]
 

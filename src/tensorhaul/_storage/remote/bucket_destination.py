@@ -23,39 +23,13 @@ from tensorhaul._storage.destination import (
 from tensorhaul._storage.local import disk
 from tensorhaul._storage.local.atomic_file import AtomicFile
 from tensorhaul._storage.remote import faults, upload
+from tensorhaul._storage.remote.object_sink import ObjectSink
 from tensorhaul._storage.remote.objects import RemoteFolder, request, request_once
 from tensorhaul._storage.sinks import BytesSink, Sink
 from tensorhaul._storage.unique_names import single_of, unique_name
 
 _ROOM = 192 << 20  # for the parts that are under way, of all files
 _MOST_WRITERS = 6
-_LARGEST_COPY = {"s3": 5 << 30, "az": 0}  # Azure may go on copying after it has answered
-
-
-class _Object(Sink):
-    """A small one waits in memory, and goes in one request."""
-
-    any_thread = True
-
-    def __init__(self, folder: RemoteFolder, name: str, shown: str, room: int) -> None:
-        self._folder, self.name, self._shown, self._room = folder, name, shown, room
-        self.sink: Sink = BytesSink()
-        self.detour: str | None = None  # where a large one goes first, if it must replace nothing
-        self.is_held = False
-
-    def reserve(self, nbytes: int) -> None:
-        if nbytes > _LARGEST_COPY.get(self._folder.name[:2], nbytes):
-            self.detour = None
-        if nbytes > upload.PART:
-            place = self._folder.location(self.detour or self.name)
-            self.sink = upload.Upload(place, self._shown, self._room, nbytes)
-
-    def write(self, data: memoryview) -> None:
-        self.sink.write(data)
-
-    def close(self) -> None:
-        if not self.is_held:
-            self.sink.close()
 
 
 class _Uploading(Destination):
@@ -72,19 +46,20 @@ class _Uploading(Destination):
         self._room = _ROOM // count
         return count
 
-    def create(self, name: str | None, number: int = 0) -> _Object:
+    def create(self, name: str | None, number: int = 0) -> ObjectSink:
         if name != self._single:
             name = unique_name(self._single, number + 1, self._tag)
-        return _Object(self._folder, name, self._shown, self._room)
+        return ObjectSink(self._folder, name, self._shown, self._room)
 
     def scratch(self) -> AtomicFile:
         return temporary_file()
 
     def finish(self, number: int, file: Sink) -> None:
-        assert isinstance(file, _Object)
+        assert isinstance(file, ObjectSink)
         if isinstance(file.sink, BytesSink):
             self._put(file.name, file.sink.value())
-        file.sink.commit()
+        else:
+            file.commit()
         self._shards[number] = file.name
 
     def _put(self, name: str, data: bytes) -> None:
@@ -108,9 +83,10 @@ class BucketDestination(_Uploading):
     ) -> None:
         super().__init__(folder, single, secrets.token_hex(6))
         self._checkpoint, self._overwrite = checkpoint, overwrite
-        self._entries = [*(checkpoint.indexes if checkpoint else ()), single]
-        self._whole: _Object | None = None
-        self._begun: _Object | None = None  # the single file, whose name has no tag
+        # What a reader may start from, in the order that it tries them.
+        self._entries = [single, *(checkpoint.indexes if checkpoint else ())]
+        self._whole: ObjectSink | None = None
+        self._begun: ObjectSink | None = None  # the single file, whose name has no tag
         self._may_be_live = self._is_done = False
         self._expected: object = "create"
         listing = self._listing()
@@ -119,7 +95,7 @@ class BucketDestination(_Uploading):
             with contextlib.suppress(FileNotFoundError):
                 self._expected = request(self._shown, lambda: self._client.version(path))
 
-    def create(self, name: str | None, number: int = 0) -> _Object:
+    def create(self, name: str | None, number: int = 0) -> ObjectSink:
         file = super().create(name, number)
         if name == self._single:
             self._begun = file
@@ -128,7 +104,7 @@ class BucketDestination(_Uploading):
         return file
 
     def finish(self, number: int, file: Sink) -> None:
-        if isinstance(file, _Object) and file.name == self._single:
+        if isinstance(file, ObjectSink) and file.name == self._single:
             self._whole, file.is_held = file, True
         else:
             super().finish(number, file)
@@ -140,46 +116,77 @@ class BucketDestination(_Uploading):
         self._shards.update(receipts)
 
     def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
-        before, checkpoint = self._listing(), self._checkpoint
-        old = set(filter(self._is_of_a_save, before.names()))
-        if checkpoint is not None:  # where listing is refused, only the index tells
-            indexed = filter(self._is_of_a_save, checkpoint.indexed(before) or ())
-            old.update(checkpoint.shards(before), indexed)
+        before = self._listing()
+        old = self._old_shards(before)
         unfinished = self._uploads(lambda name: name == self._single or self._is_of_a_save(name))
-        new = [self._shards[number] for number in sorted(self._shards)]
         try:
-            if checkpoint is None or index is None:
-                new.append(self._single)
+            if self._checkpoint is None or index is None:
+                entry = self._single
                 self._publish_whole()
-            elif not (
-                before.is_guessed or all(map(before.has, set(new).difference(before.names())))
-            ):
-                raise faults.ConflictError
             else:
-                data = index(new)
-                new.append(checkpoint.index)
-                self._switch(checkpoint.index, data, self._expected)
+                entry = self._checkpoint.index
+                self._publish_index(entry, index, before)
         except faults.ConflictError:
             self._may_be_live = False
             if not self._overwrite:
                 raise disk.exists_error(self._shown) from None
             cause = "Another save replaced the checkpoint meanwhile, and stays; save again"
             raise OSError(errno.EBUSY, cause, self._shown) from None
-        for entry in self._entries:  # one by one: readers prefer each to the new index
-            if entry in before.names() and entry not in new:
-                self._delete([entry])
-        stale = sorted(old.difference(new))
+        old_entries = [name for name in self._entries if name in before.names()]
+        rank = self._entries.index(entry)
+        self._uncover([name for name in old_entries if name in self._entries[:rank]])
         self._is_done = True
         try:
-            self._delete(checkpoint.unshared(before, stale) if checkpoint and stale else stale)
-        except PermissionError:
-            warn(f"{printable(self._shown)}: it is saved, but the old shards may not be removed")
-        request_once(self._shown, lambda: self._client.abort_uploads(unfinished))
+            self._delete([name for name in old_entries if name in self._entries[rank + 1 :]])
+            self._remove_shards(old, before)
+            request(self._shown, lambda: self._client.abort_uploads(unfinished))
+        except OSError as error:
+            warn(
+                f"{printable(self._shown)}: it is saved, but old objects may not be removed "
+                f"({error.strerror}); the next save there tries again"
+            )
+
+    def _old_shards(self, before: RemoteFolder) -> set[str]:
+        """What earlier saves wrote, whether they finished or not."""
+        found = set(filter(self._is_of_a_save, before.names()))
+        if self._checkpoint is not None:
+            found.update(self._checkpoint.shards(before))
+            # Where listing is refused, only the index tells.
+            found.update(filter(self._is_of_a_save, self._checkpoint.indexed(before) or ()))
+        return found.difference(self._shards.values())
+
+    def _publish_index(self, name: str, index: IndexMaker, before: RemoteFolder) -> None:
+        shards = [self._shards[number] for number in sorted(self._shards)]
+        unlisted = set(shards).difference(before.names())
+        if not before.is_guessed and not all(map(before.has, unlisted)):
+            raise faults.ConflictError  # a save that has finished meanwhile removed them
+        self._switch(name, index(shards), self._expected)
+
+    def _uncover(self, entries: list[str]) -> None:
+        """Remove the old entries that readers prefer to the new one. Only that publishes it."""
+        # The one that readers take goes last, so that none gets an older version meanwhile.
+        for name in reversed(entries):
+            try:
+                self._delete([name])
+            except OSError as error:
+                cause = (
+                    "The new shards are written, but readers still get this old file, which cannot "
+                    f"be removed ({error.strerror}); remove it, or save under another name"
+                )
+                raise OSError(error.errno, cause, self._folder.name + name) from None
+
+    def _remove_shards(self, old: set[str], before: RemoteFolder) -> None:
+        stale = sorted(old)
+        if stale and self._checkpoint is not None:
+            stale = self._checkpoint.unshared(before, stale)
+        if self._whole is not None and self._whole.detour is not None:
+            stale.append(self._whole.detour)
+        self._delete(stale)
 
     def close(self) -> None:
         """Each request is tried once. What is left, the next save removes."""
         if self._whole is not None:
-            self._whole.sink.close()
+            self._whole.release()
         if self._is_done or self._may_be_live:
             return
         with contextlib.suppress(OSError, faults.PassingError):
@@ -205,7 +212,7 @@ class BucketDestination(_Uploading):
         if isinstance(file.sink, BytesSink):
             self._switch(file.name, file.sink.value(), "overwrite" if self._overwrite else "create")
             return
-        file.sink.commit()
+        file.commit()
         if (detour := file.detour) is not None:
             paths = self._prefix + detour, self._prefix + file.name
             try:
@@ -214,7 +221,6 @@ class BucketDestination(_Uploading):
                 if self._folder.has(file.name):  # the save that won may have removed the detour
                     raise faults.ConflictError from None
                 raise
-            self._delete([detour])
 
     def _switch(self, name: str, data: bytes, mode: Any) -> None:
         tries = []
@@ -238,9 +244,9 @@ class BucketDestination(_Uploading):
                 if found.read(0, len(data) + 1) == data:
                     return
             raise
-        except OSError as error:
-            knows_no_conditions = "answered 501" in str(error) or "answered 400" in str(error)
-            if not (self._overwrite and mode != "overwrite" and knows_no_conditions):
+        except faults.LacksFeatureError:
+            # No other reply may drop the condition: the write could then undo a rival's save.
+            if not self._overwrite or mode == "overwrite":
                 raise
             self._put(name, data)
 

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.messages import quote
-from tensorhaul._storage.remote import faults
+from tensorhaul._storage.remote import faults, replies
 from tensorhaul._storage.remote.settings import Settings
 
 if TYPE_CHECKING:
@@ -115,7 +115,8 @@ class Client:
     def upload(self, path: str, parts: Iterator[Any], size: int, at_once: int) -> None:
         """obstore repeats a part that failed, and aborts the upload if `parts` raises."""
         store = self._connected("upload")
-        _library.put(store, path, parts, chunk_size=size, max_concurrency=at_once)
+        with self._renewing_keys("upload", store):
+            _library.put(store, path, parts, chunk_size=size, max_concurrency=at_once)
 
     def copy_to_new(self, path: str, target: str) -> None:
         self._call("copy", path, target, use="upload", overwrite=False)
@@ -140,11 +141,34 @@ class Client:
     def _call(self, function: str, *arguments: Any, use: str = "read", **options: Any) -> Any:
         store = self._connected(use)
         try:
-            return getattr(_library, function)(store, *arguments, **options)
+            with self._renewing_keys(use, store):
+                return getattr(_library, function)(store, *arguments, **options)
         except Exception as error:
             if not (_ELSEWHERE.search(str(error)) and self._relocate(use, store)):
                 raise
         return getattr(_library, function)(self._connected(use), *arguments, **options)
+
+    @contextlib.contextmanager
+    def _renewing_keys(self, use: str, store: object) -> Iterator[None]:
+        """If S3 says that the keys have expired, look them up again for the next try."""
+        try:
+            yield
+        except Exception as error:
+            refusal = replies.refusal_in(str(error))
+            if refusal is not None and refusal.code in faults.EXPIRED_CODES:
+                with _lock:
+                    if self._bucket is not None and self._stores.get(use) is store:
+                        self._bucket = self._new_bucket(self._bucket.store.get("region"))
+                        self._stores = {}
+            raise
+
+    def _new_bucket(self, region: str | None = None) -> "Bucket":
+        from tensorhaul._storage.remote.aws import Bucket
+
+        options = dict(self._settings.store)
+        if region is not None:
+            options["region"] = region
+        return Bucket(self._base, options, self._settings.connection)
 
     def _relocate(self, use: str, failed: object) -> bool:
         with _lock:
@@ -164,9 +188,7 @@ class Client:
 
     def _new_store(self, use: str) -> Any:
         if self._scheme == "s3" and self._bucket is None and importlib.util.find_spec("botocore"):
-            from tensorhaul._storage.remote.aws import Bucket
-
-            self._bucket = Bucket(self._base, self._settings.store, self._settings.connection)
+            self._bucket = self._new_bucket()
         given, stall = self._bucket or self._settings, self._stall_seconds
         # While a large part goes out, nothing comes in, so a stall cannot be told.
         waits = (

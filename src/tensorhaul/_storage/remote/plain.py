@@ -1,5 +1,6 @@
 """Requests through urllib, for replies that obstore refuses: those with headers beyond ASCII."""
 
+import contextlib
 import http.client
 import re
 import urllib.error
@@ -7,6 +8,14 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 
 from tensorhaul._storage.remote import faults
+from tensorhaul._storage.remote.replies import Refusal, code_in
+
+
+def _refusal_of(reply: urllib.error.HTTPError) -> Refusal:
+    body = b""
+    with contextlib.closing(reply), contextlib.suppress(OSError, http.client.HTTPException):
+        body = reply.read(4096)
+    return Refusal(reply.code, code_in(body.decode(errors="replace")))
 
 
 class PlainReply:
@@ -23,8 +32,7 @@ class PlainReply:
         try:
             self._reply = urllib.request.urlopen(request, timeout=timeout)
         except urllib.error.HTTPError as error:
-            error.close()
-            raise faults.StatusError(error.code) from None
+            raise faults.StatusError(_refusal_of(error)) from None
         except (OSError, http.client.HTTPException):
             raise faults.BrokenError from None
         self.attributes = found = self._reply.headers

@@ -28,7 +28,7 @@ def part_size(nbytes: int) -> int:
 
 
 class Upload(Sink):
-    """Nothing shows before `commit`."""
+    """Nothing shows before `commit`. It raises `PassingError` if a new upload may work."""
 
     any_thread = True
 
@@ -90,6 +90,8 @@ class Upload(Sink):
         except FileNotFoundError:
             cause = "The server has dropped the upload, perhaps for another save; save again"
             self._error = OSError(errno.EBUSY, cause, self._shown)
+        except faults.PassingError as fault:
+            self._error = fault if fault.is_told_by_body() else fault.final
         except BaseException as error:
-            self._error = error.final if isinstance(error, faults.PassingError) else error
+            self._error = error
         self._ended.set()
