@@ -48,4 +48,6 @@ def new_names(weights: Weights, kept: Container[str], rename: Renamer | None) ->
 def with_transposed(weights: Weights, names: list[str]) -> Weights:
     if not names:
         return weights
-    return weights.with_tensors(transposed(weights.tensors, names, weights.name))
+    result = weights.with_tensors(transposed(weights.tensors, names, weights.name))
+    facts = msgspec.structs.replace(result.facts, is_transposed=True)
+    return msgspec.structs.replace(result, facts=facts)

@@ -2,20 +2,23 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import numpy as np
 
+from tensorhaul._api import overlap, suspicions
 from tensorhaul._common.dtypes import CASTABLE
 from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.messages import listing, printable, quote
+from tensorhaul._common.messages import listing, printable, quote, warn
 from tensorhaul._common.progress import Meter
 from tensorhaul._common.tensors import Bytes, flat_bytes
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import FillTarget, GpuMemory
 from tensorhaul._gpu import pinned_pool
 from tensorhaul._read.executor import Ranks
+from tensorhaul._read.lazy import LazyTensor, as_lazy
+from tensorhaul._read.leaves import expression_of
 from tensorhaul._read.request import TensorRequest
 from tensorhaul._read.session import LoadSession
 from tensorhaul._write import tensor_source
@@ -27,18 +30,35 @@ _TRANSPOSED = (
 )
 
 
+_CURES_FOR_A_STATE = suspicions.Cures(
+    for_layout='call load_into with convention="{theirs}"',
+    for_quantised="open it with dequantize=True, and pass that",
+)
+
+
 class Fill:
-    """One framework's share of the work. Creation checks it, and changes nothing."""
+    """One framework's share of the work. Creation checks it, and changes nothing.
+
+    Every way of filling a model goes through this class and `prepare_all`, and so has their guards.
+    """
 
     def __init__(
         self,
         holder: FillTarget,
         session: LoadSession,
         stored: Mapping[str, StoredTensor],
-        doubt: str = "",
+        *,
+        cures: suspicions.Cures = _CURES_FOR_A_STATE,
+        knows_layout: bool = False,
     ) -> None:
-        """`doubt` is a likely cause of a shape or a dtype that does not fit."""
-        self.holder, self._session, self._doubt = holder, session, doubt
+        """`stored` is by the target's names. `knows_layout` if the caller named a convention."""
+        self.holder = holder
+        self._session = session
+        self._stored = stored
+        self._cures = cures
+        self._layout_warning = ""
+        if not knows_layout:
+            self._layout_warning = suspicions.of_layout(session.catalog, holder, stored, cures)
         holder.adapt(stored, lambda name: session.request(stored[name]).shape)
         tied: dict[object, list[str]] = defaultdict(list)
         for name in holder.tensors:
@@ -61,6 +81,13 @@ class Fill:
             else:
                 self.missing += names
 
+    def likely_cause(self) -> str:
+        """A sentence on why names, shapes or dtypes may not fit; or nothing."""
+        catalog = self._session.catalog
+        return self._layout_warning or suspicions.of_quantisation(
+            catalog, self.holder, self._stored, self._cures
+        )
+
     def _request(self, name: str, tensor: StoredTensor) -> TensorRequest:
         holder = self.holder
         where = f"{printable(tensor.file)}: tensor {quote(name)}"
@@ -77,13 +104,14 @@ class Fill:
             if len(found) > 1 and found[::-1] == shape:
                 cure = _TRANSPOSED
             message = f"{where} has shape {found}, but the target's has {shape}."
-            raise ValueError(f"{message} Nothing was changed; {cure} {self._doubt}".rstrip())
+            cure = f"{cure} {self.likely_cause()}".rstrip()
+            raise ValueError(f"{message} Nothing was changed; {cure}")
         # The request's dtype is what the stored one means to the framework: U16 is Paddle's BF16.
         if dtype is not request.dtype and not {dtype, request.dtype} <= CASTABLE:
             raise ValueError(
                 f"{where} is {tensor.dtype}, but the target's is {dtype}, and only wide floats are "
                 "cast. Nothing was changed; give the target that dtype. "
-                f"{self._doubt}".rstrip()
+                f"{self.likely_cause()}".rstrip()
             )
         if holder.is_placeholder(name):
             return msgspec.structs.replace(request, dtype=dtype)
@@ -118,6 +146,37 @@ class Fill:
                     "target. Nothing was changed; untie them there."
                 )
 
+    def warn(self) -> None:
+        if self._layout_warning and self.requests:
+            warn(f"{printable(self._session.catalog.name)}: {self._layout_warning}", UserWarning)
+
+    def reads_callers_memory(self) -> bool:
+        catalog = self._session.catalog
+        return any(overlap.may_be_overwritten(catalog, r.tensor) for r in self.requests)
+
+    def spans(self) -> list[overlap.Span | None]:
+        """The memory that each request overwrites."""
+        holder = self.holder
+        spans = []
+        for name, *_ in self._names:
+            is_replaced = holder.is_placeholder(name)
+            tensor = holder.tensors[name]
+            spans.append(None if is_replaced else overlap.span_of(holder.framework, tensor))
+        return spans
+
+    def copy_sources_in(self, targets: overlap.Targets) -> None:
+        """Set aside the values that a write to one of `targets` would change."""
+        catalog = self._session.catalog
+        for number, own in enumerate(self.spans()):
+            name = next(name for name in self._names[number] if name in self._stored)
+            tensor = self._stored[name]
+            if not overlap.may_be_overwritten(catalog, tensor):
+                continue
+            if overlap.is_overwritten(catalog, tensor, own, targets):
+                copy = as_lazy(LazyTensor(expression_of(catalog, tensor)).read())
+                aside = StoredTensor.computed(tensor.name, copy._expression, tensor.file)
+                self.requests[number] = self._request(name, aside)
+
     def run(self, ranks: Ranks, meter: Meter) -> None:
         holder, session = self.holder, self._session
         pairs = list(zip(self.requests, self._names, strict=True))
@@ -135,3 +194,13 @@ class Fill:
                         holder.assign(names[0], values)
             finally:
                 holder.end([name for names in self._names for name in names])
+
+
+def prepare_all(fills: Sequence[Fill]) -> None:
+    """The last step before any of them runs: give their warnings, and make their order harmless."""
+    for fill in fills:
+        fill.warn()
+    if any(fill.reads_callers_memory() for fill in fills):
+        targets = overlap.Targets(span for fill in fills for span in fill.spans())
+        for fill in fills:
+            fill.copy_sources_in(targets)

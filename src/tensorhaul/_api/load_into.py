@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorhaul._api.fill import Fill
+from tensorhaul._api.fill import Fill, prepare_all
 from tensorhaul._api.sources import narrowed, open_source
+from tensorhaul._api.suspicions import Cures
 from tensorhaul._api.types import Source, Split
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.errors import NoMatchError
@@ -21,14 +22,16 @@ from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import FillTarget, Framework
 from tensorhaul._frameworks.conventions import Convention, check_convention
 from tensorhaul._frameworks.roles import Model
-from tensorhaul._quantization import stored_scales
 from tensorhaul._read.options import IoMode
 from tensorhaul._read.session import LoadSession, loading_meter
 from tensorhaul._storage.urls import StorageOptions, with_options
 
 _LOAD_THE_REST = "pass strict=False to load the names that match"
-_QUANTISED = "It is quantised; for its values, pass dequantize=True."
 _NONE_MATCH = "no name matches, so look for a prefix that only one side has"
+_CURES = Cures(
+    for_layout='pass convention="{theirs}", or convention="{own}" if it was converted already',
+    for_quantised="pass dequantize=True",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,17 +123,17 @@ def load_into(
             catalog = narrowed(catalog, select, rename)
             holders = _unwrapped(target, holders, catalog)
             catalog = _by_targets_names(catalog, {name for h in holders for name in h.tensors})
-            catalog, spared, doubt = _ported(catalog, holders, convention)
+            catalog, not_stored = _ported(catalog, holders, convention)
             stored = catalog.tensors
-            has_scales = all(any(n in h.tensors for h in holders) for n in stored_scales(catalog))
-            hint = doubt or ("" if has_scales else _QUANTISED)
-            fills = [
-                Fill(holder, LoadSession(catalog, its_options, ranks), stored, hint)
-                for holder, its_options in zip(holders, options, strict=True)
-            ]
+            fills = []
+            for holder, its_options in zip(holders, options, strict=True):
+                session = LoadSession(catalog, its_options, ranks)
+                fills.append(
+                    Fill(holder, session, stored, cures=_CURES, knows_layout=convention is not None)
+                )
             known = {name for holder in holders for name in holder.tensors}  # a fill may add some
             report = LoadReport(
-                [name for fill in fills for name in fill.missing if name not in spared],
+                [name for fill in fills for name in fill.missing if name not in not_stored],
                 [name for name in stored if name not in known],
             )
             differs = bool(report.missing or report.unexpected)
@@ -141,9 +144,9 @@ def load_into(
                 advice += ", after your own rules" if rename else ""
             if strict and differs:
                 mismatch = _mismatch(report, catalog)
-                raise NoMatchError(f"{mismatch} Nothing was changed; {advice}. {hint}".rstrip())
-            if doubt and requests:
-                warn(f"{printable(catalog.name)}: {doubt}", UserWarning)
+                cause = fills[0].likely_cause() if fills else ""
+                raise NoMatchError(f"{mismatch} Nothing was changed; {advice}. {cause}".rstrip())
+            prepare_all(fills)
         ranks.agree({"has another kind of target than {other}": str(len(fills))})
         with loading_meter(progress, requests, catalog.name) as meter:
             for fill in fills:
@@ -185,30 +188,20 @@ def _unwrapped(target: object, holders: list[FillTarget], catalog: Catalog) -> l
 
 def _ported(
     catalog: Catalog, holders: list[FillTarget], convention: str | None
-) -> tuple[Catalog, set[str], str]:
-    """With it, the names that the other framework does not store, and a reason for doubt."""
+) -> tuple[Catalog, set[str]]:
+    """The checkpoint in the model's layout, and the names that its framework does not store."""
+    if convention is None:
+        return catalog, set()
     model = holders[0].target if holders else {}
     if not hasattr(model, "state_dict"):
-        if convention is not None:
-            raise TypeError("convention looks at a model's layers; pass the module or the layer")
-        return catalog, set(), ""
-    theirs, own = convention or catalog.convention(), holders[0].framework.name
-    if theirs in (None, own):
-        return catalog, set(), ""
+        raise TypeError("convention looks at a model's layers; pass the module or the layer")
+    if convention == holders[0].framework.name:
+        return catalog, set()
     from tensorhaul._api import porting
 
     counterparts = porting.counterparts_of(model, holders[0].tensors)
-    if convention is not None:
-        spared = {name for own, other, *_ in counterparts if not other.names for name in own.names}
-        return porting.as_the_models(catalog, counterparts), spared, ""
-    differing = [
-        n for own, other, flips, _ in counterparts if flips or own != other for n in own.names
-    ]
-    doubt = (
-        f"It is {theirs}'s, which lays out {listing(differing, 3)} differently from {own}; pass "
-        f'convention="{theirs}", or convention="{own}" if it was converted already.'
-    )
-    return catalog, set(), doubt if differing else ""
+    not_stored = {name for own, other, *_ in counterparts if not other.names for name in own.names}
+    return porting.as_the_models(catalog, counterparts), not_stored
 
 
 def _by_targets_names(catalog: Catalog, wanted: set[str]) -> Catalog:

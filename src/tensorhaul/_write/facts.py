@@ -36,6 +36,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
 class Facts(msgspec.Struct, frozen=True, kw_only=True):
     state: State | None = None
     convention: str | None = None  # the framework whose layout the tensors have
+    is_transposed: bool = False  # whether some were transposed since, perhaps to port them
     scales: frozenset[str] = frozenset()  # of quantised weights, whatever they are called now
     buffers: frozenset[str] = frozenset()  # which may differ between ranks
 
@@ -62,11 +63,8 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
                 is_foreign=state.is_foreign,
                 scalar_weights=renamed(state.scalar_weights),
             )
-        return Facts(
-            state=state,
-            convention=self.convention,
-            scales=renamed(self.scales),
-            buffers=renamed(self.buffers),
+        return msgspec.structs.replace(
+            self, state=state, scales=renamed(self.scales), buffers=renamed(self.buffers)
         )
 
     def as_metadata(self, given: Mapping[str, str]) -> dict[str, str]:

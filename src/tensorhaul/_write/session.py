@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
-from tensorhaul._common.messages import listing, option, printable, warn
+from tensorhaul._common.messages import Advice, listing, option, printable, warn
 from tensorhaul._common.process import OneProcess
 from tensorhaul._common.progress import Meter, check_progress, metering
 from tensorhaul._common.threads import for_each
@@ -73,6 +73,16 @@ def _check_without_metadata(
         raise ValueError(option(refused[0]) + f" is for safetensors, not {format}; leave it out")
     if facts.state is not None:
         warn(f"{name}: {format} holds no metadata, so the state's structure is left out")
+    expected = target.format.convention
+    if facts.convention not in (None, expected) and not facts.is_transposed:
+        warn(
+            f"{name}: the tensors are {facts.convention}'s, which {format} cannot record, so "
+            f"readers will take Linear weights for {expected}'s, the other way round; "
+            + Advice(
+                f'save a model with convention="{expected}", or write safetensors',
+                "pass --transpose for them, or write safetensors",
+            )
+        )
     if lost := sorted(metadata.keys() - {"format"}):
         warn(f"{name}: {format} holds no metadata, so {listing(lost)} is left out")
 

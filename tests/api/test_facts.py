@@ -1,0 +1,377 @@
+"""Every route to a save keeps what is known of the tensors, or says what it drops."""
+
+import itertools
+import json
+import random
+import re
+import warnings
+
+import numpy as np
+import paddle
+import pytest
+import safetensors.numpy
+import torch
+import torch.distributed.checkpoint as dcp
+
+import tensorhaul
+
+from support.shell import run
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is", "ignore:.*are not tensors", "ignore:.*TypedStorage"
+)
+
+
+class Tied(torch.nn.Module):
+    def __init__(self, first="embed"):
+        super().__init__()
+        self.temperature = torch.nn.Parameter(torch.tensor(2.0))
+        self.add_module(first, torch.nn.Linear(4, 4, bias=False))
+        self.head = torch.nn.Linear(4, 4)
+        self.head.weight = getattr(self, first).weight
+
+    def forward(self, x):
+        return self.head(x) * self.temperature
+
+
+def torch_run(seed=0, steps=0, first="embed"):
+    torch.manual_seed(seed)
+    model = Tied(first)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.5 + seed)
+    if steps:
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        for own in optimizer.state.values():
+            own["step"].fill_(steps)
+    return {"model": model, "optim": optimizer, "step": steps}
+
+
+def as_dicts(state):
+    return {k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in state.items()}
+
+
+WRITERS = {
+    "tensorhaul": lambda state, path: tensorhaul.save_state(state, path, max_shard_size=60),
+    "torch": lambda state, path: torch.save(as_dicts(state), path),
+    "dcp": lambda state, path: dcp.save(as_dicts(state), checkpoint_id=path),
+}
+
+
+def flags(select=None, rename=None, dtype=None, dedupe=False, transpose=None):
+    given = [("--select", pattern) for pattern in select or ()]
+    given += [("--rename", f"{old}={new}") for old, new in (rename or {}).items()]
+    given += [("--dtype", dtype)] * bool(dtype) + [("--transpose", transpose)] * bool(transpose)
+    return [*itertools.chain(*given), *["--dedupe"] * dedupe]
+
+
+def by_save(source, target, dtype=None, dedupe=False):
+    with tensorhaul.open(source) as checkpoint:
+        tensorhaul.save(checkpoint, target, dtype=dtype, dedupe=dedupe)
+
+
+def by_save_of_a_cast_handle(source, target, dtype=None, dedupe=False):
+    with tensorhaul.open(source, dtype=dtype) as checkpoint:
+        tensorhaul.save(checkpoint, target, dedupe=dedupe)
+
+
+def by_convert_of_a_cast_handle(source, target, dtype=None, **options):
+    with tensorhaul.open(source, dtype=dtype) as checkpoint:
+        tensorhaul.convert(checkpoint, target, **options)
+
+
+def by_convert_in_the_background(source, target, **options):
+    tensorhaul.convert(source, target, background=True, **options).result()
+
+
+def by_command(source, target, **options):
+    run("convert", source, target, *flags(**options))
+
+
+def by_merge(source, target, **options):
+    run("merge", source, source, target, "--weights", "1,3", *flags(**options))
+
+
+WHOLE_ROUTES = [by_save, by_save_of_a_cast_handle, by_merge]
+EDITING_ROUTES = [
+    tensorhaul.convert,
+    by_convert_of_a_cast_handle,
+    by_convert_in_the_background,
+    by_command,
+]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    with warnings.catch_warnings(action="ignore"):
+        for name, write in WRITERS.items():
+            write(torch_run(steps=301), folder / name)
+    return folder
+
+
+def drawn(seed):
+    """A route, and options that it takes."""
+    rng = random.Random(seed)
+    route = (WHOLE_ROUTES + EDITING_ROUTES)[seed % 7]
+    options = {"dtype": rng.choice([None, "bfloat16", "float16"]), "dedupe": rng.random() < 0.5}
+    return rng, route, options
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("seed", range(35))
+def test_a_run_resumes_after_any_two_routes(runs, tmp_path, writer, seed):
+    keys = {"model": "model", "optim": "optim"}
+    source, has_optimizer, is_cast, is_deduped = runs / writer, True, False, writer != "dcp"
+    for hop in range(2):
+        rng, route, options = drawn(seed + 1000 * hop)
+        if route in EDITING_ROUTES:
+            if rng.random() < 0.3:
+                options["select"], has_optimizer = [keys["model"] + ".*"], False
+            if rng.random() < 0.6:
+                key = rng.choice(["model", "optim"] if has_optimizer else ["model"])
+                options["rename"] = {rf"^{keys[key]}\.": f"{keys[key]}{hop}."}
+                keys[key] += str(hop)
+        route(source, source := f"{tmp_path}/{hop}/", **options)
+        is_cast |= options["dtype"] is not None
+        is_deduped &= options["dedupe"]
+
+    before, after = torch_run(steps=301), torch_run(seed=1)
+    into = {keys["model"]: after["model"], "step": 0}
+    if has_optimizer:
+        into[keys["optim"]] = after["optim"]
+    whole = tensorhaul.load_state(source, into=into)
+    tolerance = {"rtol": 0.01, "atol": 1e-4} if is_cast else {}
+    assert set(whole) == set(into) and into["step"] == 301
+    torch.testing.assert_close(
+        after["model"].state_dict(), before["model"].state_dict(), **tolerance
+    )
+    if has_optimizer:
+        got, want = after["optim"].state_dict(), before["optim"].state_dict()
+        torch.testing.assert_close(got["state"], want["state"], **tolerance)
+        assert [float(own["step"]) for own in got["state"].values()] == [301] * 3
+        assert got["param_groups"][0]["lr"] == 0.5
+
+    stored = tensorhaul.load(source, select=keys["model"] + ".*")
+    assert len({tensor.dtype for tensor in stored.values()}) == 1  # the single value too
+    head, embed = (stored[f"{keys['model']}.{name}.weight"] for name in ("head", "embed"))
+    assert (head is embed) == is_deduped
+
+
+@pytest.mark.parametrize("writer", ["layer", "pdparams", "state"])
+@pytest.mark.parametrize("seed", range(14))
+def test_paddles_convention_survives_any_route(tmp_path, writer, seed):
+    layer, source = paddle.nn.Linear(4, 4), str(tmp_path / "source.safetensors")
+    if writer == "pdparams":
+        paddle.save(layer.state_dict(), source := str(tmp_path / "source.pdparams"))
+    else:
+        (tensorhaul.save if writer == "layer" else tensorhaul.save_state)(layer, source)
+    rng, route, options = drawn(seed)
+    if route in EDITING_ROUTES and rng.random() < 0.5:
+        options["select"] = ["weight"]
+    route(source, target := tmp_path / "target.safetensors", **options)
+    model = torch.nn.Linear(4, 4, bias="select" not in options)
+    with pytest.warns(UserWarning, match="It is paddle's"):
+        tensorhaul.load_into(model, target)
+    with pytest.warns(UserWarning, match="It is paddle's"):
+        tensorhaul.load_state(target, into=model)
+
+
+@pytest.mark.filterwarnings("ignore:.*the cast leaves")
+@pytest.mark.parametrize("seed", range(14))
+def test_a_scale_is_never_rounded_whatever_it_is_called(tmp_path, seed):
+    scale = torch.tensor([1.0001])
+    tensors = {"l.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "l.weight_scale": scale}
+    tensorhaul.save(tensors, source := tmp_path / "source.safetensors")
+    _, route, options = drawn(seed)
+    if route is by_merge:
+        assert "--dequantize" in run("merge", source, source, tmp_path / "target", status=2)
+        return
+    name = "l.weight_scale"
+    if route in EDITING_ROUTES:
+        options["rename"], name = {"weight_scale": "s"}, "l.s"
+    route(source, target := tmp_path / "target.safetensors", **options | {"dtype": "bfloat16"})
+    assert torch.equal(tensorhaul.load(target, "torch")[name], scale)
+    loaded = tensorhaul.load(source, "torch", rename={"weight_scale": "s"}, dtype="bfloat16")
+    assert torch.equal(loaded["l.s"], scale)
+
+
+def test_torchs_convention_survives_other_metadata(tmp_path):
+    torch.save(torch.nn.Linear(4, 4).state_dict(), tmp_path / "a.pt")
+    tensorhaul.convert(tmp_path / "a.pt", target := tmp_path / "b.safetensors", metadata={"k": "v"})
+    assert tensorhaul.open(target).metadata == {"k": "v"}
+    with pytest.warns(UserWarning, match="It is torch's"):
+        tensorhaul.load_into(paddle.nn.Linear(4, 4), target)
+
+
+def test_a_format_that_cannot_record_the_convention_says_so(tmp_path):
+    tensorhaul.save(torch.nn.Linear(4, 4), source := tmp_path / "a.safetensors")
+    with pytest.warns(RuntimeWarning, match="the tensors are torch's, which pdparams cannot"):
+        tensorhaul.convert(source, tmp_path / "b.pdparams")
+    assert "warning" in run("convert", source, tmp_path / "c.pdparams")
+    assert "warning" not in run("convert", source, tmp_path / "d.pdparams", "--transpose", "weight")
+
+
+def test_transposing_keeps_ties_and_the_state(runs, tmp_path):
+    by_command(runs / "tensorhaul", f"{tmp_path}/", transpose="model.*", dedupe=True)
+    state = tensorhaul.load_state(tmp_path)
+    assert state["model"]["head.weight"] is state["model"]["embed.weight"] and state["step"] == 301
+    assert torch.equal(state["model"]["head.weight"], torch_run(steps=1)["model"].head.weight.T)
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_model_is_taken_out_of_a_run(runs, tmp_path, writer):
+    tensorhaul.convert(runs / writer, f"{tmp_path}/", select="model.*", rename={r"^model\.": ""})
+    tensorhaul.load_state(tmp_path, into=(model := Tied()))
+    torch.testing.assert_close(model.state_dict(), torch_run(steps=1)["model"].state_dict())
+    assert tensorhaul.load_state(tmp_path).keys() == {*model.state_dict(), "step"}
+
+
+@pytest.mark.parametrize("suffix", ["", "with a scheduler"])
+def test_paddles_optimizer_file_resumes_after_a_cast(tmp_path, suffix):
+    layer = paddle.nn.Linear(2, 2)
+    rate = paddle.optimizer.lr.StepDecay(0.1, 1) if suffix else 0.1
+    optimizer = paddle.optimizer.Adam(rate, parameters=layer.parameters())
+    layer(paddle.ones([2])).sum().backward()
+    optimizer.step()
+    paddle.save(saved := optimizer.state_dict(), str(tmp_path / "a.pdopt"))
+    tensorhaul.convert(tmp_path / "a.pdopt", tmp_path / "b.safetensors", dtype="bfloat16")
+    state = tensorhaul.load_state(tmp_path / "b.safetensors", framework="numpy")
+    powers = [name for name in saved if "pow_acc" in name]
+    assert powers and all(state[name] == saved[name].numpy() for name in powers)
+    assert state.get("LR_Scheduler") == saved.get("LR_Scheduler")
+
+
+def test_slices_and_lazy_tensors_bring_their_facts(runs, tmp_path):
+    with tensorhaul.open(runs / "tensorhaul") as checkpoint:
+        name = "optim.state.0.step"
+        tensors = {"a": checkpoint.slice(name), "b": checkpoint.lazy()[name]}
+        saved = tensorhaul.load(tensorhaul.dumps(iter(tensors.items()), dtype="bfloat16"))
+    assert [float(step) for step in saved.values()] == [301, 301]
+
+
+def test_a_counter_is_cast_when_it_is_named(runs, tmp_path):
+    name = "optim.state.0.step"
+    tensorhaul.convert(runs / "tensorhaul", f"{tmp_path}/", dtype={name: "float64"})
+    assert tensorhaul.load(tmp_path)[name].dtype == np.float64
+
+
+def test_an_average_takes_the_first_runs_counters(tmp_path):
+    for steps in (100, 301):
+        tensorhaul.save_state(torch_run(steps=steps), tmp_path / str(steps))
+    run("merge", tmp_path / "100", tmp_path / "301", f"{tmp_path}/out/")
+    state = tensorhaul.load_state(tmp_path / "out")
+    assert state["step"] == 100 == state["optim"]["state"][0]["step"]
+
+
+def test_leaving_out_part_of_an_optimizer_is_said(runs, tmp_path):
+    with pytest.warns(RuntimeWarning, match="some tensors of 'optim' are left out"):
+        tensorhaul.convert(runs / "torch", f"{tmp_path}/", select=lambda name: "sq" not in name)
+
+
+def outline(node):
+    if isinstance(node, dict):
+        return {key: outline(item) for key, item in node.items()}
+    if isinstance(node, list | tuple):
+        return type(node)(map(outline, node))
+    return int(node[0]) if isinstance(node, np.ndarray) else node
+
+
+def numbered(number):
+    return np.full(2, number)
+
+
+NESTED = {
+    "a": {"x": numbered(1), "y": {"z": numbered(2), "n": "n"}, "k": "k"},
+    "list": [numbered(3), {"w": numbered(4)}],
+    "s": "s",
+}
+
+
+@pytest.mark.parametrize(
+    ("options", "changes"),
+    [
+        ({"rename": {"x": "q"}}, {"a": {"q": 1, "y": {"z": 2, "n": "n"}, "k": "k"}}),
+        ({"rename": {"y": "q"}}, {"a": {"x": 1, "q": {"z": 2, "n": "n"}, "k": "k"}}),
+        ({"rename": {r"^a\.y": "b"}}, {"a": {"x": 1, "k": "k"}, "b": {"z": 2, "n": "n"}}),
+        ({"rename": {r"^a\.": ""}}, {"a": None, "x": 1, "y": {"z": 2, "n": "n"}, "k": "k"}),
+        ({"rename": {"w": "v"}}, {"list": [3, {"v": 4}]}),
+        ({"rename": {"list": "row"}}, {"list": None, "row": [3, {"w": 4}]}),
+        ({"rename": {r"list\.0": "first"}}, {}),  # positions count, so only its name changes
+        (
+            {"select": ["a.x", "list.1.*"]},
+            {"a": {"x": 1, "y": {"n": "n"}, "k": "k"}, "list": [None, {"w": 4}]},
+        ),
+        ({"select": "a.*"}, {"list": None}),
+    ],
+)
+def test_the_nesting_follows_the_names(tmp_path, options, changes):
+    tensorhaul.save_state(NESTED, tmp_path / "a")
+    tensorhaul.convert(tmp_path / "a", tmp_path / "b", **options)
+    expected = {key: item for key, item in (outline(NESTED) | changes).items() if item is not None}
+    assert outline(tensorhaul.load_state(tmp_path / "b")) == expected
+
+
+def values_in(node):
+    if isinstance(node, dict | list | tuple):
+        items = node.values() if isinstance(node, dict) else node
+        return [value for item in items for value in values_in(item)]
+    return [] if node is None else [node]
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_no_renaming_loses_a_value_unsaid(tmp_path, seed):
+    rng, count = random.Random(seed), itertools.count()
+
+    def node(depth):
+        kind = rng.choice(["tensor", "tensor", "text"] + ["dict", "dict", "list"] * (depth < 3))
+        if kind == "dict":
+            return {key: node(depth + 1) for key in rng.sample(["a", "b", "c", "a.b", 0], 2)}
+        if kind == "list":
+            return [node(depth + 1), node(depth + 1)]
+        return numbered(next(count)) if kind == "tensor" else f"text {next(count)}"
+
+    def new_name(name):
+        parts = [rng.choice([part] * 4 + ["", "a", "c.d"]) for part in name.split(".")]
+        return ".".join(filter(None, parts)) or "a"
+
+    state = {"a": node(0), "b": node(0), "z": numbered(next(count))}
+    tensorhaul.save_state(state, source := tmp_path / "a.safetensors")
+    names = {new_name(name): name for name in tensorhaul.open(source)}
+    kept = [int(tensor[0]) for tensor in tensorhaul.load(source, select=names.values()).values()]
+    with warnings.catch_warnings(record=True, action="always") as said:
+        rename = {old: new for new, old in names.items()}.get
+        tensorhaul.convert(source, tmp_path / "b.safetensors", rename=rename)
+    got = values_in(outline(tensorhaul.load_state(tmp_path / "b.safetensors")))
+    assert sorted(value for value in got if isinstance(value, int)) == sorted(kept)
+    texts = {value for value in values_in(outline(state)) if isinstance(value, str)}
+    assert texts <= set(got) or re.search("values at .* are left out", str(said[0].message))
+
+
+def test_a_conversion_that_leaves_no_tensor_is_refused(tmp_path):
+    tensorhaul.save({"w": np.ones(2)}, f"{tmp_path}/m/")
+    with pytest.raises(tensorhaul.NoMatchError, match="would leave none of its tensors"):
+        tensorhaul.convert(tmp_path / "m", tmp_path / "m", rename={"misspelt": "x"}.get)
+    assert list(tensorhaul.load(tmp_path / "m")) == ["w"]
+    torch.save({"step": 3}, tmp_path / "plain.pt")
+    with pytest.raises(tensorhaul.NoMatchError, match="no tensor was found"):
+        tensorhaul.convert(tmp_path / "plain.pt", tmp_path / "plain.safetensors")
+
+
+@pytest.mark.parametrize(("options", "count"), [({}, 3), ({"dedupe": False}, 4)])
+def test_a_modules_ties_are_stored_once_unless_the_caller_says(path, options, count):
+    tensorhaul.save(Tied(), path, **options)
+    assert len(safetensors.numpy.load_file(path)) == count
+
+
+def test_a_rule_with_a_lookahead(tmp_path):
+    tensorhaul.save({"a.a": np.ones(1)}, source := tmp_path / "a.safetensors")
+    by_command(source, tmp_path / "b.safetensors", rename={r"a(?=\.)": "z=z"})
+    assert list(tensorhaul.load(tmp_path / "b.safetensors")) == ["z=z.a"]
+
+
+def test_a_name_with_another_formats_suffix_is_no_folder(tmp_path):
+    tensorhaul.save({"w": np.ones(1)}, f"{tmp_path}/m/")
+    (tmp_path / "m/config.json").write_text(json.dumps({}))
+    with pytest.warns(RuntimeWarning, match="written as safetensors"):
+        tensorhaul.convert(tmp_path / "m", tmp_path / "out.gguf")
+    assert (tmp_path / "out.gguf").is_file()
