@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import re
 import warnings
 
 import numpy as np
@@ -43,7 +42,7 @@ def torch_run(seed=0, steps=0, first="embed"):
         optimizer.step()
         for own in optimizer.state.values():
             own["step"].fill_(steps)
-    return {"model": model, "optim": optimizer, "step": steps}
+    return {"net": model, "optim": optimizer, "step": steps}
 
 
 def as_dicts(state):
@@ -120,15 +119,15 @@ def drawn(seed):
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize("seed", range(35))
 def test_a_run_resumes_after_any_two_routes(runs, tmp_path, writer, seed):
-    keys = {"model": "model", "optim": "optim"}
+    keys = {"net": "net", "optim": "optim"}
     source, has_optimizer, is_cast, is_deduped = runs / writer, True, False, writer != "dcp"
     for hop in range(2):
         rng, route, options = drawn(seed + 1000 * hop)
         if route in EDITING_ROUTES:
             if rng.random() < 0.3:
-                options["select"], has_optimizer = [keys["model"] + ".*"], False
+                options["select"], has_optimizer = [keys["net"] + ".*"], False
             if rng.random() < 0.6:
-                key = rng.choice(["model", "optim"] if has_optimizer else ["model"])
+                key = rng.choice(["net", "optim"] if has_optimizer else ["net"])
                 options["rename"] = {rf"^{keys[key]}\.": f"{keys[key]}{hop}."}
                 keys[key] += str(hop)
         route(source, source := f"{tmp_path}/{hop}/", **options)
@@ -136,24 +135,22 @@ def test_a_run_resumes_after_any_two_routes(runs, tmp_path, writer, seed):
         is_deduped &= options["dedupe"]
 
     before, after = torch_run(steps=301), torch_run(seed=1)
-    into = {keys["model"]: after["model"], "step": 0}
+    into = {keys["net"]: after["net"], "step": 0}
     if has_optimizer:
         into[keys["optim"]] = after["optim"]
     whole = tensorhaul.load_state(source, into=into)
     tolerance = {"rtol": 0.01, "atol": 1e-4} if is_cast else {}
     assert set(whole) == set(into) and into["step"] == 301
-    torch.testing.assert_close(
-        after["model"].state_dict(), before["model"].state_dict(), **tolerance
-    )
+    torch.testing.assert_close(after["net"].state_dict(), before["net"].state_dict(), **tolerance)
     if has_optimizer:
         got, want = after["optim"].state_dict(), before["optim"].state_dict()
         torch.testing.assert_close(got["state"], want["state"], **tolerance)
         assert [float(own["step"]) for own in got["state"].values()] == [301] * 3
         assert got["param_groups"][0]["lr"] == 0.5
 
-    stored = tensorhaul.load(source, select=keys["model"] + ".*")
+    stored = tensorhaul.load(source, select=keys["net"] + ".*")
     assert len({tensor.dtype for tensor in stored.values()}) == 1  # the single value too
-    head, embed = (stored[f"{keys['model']}.{name}.weight"] for name in ("head", "embed"))
+    head, embed = (stored[f"{keys['net']}.{name}.weight"] for name in ("head", "embed"))
     assert (head is embed) == is_deduped
 
 
@@ -212,24 +209,36 @@ def test_a_format_that_cannot_record_the_convention_says_so(tmp_path):
 
 
 def test_transposing_keeps_ties_and_the_state(runs, tmp_path):
-    by_command(runs / "tensorhaul", f"{tmp_path}/", transpose="model.*", dedupe=True)
+    by_command(runs / "tensorhaul", f"{tmp_path}/", transpose="net.*", dedupe=True)
     state = tensorhaul.load_state(tmp_path)
-    assert state["model"]["head.weight"] is state["model"]["embed.weight"] and state["step"] == 301
-    assert torch.equal(state["model"]["head.weight"], torch_run(steps=1)["model"].head.weight.T)
+    assert state["net"]["head.weight"] is state["net"]["embed.weight"] and state["step"] == 301
+    assert torch.equal(state["net"]["head.weight"], torch_run(steps=1)["net"].head.weight.T)
 
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_model_is_taken_out_of_a_run(runs, tmp_path, writer):
-    tensorhaul.convert(runs / writer, f"{tmp_path}/", select="model.*", rename={r"^model\.": ""})
+    tensorhaul.convert(runs / writer, f"{tmp_path}/", select="net.*", rename={r"^net\.": ""})
     tensorhaul.load_state(tmp_path, into=(model := Tied()))
-    torch.testing.assert_close(model.state_dict(), torch_run(steps=1)["model"].state_dict())
+    torch.testing.assert_close(model.state_dict(), torch_run(steps=1)["net"].state_dict())
     assert tensorhaul.load_state(tmp_path).keys() == {*model.state_dict(), "step"}
 
 
-@pytest.mark.parametrize("suffix", ["", "with a scheduler"])
-def test_paddles_optimizer_file_resumes_after_a_cast(tmp_path, suffix):
+@pytest.mark.parametrize("wrapper", ["model", "state_dict"])
+def test_a_wrapper_that_names_leave_out(tmp_path, wrapper):
+    """Both uses work: as the state that it was, and as the model that its names make it."""
+    torch.save({wrapper: (want := Tied().state_dict()), "epoch": 3}, tmp_path / "a.ckpt")
+    tensorhaul.convert(tmp_path / "a.ckpt", target := tmp_path / "b.safetensors")
+    state = tensorhaul.load_state(target, into={wrapper: Tied(), "epoch": 0})
+    assert state["epoch"] == 3
+    tensorhaul.load_state(target, into=(model := Tied()))
+    for got in (state[wrapper], model):
+        torch.testing.assert_close(got.state_dict(), want)
+
+
+@pytest.mark.parametrize("has_scheduler", [False, True])
+def test_paddles_optimizer_file_resumes_after_a_cast(tmp_path, has_scheduler):
     layer = paddle.nn.Linear(2, 2)
-    rate = paddle.optimizer.lr.StepDecay(0.1, 1) if suffix else 0.1
+    rate = paddle.optimizer.lr.StepDecay(0.1, 1) if has_scheduler else 0.1
     optimizer = paddle.optimizer.Adam(rate, parameters=layer.parameters())
     layer(paddle.ones([2])).sum().backward()
     optimizer.step()
@@ -319,7 +328,7 @@ def values_in(node):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_no_renaming_loses_a_value_unsaid(tmp_path, seed):
+def test_no_renaming_loses_a_value(tmp_path, seed):
     rng, count = random.Random(seed), itertools.count()
 
     def node(depth):
@@ -344,7 +353,7 @@ def test_no_renaming_loses_a_value_unsaid(tmp_path, seed):
     got = values_in(outline(tensorhaul.load_state(tmp_path / "b.safetensors")))
     assert sorted(value for value in got if isinstance(value, int)) == sorted(kept)
     texts = {value for value in values_in(outline(state)) if isinstance(value, str)}
-    assert texts <= set(got) or re.search("values at .* are left out", str(said[0].message))
+    assert texts <= set(got) and all("end in #2" in str(warning.message) for warning in said)
 
 
 def test_a_conversion_that_leaves_no_tensor_is_refused(tmp_path):

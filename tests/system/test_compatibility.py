@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import io
 import pickle
 import pkgutil
 from pathlib import Path
@@ -55,6 +56,12 @@ def test_a_convention_of_version_1():
         tensorhaul.load_into(model, path)
     tensorhaul.load_into(model, path, convention="paddle")
     assert model.weight.tolist() == [[1, 3], [2, 4]]
+
+
+def test_scalar_weights_of_version_1():
+    tensorhaul.convert(DATA / "scalar-weights-1.safetensors", half := io.BytesIO(), dtype="float16")
+    state = tensorhaul.load_state(half.getvalue(), framework="numpy")
+    assert state["model"]["weight"].dtype == "float16" and state["step"].dtype == "float32"
 
 
 def _parameters(owner, function):

@@ -4,7 +4,8 @@ A path is the keys that lead from the root to a node. A tensor's name is usually
 by dots, so a new name gives a new path.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,7 +22,7 @@ _OF_AN_OPTIMIZER = ("param_groups", "LR_Scheduler", "master_weights")
 class Restructured(NamedTuple):
     root: Any
     incomplete: list[str]  # the objects that lost some of their tensors, but not all
-    displaced: list[str]  # the plain values whose places tensors took
+    contested: list[str]  # the paths that several values want; the others get `#2` and so on
 
 
 def restructured(root: Any, new_names: Mapping[str, str], added: Iterable[str]) -> Restructured:
@@ -38,7 +39,7 @@ def restructured(root: Any, new_names: Mapping[str, str], added: Iterable[str]) 
     renamed = structure.with_tensors(moved, editor.renamed)
     for name in added:
         renamed = _with_tensor(renamed, name)
-    return Restructured(renamed, editor.incomplete, editor.displaced)
+    return Restructured(renamed, editor.incomplete, editor.contested)
 
 
 def is_object(node: Any) -> bool:
@@ -72,7 +73,7 @@ class _Editor:
     def __init__(self, new_names: Mapping[str, str]) -> None:
         self._new_names = new_names
         self.incomplete: list[str] = []
-        self.displaced: list[str] = []
+        self.contested: list[str] = []
 
     def renamed(self, tensor: TensorRef) -> TensorRef:
         return msgspec.structs.replace(tensor, name=self._new_names[tensor.name])
@@ -151,27 +152,36 @@ class _Editor:
             by_key.setdefault(placed.path[len(path)], []).append(placed)
         items = {}
         for key, rivals in by_key.items():
-            items[key] = self._joined((*path, key), rivals)
+            first, *others = self._contenders((*path, key), rivals)
+            items[key] = first
+            for other in others:
+                self.contested.append(_dotted((*path, key)))
+                items[_free_key(key, by_key.keys() | items.keys())] = other
         return structure.rebuilt(like, items)
 
-    def _joined(self, path: Path, rivals: list[_Placed]) -> Any:
+    def _contenders(self, path: Path, rivals: list[_Placed]) -> list[Any]:
+        """The nodes that want the place at `path`, those with tensors first. Dicts are joined."""
         if len(rivals) == 1 and rivals[0].path == path:
-            return rivals[0].node
-        plain = [
-            placed
-            for placed in rivals
-            if placed.path == path and not _is_open(placed.node) and not any(leaves(placed.node))
-        ]
-        if plain:
-            self.displaced.append(_dotted(path))
-        others = [placed for placed in rivals if not any(placed is value for value in plain)]
-        if len(others) < 2 and (others or plain)[0].path == path:
-            return (others or plain)[0].node
-        return self._assembled({}, path, others)
+            return [rivals[0].node]
+        nodes = []
+        joinable = []
+        for placed in rivals:
+            if placed.path == path and not _is_plain_dict(placed.node):
+                nodes.append(placed.node)
+            else:
+                joinable.append(placed)
+        if joinable:
+            nodes.append(self._assembled({}, path, joinable))
+        return sorted(nodes, key=lambda node: not any(leaves(node)))
 
 
-def _is_open(node: Any) -> bool:
-    return isinstance(node, Mapping)
+def _is_plain_dict(node: Any) -> bool:
+    return isinstance(node, Mapping) and not is_object(node)
+
+
+def _free_key(key: Any, taken: Container[Any]) -> str:
+    candidates = (f"{key}#{number}" for number in itertools.count(2))
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def _opened(placements: list[_Placed], path: Path) -> Iterator[_Placed]:
@@ -179,7 +189,7 @@ def _opened(placements: list[_Placed], path: Path) -> Iterator[_Placed]:
     for placed in placements:
         if len(placed.path) > len(path):
             yield placed
-        elif _is_open(placed.node):
+        elif isinstance(placed.node, Mapping):
             yield from (_Placed((*path, key), item) for key, item in placed.node.items())
         else:
             yield _Placed((*path, "value"), placed.node)
@@ -217,7 +227,7 @@ def _with_tensor(root: Any, name: str) -> Any:
             break
         node = node[first]
         key = rest
-    while key in node:
-        key += "#"
+    if key in node:
+        key = _free_key(key, node)
     node[key] = TensorRef(name, "numpy")
     return root

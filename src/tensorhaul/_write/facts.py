@@ -106,10 +106,11 @@ def _root_following(
             f"{printable(source)}: some tensors of {listing(result.incomplete)} are left out, so "
             "it will not resume as it was; keep all of them, or none"
         )
-    if result.displaced:
+    if result.contested:
         warn(
-            f"{printable(source)}: the values at {listing(result.displaced)} are left out, since "
-            "tensors get their names; choose other names"
+            f"{printable(source)}: the new names give several values the place of "
+            f"{listing(result.contested)} in the state, so the others' keys end in #2; choose "
+            "other names"
         )
     return result.root
 

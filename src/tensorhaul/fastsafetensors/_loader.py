@@ -15,7 +15,7 @@ from tensorhaul._common.tensors import Tensor
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._read.session import ALONE
-from tensorhaul._storage import opening
+from tensorhaul._storage import opening, pending
 from tensorhaul.fastsafetensors._buffer import FilesBufferOnDevice, Setup
 from tensorhaul.fastsafetensors.st_types import DType
 
@@ -81,6 +81,7 @@ class SafeTensorsFileLoader:
         lists = [[(rank, os.fsdecode(path)) for path in paths] for rank, paths in filenames.items()]
         for turn in itertools.zip_longest(*lists):
             for rank, path in filter(None, turn):
+                pending.wait_to_read(path)
                 self._files[path] = read_table(opening.open_path(path), AS_SAFETENSORS)
                 self._owners[path] = rank
 

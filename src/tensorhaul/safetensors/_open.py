@@ -11,7 +11,7 @@ from tensorhaul._common.tensors import Tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.session import LoadSession
-from tensorhaul._storage import opening
+from tensorhaul._storage import opening, pending
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.local import local_store
 from tensorhaul.safetensors._errors import failure, path_of, require
@@ -118,6 +118,7 @@ class safe_open(Generic[T]):
     @staticmethod
     def _open(filename: Any) -> Store:
         path = path_of(filename)
+        pending.wait_to_read(path)
         try:
             return opening.open_path(path)
         except FileNotFoundError:
