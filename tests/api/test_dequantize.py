@@ -34,6 +34,7 @@ from support.shell import run
 pytestmark = [
     pytest.mark.xdist_group("quantisers"),
     pytest.mark.filterwarnings("ignore::Warning:torch"),
+    pytest.mark.filterwarnings("ignore:.*zero points are ambiguous"),  # they are random here
 ]
 # The schemes that their makers decode straight to bfloat16.
 ROUNDED = ("NVFP4", "MXFP4A16", "MXFP8A16")
@@ -180,7 +181,7 @@ def test_gptq_v2_adds_nothing_to_its_zeros(tmp_path):
         ("fp8", {"quant_method": "hqq"}, "quant_method is 'hqq'"),
         ("fp8", {"weight_block_size": [0, 1]}, "weight_block_size"),
         ("awq", {"version": "gemv"}, "gemv"),
-        ("awq", {"zero_point": False}, "zero_point is false"),
+        ("awq", {"backend": "llm-awq"}, "llm-awq"),
         ("gptq-4", {"is_marlin_format": True}, "is_marlin_format"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "marlin"),
         ("W4A16", {"transform_config": {"config_groups": {}}}, "transform_config"),

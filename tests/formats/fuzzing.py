@@ -24,7 +24,7 @@ if __name__ == "__main__":
         import tensorhaul._formats.paddle.pdparams
         import tensorhaul._formats.torch.archive
         import tensorhaul._formats.torch.distributed
-        import tensorhaul._quantization.compressed_tensors
+        import tensorhaul._quantization.schemes
         import tensorhaul._quantization.view
 
         tensorhaul.load_state, tensorhaul.verify  # noqa: B018

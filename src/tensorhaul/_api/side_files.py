@@ -8,20 +8,20 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorhaul._api import embeddings
+from tensorhaul._api import embeddings, quantized_warnings
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.model_folder import Part, read_config
 from tensorhaul._common.dtypes import CASTABLE, LABELS, DType
-from tensorhaul._common.messages import printable, warn
 from tensorhaul._common.tensors import Shape
 from tensorhaul._quantization import config as quantization
+from tensorhaul._quantization import is_dequantized
 from tensorhaul._read.lazy import Tensors
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.buffer import BufferStore
-from tensorhaul._storage.folder import Folder, locate
+from tensorhaul._storage.folder import Folder
 from tensorhaul._write.target import SaveTarget
 
-CONFIG = "config.json"
+CONFIG = quantization.CONFIG
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
@@ -85,49 +85,67 @@ def planned(
 ) -> list[SideFile]:
     """The files to write beside the weights. `catalogs` and `changes` are by the parts' paths."""
     used = {os.path.basename(name) for catalog in catalogs.values() for name in catalog.stores}
-    # In place, a variant's config is also that of the plain weights.
-    is_shared = is_in_place and is_variant
     files = []
     for part in parts:
-        its_changes = changes.get(part.path)
-        for name in part.side_files:
-            if name in quantization.FILES and its_changes is not None and its_changes.dequantizes:
-                shown, there, _ = locate(target.inside(part.path + name))
-                if there.has(name):
-                    warn(f"{printable(shown)} will not hold of the plain weights; remove it")
-                continue
-            edited = None
-            if name == CONFIG and its_changes is not None and not is_shared:
-                edited = edited_config(part.folder, its_changes)
+        catalog = catalogs.get(part.path)
+        dequantizes = catalog is not None and is_dequantized(catalog)
+        edits: dict[str, bytes | None] = {}
+        # In place, a variant's config is also that of the other weights.
+        if catalog is not None and not (is_in_place and is_variant):
+            its_changes = changes[part.path]._replace(dequantizes=dequantizes)
+            edits = _edits(part, catalog, its_changes, is_in_place)
+        names = part.side_files
+        if dequantizes:
+            names = [name for name in names if name not in quantization.FILES]
+        for name in names:
+            edited = edits.get(name)
             if edited is not None or not (is_in_place or name in used):
                 files.append(SideFile(part.path + name, part.folder, edited))
+        if catalog is not None:
+            quantized_warnings.of_stale_files(target, part.path, brought=names)
+        if dequantizes and CONFIG not in edits:
+            quantized_warnings.of_config_left_as_it_is(target, part.path)
     return files
 
 
-def edited_config(folder: Folder, changes: Changes) -> bytes | None:
-    """None if it needs no change."""
-    dtype, (before, after) = changes.dtype, changes.vocabulary or (0, 0)
-    if dtype is None and before == after and not (changes.unties or changes.dequantizes):
+def _edits(
+    part: Part, catalog: Catalog, changes: Changes, is_in_place: bool
+) -> dict[str, bytes | None]:
+    """The new contents of the configs that describe these weights; None for one that holds."""
+    edits = {}
+    if CONFIG in part.side_files:
+        edits[CONFIG] = _edited_config(part.folder, changes)
+    if changes.dequantizes and quantization.PARAMS in part.side_files:
+        # Mistral publishes its weights twice. In place, the copy that was not converted stays.
+        converted = {os.path.basename(name) for name in catalog.stores}
+        has_its_own = any(map(quantization.is_mistrals, part.weights))
+        if not (is_in_place and has_its_own) or any(map(quantization.is_mistrals, converted)):
+            old = quantization.read_params(part.folder)
+            edits[quantization.PARAMS] = _encoded(old, quantization.without_settings(old))
+    return edits
+
+
+def _edited_config(folder: Folder, changes: Changes) -> bytes | None:
+    """config.json with the changes, or None if it needs none."""
+    before, after = changes.vocabulary or (0, 0)
+    if changes.dtype is None and before == after and not (changes.unties or changes.dequantizes):
         return None
     old = read_config(folder, CONFIG)
-    new = _without_quantization(old) if changes.dequantizes else dict(old)
-    if dtype is not None:
-        new = _with_dtype(new, LABELS[dtype])
+    new = quantization.without_settings(old) if changes.dequantizes else dict(old)
+    if changes.dtype is not None:
+        label = LABELS[changes.dtype]
+        new = _with_dtype(new, label)
         if "model_type" in new and new.keys().isdisjoint(_DTYPE_KEYS):
-            new |= dict.fromkeys(_DTYPE_KEYS, LABELS[dtype])  # for new and for old transformers
+            new |= dict.fromkeys(_DTYPE_KEYS, label)  # for new and for old transformers
     if new.get("vocab_size") == before:
         new["vocab_size"] = after
     if changes.unties:
         new["tie_word_embeddings"] = False
+    return _encoded(old, new)
+
+
+def _encoded(old: dict[str, Any], new: dict[str, Any]) -> bytes | None:
     return None if new == old else json.dumps(new, indent=2).encode() + b"\n"
-
-
-def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_quantization(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in quantization.KEYS
-    }
 
 
 def _with_dtype(config: dict[str, Any], label: str) -> dict[str, Any]:

@@ -143,12 +143,17 @@ def _checkpoints(names: list[str]) -> list[_Checkpoint]:
     found = list(whole.items())
     for (single, count), files in numbered.items():
         if single not in whole and formats.by_suffix(single):
-            # Some writers count from 0. What is missing is named, so that opening it says so.
-            first = int(shard_index.shard_name(single, 0, count) not in present)
-            due = (shard_index.shard_name(single, first + i, count) for i in range(count))
-            found.append((single, sorted({*files, *due}, key=shard_index.shard_order)))
+            found.append((single, _full_set(files, count)))
     return [
         _Checkpoint(format, single, files)
         for single, files in found
         if (format := formats.by_suffix(single))
     ]
+
+
+def _full_set(shards: list[str], count: int) -> list[str]:
+    """The shards and those that are missing among them, so that opening one says so."""
+    example = min(shards)
+    first = 0 if shard_index.sibling_shard(example, 0) in shards else 1  # some count from 0
+    due = (shard_index.sibling_shard(example, first + offset) for offset in range(count))
+    return sorted({*shards, *due}, key=shard_index.shard_order)

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -11,8 +11,8 @@ import msgspec
 from tensorhaul._catalog.catalog import OpenFile
 from tensorhaul._catalog.discovery import Choice, discover
 from tensorhaul._catalog.files import Hints, MissingShardError, missing_shard, read_table
-from tensorhaul._common.errors import FormatError
-from tensorhaul._common.messages import listing, quote
+from tensorhaul._common.errors import FormatError, UnsupportedError
+from tensorhaul._common.messages import listing, printable, quote
 from tensorhaul._common.patterns import Select, selected
 from tensorhaul._common.threads import for_each
 from tensorhaul._formats import shard_index
@@ -68,6 +68,13 @@ def indexed_files(folder: Folder, name: str) -> set[str]:
 
 def _open_indexed(folder: Folder, store: Store, hints: Hints, select: Select) -> list[OpenFile]:
     index = shard_index.parse(store)
+    if index.delta_encoding:
+        raise UnsupportedError(
+            f"{printable(store.name)}: it lists weight deltas (its delta_encoding is "
+            f"{quote(index.delta_encoding)}), which are changes to another checkpoint and not "
+            "weights; apply them with the trainer that wrote them, or pass a list of the shards "
+            "to get their bytes"
+        )
     listed: dict[str, set[str]] = defaultdict(set)
     for name, shard in index.files.items():
         listed[shard].add(name)
@@ -92,14 +99,16 @@ def _open_indexed(folder: Folder, store: Store, hints: Hints, select: Select) ->
 def _stale_index(folder: Folder, index: str, shards: Iterable[str]) -> Exception | None:
     """If the folder has a full set of shards in the place of the index's."""
     expected = {shard for name in shards if (shard := shard_index.shard_of(name))}
-    present = Counter(filter(None, map(shard_index.shard_of, folder.names())))
-    for (single, count), number in present.items():
+    present: dict[tuple[str, int], list[str]] = defaultdict(list)
+    for name in folder.names():
+        if shard := shard_index.shard_of(name):
+            present[shard].append(name)
+    for (single, count), files in present.items():
         due = next((total for name, total in expected if name == single), count)
-        if number == count != due:
+        if len(files) == count != due:
             cause = (
                 f"The index is stale: it names {due} shards, and the folder has a full set of "
-                f"{count}, from {quote(shard_index.shard_name(single, 1, count))} on. Remove the "
-                "index to load those"
+                f"{count}, from {quote(min(files))} on. Remove the index to load those"
             )
             return MissingShardError(errno.ENOENT, cause, index)
     return None

@@ -1,6 +1,7 @@
 """What `inspect` says of quantised weights."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,9 +13,10 @@ from tensorhaul import TensorInfo
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._cli import output
 from tensorhaul._common.dtypes import OtherDType
-from tensorhaul._common.messages import count, for_shell, plural, printable
+from tensorhaul._common.messages import count, for_shell, plural, printable, quote
 from tensorhaul._common.patterns import matches
-from tensorhaul._quantization import dequantized, plain_name, stored_scales
+from tensorhaul._quantization import dequantized, stored_scales
+from tensorhaul._quantization.layers import possible_plain_names
 
 
 def as_stored(infos: list[TensorInfo], catalog: Catalog) -> list[TensorInfo]:
@@ -31,18 +33,29 @@ def report(catalog: Catalog, select: tuple[str, ...]) -> dict[str, Any]:
     """Empty if nothing is quantised."""
     chosen = matches(select, catalog.tensors)[0] if select else catalog.tensors
     try:
-        view = dequantized(catalog, bool(stored_scales(catalog)) or None)
+        with warnings.catch_warnings(action="ignore"):  # they are of values, and none is read
+            view = dequantized(catalog, bool(stored_scales(catalog)) or None)
     except tensorhaul.Error as error:
         return {"problem": for_shell(error.args[0]).partition("; ")[0]}
     if not view.quantized:
-        return {}
-    names = view.tensors.keys() & {*chosen, *map(plain_name, chosen)}
+        return _first_problem(view, catalog)
+    names = set(chosen)
+    for name in names.difference(view.tensors):  # a part stands for its weight
+        names |= possible_plain_names(name).intersection(view.quantized)
     infos = as_stored([t.info() for name, t in view.tensors.items() if name in names], view)
     schemes: dict[str, list[TensorInfo]] = {}
     for info in infos:
         if info.name in view.quantized:
             schemes.setdefault(info.dtype.value, []).append(info)
     return _sums(infos) | {"schemes": {name: _sums(group) for name, group in schemes.items()}}
+
+
+def _first_problem(view: Catalog, stored: Catalog) -> dict[str, Any]:
+    """Why the first weight that looks quantised is not decoded, if there is one."""
+    for name, tensor in view.tensors.items():
+        if tensor.refusal is not None and tensor != stored.tensors.get(name):
+            return {"problem": f"{quote(name)}: {tensor.refusal.cause.partition('; ')[0]}"}
+    return {}
 
 
 def _sums(infos: list[TensorInfo]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -93,18 +93,18 @@ class Scaled(_Decoding):
         """`factors` has the scales, and then the zeros if there are any."""
         super().__init__(DType.F32, shape, [codes, table, *factors])
         self._codes, self._packing, self._table = codes, packing, table
-        self._tile, self._factors = tile, factors
+        self.tile, self._factors = tile, factors
         # Only if the codes are read as they lie, and the factors stay within a plain tile.
         self.stretch = _STRETCH if codes.depth == 1 and min(tile[-1], shape[-1]) >= 16 else 1
 
     def step(self, grid: Grid) -> Step:
         per_item = self._codes.dtype.bits // self._packing.bits
-        items, group = _span(grid[-1], per_item), self._tile[-1]
+        items, group = _span(grid[-1], per_item), self.tile[-1]
         columns = range(items.start * per_item, int(grid[-1][-1]) + 1)
-        tiles = (*map(_tiles_of, grid[:-1], self._tile), _span(columns, group))
+        tiles = (*map(_tiles_of, grid[:-1], self.tile), _span(columns, group))
 
         def for_each_row(factor: Values) -> Values:
-            for axis, (own, size) in enumerate(zip(grid[:-1], self._tile, strict=False)):
+            for axis, (own, size) in enumerate(zip(grid[:-1], self.tile, strict=False)):
                 if len(tiles[axis]) < len(own):
                     rows = np.searchsorted(as_array(tiles[axis]), as_array(own) // size)
                     factor = factor.take(rows, axis)
@@ -192,3 +192,31 @@ class ByGroup(Expression):
     def step(self, grid: Grid) -> Step:
         inputs = [(self._source, (grid[0], range(self._source.shape[1])))]
         return Step(inputs, lambda v, _: v[0].take(self._groups[index_of(grid[1:])], 1))
+
+
+class WordsPlus(Expression):
+    """32-bit words with a number added to each, wrapping round."""
+
+    def __init__(self, words: Expression, added: int) -> None:
+        super().__init__(DType.U32, words.shape, [words])
+        self._words = words
+        self._added = np.uint32(added)
+
+    def step(self, grid: Grid) -> Step:
+        return Step([(self._words, grid)], lambda v, _: v[0].view(np.uint32) + self._added)
+
+
+class Observed(Expression):
+    """Another expression's values, which a function sees as they pass."""
+
+    def __init__(self, source: Expression, observe: Callable[[Values], None]) -> None:
+        super().__init__(source.dtype, source.shape, [source])
+        self._source = source
+        self._observe = observe
+
+    def step(self, grid: Grid) -> Step:
+        def combine(values: list[Values], _: Workspace) -> Values:
+            self._observe(values[0])
+            return values[0]
+
+        return Step([(self._source, grid)], combine)

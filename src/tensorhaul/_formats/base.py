@@ -31,6 +31,8 @@ class Table(msgspec.Struct, frozen=True):
     nesting: Callable[[], Any] | None = None  # the state that it was, as `structure` has it
     deferred: dict[str, Callable[[], str]] = {}  # metadata that is costly to decode
     blocks: dict[str, BlockType] = {}  # the tensors whose bytes are quantised blocks
+    # The shapes of the values, for those of them that were stored in another to fill the blocks.
+    block_shapes: dict[str, Shape] = {}
     splits: int = 1  # how many numbered files it says that its checkpoint has
 
 

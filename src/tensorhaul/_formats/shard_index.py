@@ -38,6 +38,7 @@ _SHARD = re.compile(r"(?s)(.*)-(\d{5,6})-of-(\d{5,6})(\.\w+)")
 class Index(msgspec.Struct):
     files: dict[str, str]  # by tensor name; relative, with forward slashes
     aliases: list[str]  # tied names, which have no data of their own
+    delta_encoding: object = None  # set where the tensors are changes to another checkpoint
 
 
 def is_index(name: str) -> bool:
@@ -82,6 +83,15 @@ def _variant(single: str) -> tuple[str, ...] | None:
 def shard_name(single: str, number: int, count: int) -> str:
     stem, _, suffix = single.rpartition(".")
     return f"{stem}-{number:05d}-of-{count:05d}.{suffix}"
+
+
+def sibling_shard(shard: str, number: int) -> str:
+    """The name of another shard of the same set, whose writer may have padded the count."""
+    match = _SHARD.fullmatch(shard)
+    assert match is not None
+    stem, own_number, count, suffix = match.groups()
+    width = len(own_number) if own_number.startswith("0") else 5
+    return f"{stem}-{number:0{width}d}-of-{count}{suffix}"
 
 
 def shard_order(name: str) -> str:
@@ -140,9 +150,11 @@ def parse(reader: ByteSource) -> Index:
             paths[shard] = inside(shard, file)
         files[name] = paths[shard]
     metadata = index.get("metadata")
-    recorded = metadata.get(annotations.TIES) if isinstance(metadata, dict) else None
+    if not isinstance(metadata, dict):
+        metadata = {}
+    recorded = metadata.get(annotations.TIES)
     ties = annotations.ties({annotations.TIES: recorded} if isinstance(recorded, str) else {}, file)
-    return Index(files, [tie.alias for tie in ties])
+    return Index(files, [tie.alias for tie in ties], delta_encoding=metadata.get("delta_encoding"))
 
 
 def inside(shard: str, file: str) -> str:

@@ -1,36 +1,31 @@
 """Shows a quantised checkpoint's weights as their values. Its schemes are imported on first use."""
 
-import re
-from collections.abc import Iterable
-
-from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.patterns import Select, matches
+from tensorhaul._catalog.catalog import Catalog, Quantized
+from tensorhaul._common.patterns import Globs, Select
+from tensorhaul._quantization.layers import possible_plain_names
 from tensorhaul._read.scales import is_scale
 
-# What schemes store in the place of a layer's weight, or beside it.
-_OF_A_LAYER = re.compile(
-    r"(?s)(.*\.|)(qweight|qzeros|scales|g_idx|(?:input|output|activation|pre_quant)_\w+"
-    r"|weight_(?:packed|shape|g_idx|zero_point|global_scale|scale\w*)|weight\..+)"
-)
-_OF_A_PARAMETER = re.compile(r"(?s)(.+)_(scale_inv|scale|scales|blocks)")
+
+class DecodedWeights(dict[str, Quantized]):
+    """The `quantized` of a catalog that shows no codes. It is empty if it had none to decode."""
 
 
-def plain_name(name: str) -> str:
-    """That of the weight which a stored tensor would be a part of."""
-    if match := _OF_A_LAYER.fullmatch(name):
-        return match[1] + "weight"
-    return match[1] if (match := _OF_A_PARAMETER.fullmatch(name)) else name
+def is_dequantized(catalog: Catalog) -> bool:
+    """Whether it is known to show only plain values, so that no quantiser's config holds of it."""
+    return isinstance(catalog.quantized, DecodedWeights)
 
 
 def with_their_parts(select: Select) -> Select:
     """From a choice among plain names to one among stored names."""
     if select is None:
         return None
-
-    def is_chosen(names: Iterable[str]) -> bool:
-        return any(map(select, names)) if callable(select) else bool(matches(select, [*names])[0])
-
-    return lambda name: is_chosen((name, plain_name(name)))
+    if callable(select):
+        return lambda name: any(map(select, possible_plain_names(name)))
+    exact = set(select)
+    globs = Globs(list(exact))
+    return lambda name: any(
+        plain in exact or globs.matching(plain) for plain in possible_plain_names(name)
+    )
 
 
 def stored_scales(catalog: Catalog) -> list[str]:
@@ -40,9 +35,13 @@ def stored_scales(catalog: Catalog) -> list[str]:
 def dequantized(catalog: Catalog, wanted: bool | None, io: str = "read") -> Catalog:
     """By default, only GGUF's blocks are decoded."""
     has_blocks = any(file.table.blocks for file in catalog.files)
-    if catalog.quantized or not (wanted or (wanted is None and has_blocks)):
+    if is_dequantized(catalog) or not (wanted or (wanted is None and has_blocks)):
         return catalog
-    from tensorhaul._quantization import view
+    from tensorhaul._quantization import config, view
 
     catalog.spool_streams()
-    return view.of_blocks(catalog, io) if has_blocks else view.of_scheme(catalog, io)
+    if not has_blocks:
+        return view.of_scheme(catalog, config.read(catalog), io)
+    catalog = view.of_blocks(catalog, io)
+    # No config describes such files, but codes that they also hold must not pass as values.
+    return view.of_scheme(catalog, config.Model(), io) if wanted else catalog

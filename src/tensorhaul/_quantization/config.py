@@ -1,49 +1,125 @@
 """Finds what a model's folder says of its quantisation."""
 
 import contextlib
-from typing import Any, TypeGuard
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.model_folder import read_config
 from tensorhaul._common.dtypes import BY_LABEL, CASTABLE, DType
+from tensorhaul._common.errors import FormatError
 from tensorhaul._storage.folder import Folder
 from tensorhaul._storage.urls import is_url
 
 Settings = dict[str, Any]
+CONFIG = "config.json"
+PARAMS = "params.json"  # Mistral's, for the weights that are called `consolidated`
 KEYS = ("quantization_config", "compression_config")
-# Where older tools put their settings, and the method that each name implies.
+# Files that hold only a quantiser's settings, and the method that each name implies.
 FILES = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
+    "quantization_config.json": None,
 }
 
 
-def read(catalog: Catalog) -> tuple[Settings | None, DType]:
-    """The quantiser's settings, and the model's dtype."""
-    folder = next((file.place[0] for file in catalog.files if file.place), None)
-    return (None, DType.F32) if folder is None else in_folder(folder)
+class Model(NamedTuple):
+    """What a folder says of its model."""
+
+    settings: Settings | None = None  # the quantiser's
+    dtype: DType = DType.F32
+    types: frozenset[str] = frozenset()  # each `model_type`, with those of its towers
+    has_own_code: bool = False
 
 
-def in_folder(folder: Folder) -> tuple[Settings | None, DType]:
-    model = _read(folder, "config.json") or {}
-    levels = [model, *filter(_is_object, [model.get("text_config")])]
-    labels = [str(level.get(key)) for level in levels for key in ("dtype", "torch_dtype")]
-    dtype = next(filter(CASTABLE.__contains__, map(BY_LABEL.get, labels)), None) or DType.F32
-    for settings in filter(_is_object, (level.get(key) for level in levels for key in KEYS)):
-        return settings, dtype
+def read(catalog: Catalog) -> Model:
+    """What lies beside a checkpoint's files."""
+    place = next((file.place for file in catalog.files if file.place), None)
+    if place is None:
+        return Model()
+    folder, name = place
+    return in_folder(folder, prefers_params=is_mistrals(name))
+
+
+def is_mistrals(weights: str) -> bool:
+    """Whether params.json describes the weights in a file of this name."""
+    return weights.startswith("consolidated")
+
+
+def in_folder(folder: Folder, *, prefers_params: bool = False) -> Model:
+    config = _read(folder, CONFIG) or {}
+    levels = [config, *_objects([config.get("text_config")])]
+    settings = _in_params(folder) if prefers_params else None
+    if settings is None:
+        settings = next(_objects([level.get(key) for level in levels for key in KEYS]), None)
+    if settings is None:
+        settings = _in_own_file(folder)
+    if settings is None and not prefers_params:
+        settings = _in_params(folder)
+    towers = [config, *_objects(list(config.values()))]
+    return Model(
+        settings=settings,
+        dtype=_dtype(levels),
+        types=frozenset(str(tower["model_type"]) for tower in towers if "model_type" in tower),
+        has_own_code="auto_map" in config,
+    )
+
+
+def read_params(folder: Folder) -> Settings:
+    """params.json, or nothing. Other programs use that name too, for anything."""
+    try:
+        return _read(folder, PARAMS) or {}
+    except FormatError:
+        return {}
+
+
+def without_settings(config: Settings) -> Settings:
+    """A config.json or params.json as it is for the plain weights."""
+    return {
+        key: without_settings(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in KEYS and not (key == "quantization" and _is_mistrals_scheme(value))
+    }
+
+
+def _in_params(folder: Folder) -> Settings | None:
+    params = read_params(folder)
+    if _is_mistrals_scheme(params.get("quantization")):
+        return {"quant_method": "mistral", **params["quantization"]}
+    return next(_objects([params.get("quantization_config")]), None)
+
+
+def _is_mistrals_scheme(value: object) -> bool:
+    return isinstance(value, dict) and "qformat_weight" in value
+
+
+def _in_own_file(folder: Folder) -> Settings | None:
     for name, method in FILES.items():
-        if (own := _read(folder, name)) is not None:
-            return {"quant_method": method} | own, dtype
-    return None, dtype
+        own = _read(folder, name)
+        if own is None:
+            continue
+        if method == "modelopt" and isinstance(own.get("quantization"), dict):
+            own.update(own.pop("quantization"))
+        return {"quant_method": method} | own
+    return None
 
 
-def _is_object(value: object) -> TypeGuard[Settings]:
-    return isinstance(value, dict)
+def _dtype(levels: list[Settings]) -> DType:
+    for level in levels:
+        for key in ("dtype", "torch_dtype"):
+            dtype = BY_LABEL.get(str(level.get(key)))
+            if dtype in CASTABLE:
+                return dtype
+    return DType.F32
+
+
+def _objects(values: list[Any]) -> Iterator[Settings]:
+    return (value for value in values if isinstance(value, dict))
 
 
 def _read(folder: Folder, name: str) -> Settings | None:
-    """A link that is signed for one file opens no other."""
+    # A link that is signed for one file opens no other.
     absent = (FileNotFoundError, PermissionError) if is_url(folder.name) else (FileNotFoundError,)
     with contextlib.suppress(*absent):
         return read_config(folder, name)

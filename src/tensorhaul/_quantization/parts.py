@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tensorhaul._common.expression import Expression, Values
 from tensorhaul._common.messages import listing, quote
 from tensorhaul._common.tensors import Shape
 from tensorhaul._compute.arithmetic import converted
-from tensorhaul._compute.decoding import ByGroup, Given, LookedUp, Scaled
+from tensorhaul._compute.decoding import ByGroup, LookedUp, Scaled
 from tensorhaul._compute.evaluation import Evaluation
 from tensorhaul._compute.reshape import reshape
 from tensorhaul._formats.stored_tensor import StoredTensor
@@ -22,7 +23,6 @@ from tensorhaul._read.leaves import expression_of
 FLOAT8 = frozenset({DType.F8_E4M3, DType.F8_E5M2, DType.F8_E4M3FNUZ, DType.F8_E5M2FNUZ})
 # Values between two powers of two, and the exponent's bias.
 _SHAPES_OF_FLOATS = {DType.F8_E4M3: (8, 7), DType.F4: (2, 1)}
-_OF_ACTIVATIONS = ("input_", "output_", "activation_")
 _SMALL = 1 << 20  # values of a tensor that is read to describe another
 
 
@@ -30,22 +30,42 @@ class MisfitError(Exception):
     """The settings or the tensors are not what a scheme expects. It says what was found."""
 
 
+class Codes(NamedTuple):
+    """A weight's codes, and what each stands for before it is scaled."""
+
+    shape: Shape  # of the values
+    stored: Expression
+    packing: Packing
+    table: Expression
+
+
 class Parts:
-    """Each is known by its name within the layer, in which the plain name counts as `weight`."""
+    """A weight's stored tensors. It keeps count of those that a scheme has used."""
 
     def __init__(
-        self, catalog: Catalog, name: str, stored: Sequence[StoredTensor], io: str
+        self,
+        catalog: Catalog,
+        name: str,
+        stored: Mapping[str, StoredTensor],
+        *,
+        io: str,
+        warn: Callable[[str], None],
     ) -> None:
+        """`stored` is by the parts' names. `warn` takes a reason to doubt the values."""
         self.layer = name.removesuffix("weight").removesuffix(".")
-        self._catalog, self._io = catalog, io
-        self._stored = {_part_name(tensor.name, name): tensor for tensor in stored}
-        self._unused = {part for part in self._stored if not part.startswith(_OF_ACTIVATIONS)}
+        self.warn = warn
+        self._catalog = catalog
+        self._io = io
+        self._stored = stored
+        self._unused = set(stored)
 
     def __contains__(self, part: str) -> bool:
         return part in self._stored
 
     def take(self, part: str, dtypes: Collection[DType] = (), rank: int = 0) -> Expression:
-        if (tensor := self._stored.get(part)) is None:
+        """A part as it is stored. It must have one of `dtypes`, and `rank` axes, if given."""
+        tensor = self._stored.get(part)
+        if tensor is None:
             raise MisfitError(f"it has {self.found()}, but no {part}")
         if tensor.refusal is not None:
             raise MisfitError(f"its {part} cannot be read: {tensor.refusal.cause}")
@@ -56,7 +76,7 @@ class Parts:
         return expression_of(self._catalog, tensor, self._io)
 
     def factor(self, part: str) -> Expression:
-        """As float32. A byte stands for a power of two."""
+        """A part as float32. A byte stands for a power of two."""
         stored = self.take(part, CASTABLE | FLOAT8 | {DType.U8, DType.F8_E8M0})
         if stored.dtype in CASTABLE:
             return converted(stored, DType.F32)
@@ -64,35 +84,50 @@ class Parts:
             stored, values_of(DType.F8_E8M0 if stored.dtype is DType.U8 else stored.dtype)
         )
 
+    def single_factor(self, part: str) -> Expression:
+        """A part that is one factor for the whole weight."""
+        factor = self.factor(part)
+        if factor.shape not in ((), (1,)):
+            raise self.misfit()
+        return reshape(factor, ())
+
     def read(self, part: str, dtypes: Collection[DType]) -> Values:
-        """A short vector, now."""
-        if math.prod((stored := self.take(part, dtypes, 1)).shape) > _SMALL:
+        """The values of a short vector, which is read now."""
+        stored = self.take(part, dtypes, rank=1)
+        if math.prod(stored.shape) > _SMALL:
             raise self.misfit()
         return Evaluation(stored).values(tuple(map(range, stored.shape))).copy()
 
-    def check_all_used(self) -> None:
-        if self._unused:
-            raise MisfitError(f"its scheme does not explain its {listing(sorted(self._unused))}")
+    def check_all_used(self, activation_scales: Collection[str], shape: Shape) -> None:
+        """Only scales of activations may be left: one for the layer, or for each of its experts."""
+        counts = (1, shape[0]) if len(shape) == 3 else (1,)
+        unexplained = [
+            tensor.name
+            for part, tensor in self._stored.items()
+            if part in self._unused
+            and not (part in activation_scales and math.prod(tensor.shape) in counts)
+        ]
+        if unexplained:
+            raise MisfitError(f"its scheme does not explain {listing(unexplained)}")
 
     def found(self) -> str:
-        stored = list(self._stored.items())[:8]
-        return ", ".join(f"{quote(part)} ({t.dtype} {list(t.shape)})" for part, t in stored)
+        stored = list(self._stored.values())[:8]
+        return ", ".join(f"{quote(t.name)} ({t.dtype} {list(t.shape)})" for t in stored)
 
     def misfit(self) -> MisfitError:
         return MisfitError(f"its {self.found()} do not fit the config's scheme")
 
     def scaled(
-        self,
-        shape: Shape,
-        codes: tuple[Expression, Packing, Expression],
-        factors: Sequence[Expression],
-        tile: Shape | None,
-        index: str = "",
+        self, codes: Codes, factors: Sequence[Expression], tile: Shape | None, index: str = ""
     ) -> Expression:
-        """`tile` covers the last axes; None means that each factor is a whole row's or tensor's.
+        """The codes' values, less the second factor if there is one, times the first.
 
+        `tile` is what one factor covers of the last axes; None means a whole row or tensor.
         `index` names a part that may give each column's group.
         """
+        shape = codes.shape
+        if len(shape) < len(tile or (1,)):
+            raise self.misfit()
         outline = (*factors[0].shape, *[1] * len(shape))[: len(shape)]
         if tile is None or math.prod(factors[0].shape) == 1:
             sizes = [
@@ -102,24 +137,24 @@ class Parts:
             sizes = [*[1] * len(shape), *tile][len(tile) :]
         expected = tuple(-(-size // step) for size, step in zip(shape, sizes, strict=True))
         counts = {math.prod(factor.shape) for factor in factors}
-        if not shape or outline != expected or counts != {math.prod(expected)}:
+        if outline != expected or counts != {math.prod(expected)}:
             raise self.misfit()
         factors = [reshape(factor, expected) for factor in factors]
         if index in self:
-            groups = self.read(index, {DType.I32, DType.I64})
-            if len(shape) != 2 or len(groups) != shape[1] or groups.max() >= expected[1]:
-                raise self.misfit()
-            if groups.min() < 0 <= groups.max():  # all are -1 where no order was set
-                raise self.misfit()
+            groups = self._groups(index, shape, expected[-1])
             if groups[0] >= 0 and (groups != np.arange(shape[1]) // sizes[1]).any():
-                factors, sizes[1] = [ByGroup(factor, groups) for factor in factors], 1
-        return Scaled(shape, *codes, tuple(sizes), factors)
+                factors = [ByGroup(factor, groups) for factor in factors]
+                sizes[1] = 1
+        return Scaled(shape, codes.stored, codes.packing, codes.table, tuple(sizes), factors)
 
-
-def _part_name(name: str, plain: str) -> str:
-    if name.startswith(plain):
-        return "weight" + name.removeprefix(plain)
-    return name.removeprefix(plain.removesuffix("weight"))
+    def _groups(self, part: str, shape: Shape, count: int) -> Values:
+        """Each column's group. All are -1 where no order was set."""
+        groups = self.read(part, {DType.I32, DType.I64})
+        if len(shape) != 2 or len(groups) != shape[1] or groups.max() >= count:
+            raise self.misfit()
+        if groups.min() < 0 <= groups.max():
+            raise self.misfit()
+        return groups
 
 
 @functools.cache
@@ -135,18 +170,3 @@ def values_of(dtype: DType) -> Values:
     sizes = np.ldexp((exponents > 0) + fractions / steps, np.maximum(exponents, 1) - bias)
     sizes[127:] = np.nan
     return np.concatenate([sizes, -sizes]).astype(np.float32)
-
-
-def as_codes(stored: Expression) -> tuple[Expression, Packing, Expression]:
-    """Of 8-bit floats or integers."""
-    packing = Packing.E4M3 if stored.dtype is DType.F8_E4M3 else Packing.BYTES
-    return stored, packing, Given(values_of(stored.dtype))
-
-
-def as_e2m1(packed: Expression) -> tuple[Expression, Packing, Expression]:
-    return packed, Packing.LOW_FIRST, Given(values_of(DType.F4))
-
-
-def doubled(shape: Shape) -> Shape:
-    """That of the values, if two are packed into each item."""
-    return (*shape[:-1], 2 * shape[-1]) if shape else ()

@@ -1,105 +1,186 @@
 """A catalog in which each quantised weight stands once, as its values."""
 
+import functools
+import math
+import threading
+
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog, Quantized
 from tensorhaul._common.dtypes import DType
 from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.messages import Advice, listing, printable, quote
+from tensorhaul._common.expression import Expression
+from tensorhaul._common.messages import Advice, printable, quote, warn
 from tensorhaul._common.threads import for_each
 from tensorhaul._compute.arithmetic import rounded
 from tensorhaul._compute.decoding import Blocks
+from tensorhaul._compute.reshape import reshape
 from tensorhaul._formats.base import damaged_tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._kernels.blocks import UNPACKERS
-from tensorhaul._quantization import config, plain_name, schemes, stored_scales
+from tensorhaul._quantization import DecodedWeights, config, layers, schemes
 from tensorhaul._quantization.parts import MisfitError, Parts
+from tensorhaul._quantization.schemes.base import Decoded, Scheme
+from tensorhaul._quantization.schemes.codes import swapped
 from tensorhaul._read.leaves import expression_of
-from tensorhaul._read.scales import NOT_QUANTISED
 
 _AS_STORED = Advice("dequantize=False", "--no-dequantize")
-_OF_CODES = ("weight", "weight_packed", "_blocks")
-_OF_THE_CACHE = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")
+
+# transformers' Conv1D holds its weight as (in, out). Other models give these names to a Linear.
+CONV1D_LAYERS = frozenset({"c_attn", "c_fc", "c_proj", "q_attn"})
+CONV1D_MODELS = frozenset(
+    {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"}
+)
+_LINEAR_MODELS_WITH_OWN_CODE = frozenset({"qwen", "exaone"})
 
 
 def of_blocks(catalog: Catalog, io: str) -> Catalog:
-    tensors, quantized = dict(catalog.tensors), {}
-    for name, kind in (entry for file in catalog.files for entry in file.table.blocks.items()):
-        stored = catalog.tensors[name]
-        values = Blocks(expression_of(catalog, stored, io), kind)
-        quantized[name] = Quantized(kind.name, stored.nbytes)
-        if kind.name in UNPACKERS:
-            tensors[name] = StoredTensor.computed(name, values, stored.file, stored.offset)
-        else:
-            cause = f"it is {kind.name}, which is not decoded"
-            tensors[name] = _refused(msgspec.structs.replace(stored, shape=values.shape), cause)
-    (view := catalog.showing(tensors, catalog.ties)).quantized = quantized
-    return view
-
-
-def of_scheme(catalog: Catalog, io: str) -> Catalog:
-    settings, dtype = config.read(catalog)
-    scales = stored_scales(catalog)
-    if settings is None and any(".quant_state.bitsandbytes__" in n for n in catalog.tensors):
-        settings = {"quant_method": "bitsandbytes"}
-    if settings is None and not scales:
-        return catalog
-    if settings is None:
-        raise UnsupportedError(
-            f"{printable(catalog.name)}: {listing(scales, 3)} look like the scales of quantised "
-            "weights, but no config.json beside it has a quantization_config; put the model's "
-            "there, or pass " + _AS_STORED
-        )
-    try:
-        decode = schemes.decoder_for(settings)
-    except MisfitError as error:
-        cure = "; load it with its own library, or pass " + _AS_STORED
-        raise UnsupportedError(f"{printable(catalog.name)}: {error}" + cure) from None
-
-    layers: dict[str, list[StoredTensor]] = {}
-    for name, tensor in catalog.tensors.items():
-        layers.setdefault(plain_name(name), []).append(tensor)
-    suspects, made = set(map(plain_name, scales)), dict[str, StoredTensor]()
-    quantized: dict[str, Quantized] = {}
-
-    def make(name: str) -> None:
-        stored = layers[name]
-        first = msgspec.structs.replace(max(stored, key=lambda t: t.nbytes), name=name)
-        try:
-            parts = Parts(catalog, name, stored, io)
-            scheme, values = decode(parts)
-            parts.check_all_used()
-        except MisfitError as error:
-            made[name] = _refused(first, str(error))
-        else:
-            made[name] = StoredTensor.computed(
-                name, rounded(values, dtype), first.file, first.offset
-            )
-            quantized[name] = Quantized(scheme, sum(tensor.nbytes for tensor in stored))
-
-    # Some schemes store a weight's shape as a tensor, which takes a request to a server.
-    threads = min((store.tuning().threads for store in catalog.stores.values()), default=1)
-    names = [name for name, stored in layers.items() if name in suspects or _is_coded(stored)]
-    for_each(names, lambda: make, threads if threads > 8 else 1)
-    tensors = {}
-    for name, tensor in catalog.tensors.items():
-        if (plain := plain_name(name)) in made:
-            tensors[plain] = made[plain]
-        elif not name.endswith(_OF_THE_CACHE):
-            tensors[name] = tensor
-    kept = tensors.keys() - made.keys()
-    view = catalog.showing(tensors, {a: b for a, b in catalog.ties.items() if {a, b} <= kept})
+    """With GGUF's blocks decoded."""
+    tensors = dict(catalog.tensors)
+    quantized = DecodedWeights()
+    for file in catalog.files:
+        for name, kind in file.table.blocks.items():
+            stored = catalog.tensors[name]
+            values: Expression = Blocks(expression_of(catalog, stored, io), kind)
+            values = reshape(values, file.table.block_shapes.get(name, values.shape))
+            quantized[name] = Quantized(kind.name, stored.nbytes)
+            if kind.name in UNPACKERS:
+                tensors[name] = StoredTensor.computed(name, values, stored.file, stored.offset)
+            else:
+                listed = msgspec.structs.replace(stored, shape=values.shape)
+                tensors[name] = _refused(listed, f"it is {kind.name}, which is not decoded")
+    view = catalog.showing(tensors, catalog.ties)
     view.quantized = quantized
     return view
 
 
-def _is_coded(stored: list[StoredTensor]) -> bool:
-    """Without its scales, such a weight is refused, and not passed on as if it were values."""
-    return any(
-        tensor.name.endswith(".act.scales")
-        or (tensor.name.endswith(_OF_CODES) and tensor.dtype not in NOT_QUANTISED)
-        for tensor in stored
-    )
+def of_scheme(catalog: Catalog, model: config.Model, io: str) -> Catalog:
+    """With each tensor decoded, refused, left out as a scale of activations, or as it was."""
+    scheme = _scheme_of(catalog, model)
+    kept = {
+        name: tensor
+        for name, tensor in catalog.tensors.items()
+        if scheme is None or not _is_runtime_scale(tensor, scheme)
+    }
+    found = layers.find(kept, has_config=scheme is not None)
+    weights = _Weights(catalog, model, scheme, found, io)
+    # Some schemes store a weight's shape as a tensor, which takes a request to a server.
+    threads = min((store.tuning().threads for store in catalog.stores.values()), default=1)
+    for_each(list(found), lambda: weights.make, threads if threads > 8 else 1)
+
+    plain_names = {name: plain for plain, layer in found.items() for name in layer.values()}
+    tensors = {}
+    for name, tensor in kept.items():
+        if name in plain_names:
+            tensors[plain_names[name]] = weights.made[plain_names[name]]
+        else:
+            tensors[name] = tensor
+    unchanged = kept.keys() - plain_names.keys()
+    ties = {alias: name for alias, name in catalog.ties.items() if {alias, name} <= unchanged}
+    view = catalog.showing(tensors, ties)
+    view.quantized = DecodedWeights({**catalog.quantized, **weights.quantized})
+    return view
+
+
+def _scheme_of(catalog: Catalog, model: config.Model) -> Scheme | None:
+    """Under settings that are not understood, no tensor is known to hold plain values."""
+    if model.settings is None:
+        return None
+    try:
+        return schemes.from_settings(model.settings)
+    except MisfitError as error:
+        cure = "; load it with its own library, or pass " + _AS_STORED
+        raise UnsupportedError(f"{printable(catalog.name)}: {error}" + cure) from None
+
+
+def _is_runtime_scale(tensor: StoredTensor, scheme: Scheme) -> bool:
+    """Whether the config says that it scales what the model computes, and its shape agrees."""
+    if tensor.name.rpartition(".")[2] not in scheme.runtime_scales:
+        return False
+    is_for_each_head = tensor.shape[1:] == (1, 1)
+    return math.prod(tensor.shape) == 1 or is_for_each_head
+
+
+class _Weights:
+    """Makes each quantised weight of one checkpoint, from any thread."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        model: config.Model,
+        scheme: Scheme | None,
+        found: dict[str, layers.Layer],
+        io: str,
+    ) -> None:
+        self.made: dict[str, StoredTensor] = {}
+        self.quantized: dict[str, Quantized] = {}
+        self._catalog = catalog
+        self._model = model
+        self._scheme = scheme
+        self._layers = found
+        self._io = io
+        self._doubts = _Doubts(catalog.name)
+
+    def make(self, name: str) -> None:
+        stored = {part: self._catalog.tensors[own] for part, own in self._layers[name].items()}
+        largest = max(stored.values(), key=lambda tensor: tensor.nbytes)
+        if len(stored) == 1 and largest.refusal is not None:  # it has a reason of its own
+            self.made[name] = msgspec.structs.replace(largest, name=name)
+            return
+        doubt = functools.partial(self._doubts.warn, name)
+        parts = Parts(self._catalog, name, stored, io=self._io, warn=doubt)
+        try:
+            label, values = self._decode(parts)
+        except MisfitError as error:
+            self.made[name] = _refused(msgspec.structs.replace(largest, name=name), str(error))
+            return
+        values = rounded(values, self._model.dtype)
+        self.made[name] = StoredTensor.computed(name, values, largest.file, largest.offset)
+        self.quantized[name] = Quantized(label, sum(tensor.nbytes for tensor in stored.values()))
+
+    def _decode(self, parts: Parts) -> Decoded:
+        if parts.layer.endswith(".act.scales"):
+            raise MisfitError("it scales an activation as the model runs, which no weight can hold")
+        scheme = self._scheme or schemes.from_parts(parts)
+        if scheme is None:
+            raise MisfitError(
+                f"it looks quantised, with {parts.found()}, but no config.json beside it has a "
+                "quantization_config; if the model has one, put it there"
+            )
+        label, values = scheme.decode(parts)
+        parts.check_all_used(scheme.activation_scales, values.shape)
+        if scheme.TRANSPOSES_CONV1D and len(values.shape) == 2 and self._is_conv1d(parts):
+            values = swapped(values)
+        return Decoded(label, values)
+
+    def _is_conv1d(self, parts: Parts) -> bool:
+        if parts.layer.rpartition(".")[2] not in CONV1D_LAYERS:
+            return False
+        types = self._model.types
+        if types & CONV1D_MODELS:
+            return True
+        if not types or (self._model.has_own_code and not types & _LINEAR_MODELS_WITH_OWN_CODE):
+            parts.warn(
+                "it is named like GPT-2's Conv1D, and no config.json says whether it is one. It "
+                "comes as a Linear's weight, (out, in); transpose such weights for a Conv1D"
+            )
+        return False
+
+
+class _Doubts:
+    """Gives each warning once for a checkpoint, for the first tensor that it is true of."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._given: set[str] = set()
+        self._lock = threading.Lock()
+
+    def warn(self, name: str, doubt: str) -> None:
+        with self._lock:
+            is_new = doubt not in self._given
+            self._given.add(doubt)
+        if is_new:
+            warn(f"{printable(self._source)}: tensor {quote(name)}, and perhaps others: {doubt}")
 
 
 def _refused(tensor: StoredTensor, cause: str) -> StoredTensor:

@@ -1,4 +1,7 @@
-"""Which stored tensors are the scales of quantised weights, as far as names and dtypes tell."""
+"""Which stored tensors are the scales of quantised weights, as far as names and dtypes tell.
+
+"Scale" stands for any part that says what a weight's codes mean: zero points and tables too.
+"""
 
 import functools
 import re
@@ -8,39 +11,80 @@ from tensorhaul._common.dtypes import CASTABLE, DType
 
 DTypeOf = Callable[[str], DType | None]  # None for a name that is not there
 
-# The last part of a name, in the layouts of FP8, GPTQ, AWQ, bitsandbytes, MLX, HQQ and quanto.
-_MAYBE_A_SCALE = re.compile(
-    r"(?i)(?:^|_)(?:scales?|absmax|quant_map|zeros?|zero_point|biases|shift|scb)(?:_|$)"
-)
-_SURELY_A_SCALE = re.compile(r"_?weight_(global_)?scale.*|.*_scale_inv|scale_weight")
-_OF_BITSANDBYTES = re.compile(r"(nested_)?(absmax|quant_map)")
-_WEIGHTS = (
-    *("weight", "qweight", "weight_packed", "q_weight", "W_q", "_data", "_weight_qdata"),
-    *("kernel", "k_proj.weight"),
-)
 NOT_QUANTISED = CASTABLE | {DType.BOOL, DType.C64, DType.I64}
+
+# These patterns are for the last part of a name.
+# Learnt parameters have such names too, so one of these is a scale only beside codes.
+_MAYBE_A_SCALE = re.compile(
+    r"(?i)scale|zero|absmax|amax|quant_map|codebook|(?:^|_)(?:biases|shift|offset|scb)(?:_|$)"
+)
+# Only quantisers give these names.
+_SURELY_A_SCALE = re.compile(
+    r".*_scale_inv|qscale_(weight|act)|qzeros|(nested_)?(absmax|quant_map)"
+    r"|(.*_)?weight_(global_scale|scale_2|zero_point)"
+)
+# These may be a layer's own, but only if it has a weight of floats.
+_LIKELY_A_SCALE = re.compile(r"(.*_)?weight_scale.*|scale_weight")
+_OF_THE_CACHE = re.compile(r"(q|k|v|kv)_(scale|zero_point)")
+# What follows the name of a weight that is no layer's `weight`, as in `up_proj_input_scale`.
+_SUFFIX = re.compile(
+    r"(?s)(.+?)_(?:(?:weight|input|output|activation)_)?(?:global_)?q?(?:scale|zero).*"
+)
+# What a layer's codes are called by FP8, GPTQ, AWQ, compressed-tensors, Paddle, HQQ and others.
+CODES_OF_A_LAYER = (
+    *("weight", "qweight", "weight_packed", "quant_weight", "q_weight", "W_q", "codes"),
+    *("_data", "_weight_qdata", "kernel", "blocks"),
+)
 
 
 def is_scale(name: str, dtype_of: DTypeOf) -> bool:
-    part = name.rpartition(".")[2]
+    """Whether the values of a quantised tensor depend on this one."""
+    module, dot, part = name.rpartition(".")
     if not _looks_like_scale(part):
         return False
-    weights = set(map(dtype_of, possible_weights(name))) - {None}
-    if weights - NOT_QUANTISED or _OF_BITSANDBYTES.fullmatch(part):
+    if _SURELY_A_SCALE.fullmatch(part):
         return True
-    # Its weight may lie in a file that is not at hand.
-    return not weights and _SURELY_A_SCALE.fullmatch(part) is not None
+
+    def has(sibling: str) -> bool:
+        return dtype_of(module + dot + sibling) is not None
+
+    weights = set(map(dtype_of, possible_weights(name))) - {None}
+    if weights - NOT_QUANTISED:
+        return True
+    if _OF_THE_CACHE.fullmatch(part):
+        # Attention may learn a scale for its queries and keys, but not for its values as well.
+        return (has("k_scale") and has("v_scale")) or module.endswith(("k_proj", "v_proj"))
+    if _LIKELY_A_SCALE.fullmatch(part):
+        # Its weight lies in a file that is not at hand, or is rounded as the model runs.
+        return not weights or has("weight_zero_point") or has("input_scale")
+    return False
 
 
 def possible_weights(name: str) -> list[str]:
-    """The names that its weight may have, if this is a scale's."""
+    """The names that its weight may have, if this is a scale's. The likeliest come first."""
     module, dot, part = name.rpartition(".")
     if not _looks_like_scale(part):
         return []
-    # `up_proj` for `up_proj_scale_inv`, and `w2` for `w2_input_scale`.
-    base = module + dot + _MAYBE_A_SCALE.split(part)[0].removesuffix("_input")
-    siblings = (module + dot + weight for weight in _WEIGHTS)
-    return [module, base, f"{base}_blocks", f"{base}_weight", *siblings]
+    found = []
+    if match := _SUFFIX.fullmatch(part):
+        base = module + dot + match[1]
+        found += [base, f"{base}_blocks", f"{base}_weight"]
+    found.append(module)
+    found += [module + dot + codes for codes in CODES_OF_A_LAYER]
+    if _OF_THE_CACHE.fullmatch(part):
+        found.append(f"{module}{dot}k_proj.weight")
+    return found
+
+
+def is_of_the_cache(name: str) -> bool:
+    """Whether it is named like a scale of attention's keys, values or queries."""
+    return _OF_THE_CACHE.fullmatch(name.rpartition(".")[2]) is not None
+
+
+def is_named_by_a_quantiser(name: str) -> bool:
+    """Whether it has a name that quantisers give scales, and that models seldom have."""
+    part = name.rpartition(".")[2]
+    return bool(_SURELY_A_SCALE.fullmatch(part) or _LIKELY_A_SCALE.fullmatch(part))
 
 
 @functools.lru_cache(maxsize=1024)

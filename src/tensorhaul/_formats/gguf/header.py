@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable
+from typing import Annotated
+
+import msgspec
 
 from tensorhaul._common.block_types import BLOCK_TYPES, BlockType
 from tensorhaul._common.dtypes import DType, byte_size
@@ -17,6 +20,11 @@ from tensorhaul._formats.stored_tensor import ByteSource, StoredTensor
 _PLAIN = {0: DType.F32, 1: DType.F16, 28: DType.F64, 30: DType.BF16}
 _PLAIN |= {24: DType.I8, 25: DType.I16, 26: DType.I32, 27: DType.I64}
 _MAX_ENTRIES, _MAX_RANK = 1_000_000, 8
+# ComfyUI's converter reshapes tensors whose rows are not whole blocks, and records their shapes.
+_COMFY_SHAPE = "comfy.gguf.orig_shape."
+_RecordedShape = Annotated[
+    tuple[Annotated[int, msgspec.Meta(gt=0)], ...], msgspec.Meta(max_length=_MAX_RANK)
+]
 
 
 def parse(source: ByteSource) -> Table:
@@ -37,22 +45,27 @@ def parse(source: ByteSource) -> Table:
     start = fields.position + -fields.position % alignment
     tensors: dict[str, StoredTensor] = {}
     blocks: dict[str, BlockType] = {}
+    block_shapes: dict[str, Shape] = {}
     for name, shape, number, offset in entries:
         if name in tensors:
             raise fields.damage(f"it has the tensor {quote(name)} twice")
-        dtype = _PLAIN.get(number)
-        if (kind := BLOCK_TYPES.get(number)) is not None:
+        true_shape = _true_shape(values.get(_COMFY_SHAPE + name), shape)
+        if true_shape is None:
+            cause = f"has a {_COMFY_SHAPE[:-1]} that is no shape of its {math.prod(shape)} values"
+            tensors[name] = unsupported_tensor(name, "unknown", shape, source.name, cause)
+        elif number in _PLAIN:
+            tensors[name] = _stored(name, _PLAIN[number], true_shape, source, start + offset)
+        elif number in BLOCK_TYPES:
+            kind = blocks[name] = BLOCK_TYPES[number]
             if not shape or shape[-1] % kind.values:
                 raise fields.damage(f"the rows of {quote(name)} are not whole {kind.name} blocks")
-            shape = (*shape[:-1], shape[-1] // kind.values * kind.nbytes)
-            dtype, blocks[name] = DType.U8, kind
-        if dtype is None:
-            cause = f"has the GGUF type {number}, which is not known"
-            tensors[name] = unsupported_tensor(name, "unknown", shape, source.name, cause)
+            rows = (*shape[:-1], shape[-1] // kind.values * kind.nbytes)
+            tensors[name] = _stored(name, DType.U8, rows, source, start + offset)
+            if true_shape != shape:
+                block_shapes[name] = true_shape
         else:
-            nbytes = byte_size(dtype, shape)
-            place = start + offset if nbytes else 0
-            tensors[name] = StoredTensor(name, dtype, shape, nbytes, source.name, place)
+            cause = f"has the GGUF type {number}, which is not known"
+            tensors[name] = unsupported_tensor(name, "unknown", true_shape, source.name, cause)
     _check_places(source, fields, [t for t in tensors.values() if t.is_plain and t.nbytes])
     kept = {k: v for k, v in values.items() if not k.startswith(("split.", annotations.PREFIX))}
     return Table(
@@ -61,8 +74,27 @@ def parse(source: ByteSource) -> Table:
         source.size or 0,
         deferred={key: value for key, value in kept.items() if not isinstance(value, str)},
         blocks=blocks,
+        block_shapes=block_shapes,
         splits=_whole_number(values.get("split.count")) or 1,
     )
+
+
+def _stored(name: str, dtype: DType, shape: Shape, source: ByteSource, offset: int) -> StoredTensor:
+    nbytes = byte_size(dtype, shape)
+    return StoredTensor(name, dtype, shape, nbytes, source.name, offset if nbytes else 0)
+
+
+def _true_shape(recorded: str | Callable[[], str] | None, stored: Shape) -> Shape | None:
+    """The shape that ComfyUI recorded, or else the stored one. None if the record does not fit."""
+    if recorded is None:
+        return stored
+    if not isinstance(recorded, str):  # a long array
+        return None
+    try:
+        shape: Shape = msgspec.json.decode(recorded, type=_RecordedShape)
+    except msgspec.DecodeError:
+        return None
+    return shape if math.prod(shape) == math.prod(stored) else None
 
 
 def _check_start(source: ByteSource) -> None:

@@ -1,0 +1,99 @@
+"""What every scheme is, and how its settings are checked."""
+
+import functools
+import re
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+
+import msgspec
+
+from tensorhaul._common.expression import Expression
+from tensorhaul._common.messages import listing, printable, quote
+from tensorhaul._quantization.parts import MisfitError, Parts
+
+Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 40)]
+GroupSize = Annotated[int, msgspec.Meta(ge=-1, lt=1 << 40)]  # -1 stands for a whole row
+
+
+def names(text: str) -> frozenset[str]:
+    """The words of a text."""
+    return frozenset(text.split())
+
+
+class Understood(msgspec.Struct, frozen=True, dict=True):
+    """Settings, whose fields are those that matter, with the values that are understood.
+
+    Any other setting that is switched on is refused, unless `HARMLESS` lists it.
+    """
+
+    # Settings that say how the codes were chosen, or how to run them, but not what they stand for.
+    HARMLESS: ClassVar[frozenset[str]] = frozenset()
+
+
+class Decoded(NamedTuple):
+    label: str  # what to call the scheme
+    values: Expression  # in float32
+
+
+class Scheme(Understood, frozen=True):
+    """A way to store weights as codes."""
+
+    # The tensors' dtypes show which layers are quantised, so no list of them matters.
+    HARMLESS = names(
+        "quant_method modules_to_not_convert modules_to_convert ignored_layers ignore dequantize"
+    )
+    # Whether its quantisers store GPT-2's Conv1D as they would a Linear, which is its transpose.
+    TRANSPOSES_CONV1D: ClassVar[bool] = False
+
+    def decode(self, parts: Parts) -> Decoded:
+        """One weight's values. Raises `MisfitError` if its parts are not this scheme's."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def activation_scales(self) -> frozenset[str]:
+        """The parts with which a layer of codes quantises its inputs or outputs as it runs."""
+        return frozenset()
+
+    @functools.cached_property
+    def runtime_scales(self) -> frozenset[str]:
+        """The last parts of the names of scales that belong to no weight, as the KV cache's."""
+        return frozenset()
+
+
+KV_CACHE_SCALES = names("k_scale v_scale kv_scale k_zero_point v_zero_point")
+
+_Kind = TypeVar("_Kind", bound=Understood)
+
+
+def parse(settings: dict[str, Any], kind: type[_Kind]) -> _Kind:
+    """Raises `MisfitError` for an unknown setting, or an unknown value of a known one."""
+    try:
+        parsed = msgspec.convert(settings, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise MisfitError(printable(str(error)[:300])) from None
+    if unknown := _unknown_keys(settings, parsed):
+        raise MisfitError(f"it is not known what {listing(unknown)} would change")
+    return parsed
+
+
+def _unknown_keys(given: Any, parsed: object) -> list[str]:
+    """The settings that are switched on and not listed, at any depth."""
+    unknown = []
+    if isinstance(parsed, Understood):
+        for key, value in given.items():
+            if key in parsed.__struct_fields__:
+                unknown += _unknown_keys(value, getattr(parsed, key))
+            elif value and key not in parsed.HARMLESS:
+                unknown.append(key)
+    elif isinstance(parsed, dict):
+        for key, value in parsed.items():
+            if isinstance(value, Understood):
+                unknown += _unknown_keys(given[key], value)
+    return unknown
+
+
+def compiled(pattern: str) -> re.Pattern[str]:
+    """A config's regular expression for the names of layers."""
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError, RecursionError):
+        raise MisfitError(f"the config's {quote(pattern)} is not a valid pattern") from None

@@ -1,0 +1,199 @@
+"""compressed-tensors, in which each group of layers has settings of its own."""
+
+import functools
+import re
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from tensorhaul._common.dtypes import DType
+from tensorhaul._common.expression import Expression
+from tensorhaul._common.tensors import Shape
+from tensorhaul._compute.arithmetic import Elementwise, converted
+from tensorhaul._compute.decoding import LookedUp
+from tensorhaul._quantization.parts import FLOAT8, Codes, MisfitError, Parts
+from tensorhaul._quantization.schemes.base import (
+    KV_CACHE_SCALES,
+    Decoded,
+    Scheme,
+    Size,
+    Understood,
+    compiled,
+    names,
+)
+from tensorhaul._quantization.schemes.codes import (
+    COUNTING,
+    e2m1_pairs,
+    one_to_a_byte,
+    packed_integers,
+    swapped,
+    unpacked,
+)
+
+_Format = Literal[
+    "dense",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "pack-quantized",
+    "mixed-precision",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+]
+_OF_INPUTS = names("input_scale input_zero_point input_global_scale")
+_OF_OUTPUTS = names("output_scale output_zero_point output_global_scale")
+_OF_ATTENTION = KV_CACHE_SCALES | names("q_scale q_zero_point")
+
+
+class _Weights(Understood, frozen=True):
+    # `weight_g_idx` shows any order of columns, and the tensors their dtypes.
+    HARMLESS = names("actorder observer observer_kwargs scale_dtype zp_dtype")
+
+    num_bits: Annotated[int, msgspec.Meta(ge=1, le=8)] = 8
+    type: Literal["int", "float"] = "int"
+    symmetric: bool = True
+    strategy: Literal["tensor", "channel", "group", "tensor_group", "block"] | None = None
+    group_size: Size | Literal[-1] | None = None
+    block_structure: tuple[Size, Size] | None = None
+
+    def tile(self) -> Shape | None:
+        """What one scale covers, unless that is a row or the whole tensor."""
+        if self.strategy == "block":
+            return self.block_structure
+        if self.group_size is not None and self.group_size > 0:
+            return (self.group_size,)
+        return None
+
+
+class _Group(Understood, frozen=True):
+    targets: list[str]
+    weights: _Weights | None = None
+    input_activations: dict[str, Any] | None = None
+    output_activations: dict[str, Any] | None = None
+    format: _Format | None = None
+
+
+class _Sparsity(Understood, frozen=True):
+    HARMLESS = names("global_sparsity sparsity_structure targets ignore registry_requires_subclass")
+
+    format: Literal["dense"] = "dense"
+
+
+class _Targets(NamedTuple):
+    """The weights' settings, by the kind of target that they have."""
+
+    names: dict[str, set[_Weights]]
+    patterns: list[tuple[re.Pattern[str], _Weights]]
+    classes: set[_Weights]
+
+
+class CompressedTensors(Scheme, frozen=True):
+    HARMLESS = Scheme.HARMLESS | names(
+        "version quantization_status global_compression_ratio run_compressed"
+        " use_optimized_inference provider"
+    )
+
+    config_groups: dict[str, _Group] | None = None
+    format: _Format = "dense"
+    kv_cache_scheme: dict[str, Any] | None = None
+    sparsity_config: _Sparsity | None = None
+
+    def decode(self, parts: Parts) -> Decoded:
+        """A target may be a class, which no file tells; then the tensors have to decide."""
+        fitting = []
+        misfit = MisfitError("no group of the config's has it as a target")
+        for weights in self._candidates(parts.layer):
+            try:
+                fitting.append(_decode(parts, weights))
+            except MisfitError as error:
+                misfit = error
+        if len(fitting) > 1:
+            raise MisfitError(f"its {parts.found()} fit several of the config's groups")
+        if not fitting:
+            raise misfit
+        return fitting[0]
+
+    @functools.cached_property
+    def activation_scales(self) -> frozenset[str]:
+        found = frozenset[str]()
+        if any(group.input_activations for group in self._groups):
+            found |= _OF_INPUTS
+        # Early versions kept the cache's scales with the projections that fill it.
+        if self.kv_cache_scheme or any(group.output_activations for group in self._groups):
+            found |= _OF_OUTPUTS
+        return found
+
+    @functools.cached_property
+    def runtime_scales(self) -> frozenset[str]:
+        found = KV_CACHE_SCALES if self.kv_cache_scheme else frozenset()
+        if any(group.weights is None for group in self._groups):
+            found |= _OF_ATTENTION | self.activation_scales
+        return found
+
+    @property
+    def _groups(self) -> list[_Group]:
+        return list((self.config_groups or {}).values())
+
+    def _candidates(self, layer: str) -> set[_Weights]:
+        """A name wins over a pattern, and that over a class."""
+        targets = self._targets
+        if layer in targets.names:
+            return targets.names[layer]
+        matching = {weights for pattern, weights in targets.patterns if pattern.match(layer)}
+        return matching or targets.classes
+
+    @functools.cached_property
+    def _targets(self) -> _Targets:
+        found = _Targets(names={}, patterns=[], classes=set())
+        for group in self._groups:
+            if group.weights is None:
+                continue
+            for target in group.targets:
+                found.names.setdefault(target, set()).add(group.weights)
+                if target.startswith("re:"):
+                    found.patterns.append((compiled(target.removeprefix("re:")), group.weights))
+                elif target.isidentifier():
+                    found.classes.add(group.weights)
+        return found
+
+
+def _decode(parts: Parts, weights: _Weights) -> Decoded:
+    bits = weights.num_bits
+    is_float = weights.type == "float"
+    label = f"FP{bits}" if is_float else f"INT{bits}"
+    scale = parts.factor("weight_scale")
+    if weights.strategy == "tensor_group":
+        scale = Elementwise(np.divide, [scale, parts.single_factor("weight_global_scale")])
+    if "weight_packed" not in parts:
+        codes = one_to_a_byte(parts.take("weight", FLOAT8 if is_float else {DType.I8}))
+    elif not is_float:
+        codes = _integers(parts, bits)
+    elif bits == 4:
+        codes = e2m1_pairs(parts.take("weight_packed", {DType.U8}))
+        label = "NVFP4" if weights.strategy == "tensor_group" else "MXFP4"
+    else:
+        raise parts.misfit()
+    factors = [scale]
+    if not weights.symmetric or "weight_zero_point" in parts:
+        factors.append(_zeros(parts, bits, scale))
+    return Decoded(label, parts.scaled(codes, factors, weights.tile(), index="weight_g_idx"))
+
+
+def _integers(parts: Parts, bits: int) -> Codes:
+    words = parts.take("weight_packed", {DType.I32})
+    shape = tuple(parts.read("weight_shape", {DType.I32, DType.I64}).tolist())
+    if not words.shape or shape[:-1] != words.shape[:-1]:
+        raise parts.misfit()
+    return packed_integers(words, bits, shape[-1], bias=1 << bits - 1)
+
+
+def _zeros(parts: Parts, bits: int, scales: Expression) -> Expression:
+    zeros = parts.take("weight_zero_point", FLOAT8 | {DType.I8, DType.I32})
+    if zeros.dtype is not DType.I32:
+        return converted(zeros, DType.F32)
+    if not len(zeros.shape) == len(scales.shape) == 2:
+        raise parts.misfit()
+    codes = swapped(unpacked(swapped(zeros), bits, scales.shape[0]))  # packed down its columns
+    return LookedUp(codes, COUNTING - (1 << bits - 1))
