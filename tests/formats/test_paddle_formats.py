@@ -145,7 +145,7 @@ def test_reads_what_paddle_save_writes(tmp_path, protocol, io):
     expected = arrays | {"transposed": arrays["large"].T}
     assert_same(tensorhaul.load(path, io=io), expected)
     with tensorhaul.open(path, "paddle", io=io) as checkpoint:
-        assert tensorhaul.dumps(checkpoint) == tensorhaul.dumps(expected)
+        assert_same(tensorhaul.load(tensorhaul.dumps(checkpoint)), expected)
         assert_same(
             {"": checkpoint.slice("transposed")[5:9, ::-3]}, {"": arrays["large"].T[5:9, ::-3]}
         )

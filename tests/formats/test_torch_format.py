@@ -61,7 +61,8 @@ def test_views_and_shared_storage(saved, io, protocol):
     assert_same(loaded, logical(state))
     assert loaded["tie"] is loaded["base"]
     with tensorhaul.open(path, io=io) as checkpoint:
-        assert tensorhaul.dumps(checkpoint, dtype="f16") == tensorhaul.dumps(state, dtype="f16")
+        options = {"dtype": "f16", "metadata": {"format": "pt"}}  # which says whose layout it is
+        assert tensorhaul.dumps(checkpoint, **options) == tensorhaul.dumps(state, **options)
         for name in ("permuted", "stepped", "expanded"):
             for index in (np.s_[1:, ::-2], np.s_[[2, 0], 3], np.s_[..., 1]):
                 assert np.array_equal(checkpoint.slice(name)[index], state[name].numpy()[index])
