@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorhaul
@@ -105,6 +105,43 @@ def test_arithmetic_is_numpys(data, shape):
         ours, theirs = data.draw(st.sampled_from([moved, computed]))(data.draw, ours, theirs)
     for result in check(data.draw, ours, theirs):
         np.testing.assert_allclose(result, theirs, 1e-6, strict=True)
+
+
+def reduced(draw, ours, theirs):
+    """Products that tiles would repeat."""
+    rows, columns = theirs.shape[-2:]
+    kind = draw(st.sampled_from(["centre", "gram", "scale", "permute", "append"]))
+    if kind == "centre":
+        mean = np.full((1, rows), 1 / rows)
+        return ours - mean @ ours, theirs - mean @ theirs
+    if kind == "gram":
+        axes = (*range(theirs.ndim - 2), -1, -2)
+        return ours.transpose(axes) @ ours / 64, theirs.transpose(axes) @ theirs / 64
+    if kind == "scale":
+        for ones in [np.ones((1, rows))] * draw(st.integers(1, 9)):
+            ours = ours / (ones @ (ours * ours) + 1) * 3
+            theirs = theirs / (ones @ (theirs * theirs) + 1) * 3
+        return ours, theirs
+    order = draw(st.permutations(range(columns)))
+    if kind == "permute":
+        return stack([ours[..., n] for n in order], -1), theirs[..., order]
+    grown = ours[..., :0]
+    for column in order:
+        grown = concatenate([grown, ours[..., column, None]], -1)
+    return grown, theirs[..., order]
+
+
+@settings(max_examples=40)
+@given(st.data(), st.lists(st.integers(1, 17), min_size=2, max_size=2), st.sampled_from([(), (2,)]))
+def test_products_that_are_made_ahead_are_numpys(data, matrix, stacks):
+    theirs = floats(*stacks, *matrix).astype("f8")
+    ours = lazy(x=theirs)["x"]
+    for _ in range(data.draw(st.integers(1, 3))):
+        ours, theirs = reduced(data.draw, ours, theirs)
+    for _ in range(data.draw(st.integers(0, 2))):
+        ours, theirs = moved(data.draw, ours, theirs)
+    for result in check(data.draw, ours, theirs):
+        np.testing.assert_allclose(result, theirs, atol=1e-9, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])

@@ -38,7 +38,7 @@ class Step(NamedTuple):
 
     inputs: Sequence[tuple["Expression", Grid]]
     combine: Callable[[list[Values], Workspace], Values]
-    cost: int = 0  # in bytes that it reads
+    cost: int = 0  # the bytes that it reads, or that would take as long to read as it does to run
     shared: Sequence[int] = ()  # which of the inputs the steps of other parts need too
     in_place: bool = False  # whether the first input may lie where the result will
 
@@ -54,6 +54,8 @@ class Expression(abc.ABC):
         self.depth: int = 1 + max((source.depth for source in inputs), default=0)
         self.any_thread: bool = all(source.any_thread for source in inputs)
         self.is_live: bool = any(source.is_live for source in inputs)  # on a caller's own memory
+        # Whether parts of one shape take the same steps, wherever they lie.
+        self.is_uniform: bool = all(source.is_uniform for source in inputs)
         # How many reads at once suit its storage: 1 is a limit, and 0 is no wish.
         wishes: list[int] = [source.threads for source in inputs]
         self.threads: int = 1 if 1 in wishes else max(wishes, default=0)
@@ -94,6 +96,20 @@ def compact(positions: NDArray[np.int64]) -> Positions:
     first, last = int(positions[0]), int(positions[-1])
     step = int(positions[1]) - first if len(positions) > 1 else 1
     return range(first, last + 1, step) if (np.diff(positions) == step).all() else positions
+
+
+def holds(outer: Positions, inner: Positions) -> bool:
+    """Whether every position of `inner` is among `outer`."""
+    if isinstance(outer, range) and outer.step == 1:
+        return bool(outer.start <= inner[0] and inner[-1] < outer.stop)
+    return bool(np.isin(as_array(inner), as_array(outer)).all())
+
+
+def positions_within(outer: Positions, inner: Positions) -> Positions:
+    """Where the positions of `inner` are in `outer`, which holds them."""
+    if isinstance(outer, range) and outer.step == 1 and isinstance(inner, range):
+        return range(inner.start - outer.start, inner.stop - outer.start, inner.step)
+    return compact(np.searchsorted(as_array(outer), as_array(inner)))
 
 
 def index_of(grid: Grid) -> tuple[Any, ...]:

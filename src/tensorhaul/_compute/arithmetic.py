@@ -10,16 +10,20 @@ from tensorhaul._common.dtypes import CARRIERS, CASTABLE, MAY_BE_NAN, NUMPY, DTy
 from tensorhaul._common.expression import (
     Expression,
     Grid,
+    Positions,
     Step,
     Values,
     Workspace,
     shape_of,
+    size_of,
 )
 from tensorhaul._common.tensors import Shape, flat_bytes
 from tensorhaul._kernels.cast import cast
 from tensorhaul._kernels.copying import contiguous
 
 _BLOCK = 1 << 17  # multiplications
+_MULTIPLICATIONS_FOR_A_BYTE = 64
+_LOW_RANK = 1024  # up to here, a square tile's operands are no larger than the tile
 FLOATS = (MAY_BE_NAN - {DType.C64}) | {dtype for dtype in DType if dtype.bits < 8}
 
 
@@ -120,11 +124,26 @@ class Product(Expression):
     def __init__(self, left: Expression, right: Expression) -> None:
         stacks = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
         super().__init__(left.dtype, (*stacks, left.shape[-2], right.shape[-1]), [left, right])
-        self._left, self._right = left, right
+        self._left = left
+        self._right = right
+        self.inner = range(left.shape[-1])
+        # A low-rank product is larger than its operands, and costs about as much as reading it.
+        operand_values = math.prod(left.shape) + math.prod(right.shape)
+        is_low_rank = len(self.inner) <= _LOW_RANK and math.prod(self.shape) > operand_values
+        self.is_costly = len(self.inner) > 0 and not is_low_rank
+
+    def operands(self, grid: Grid, inner: Positions) -> list[tuple[Expression, Grid]]:
+        """The parts whose product is what these inner positions add to the grid."""
+        *stacks, rows, columns = grid
+        left_stacks = _broadcast(tuple(stacks), self._left.shape[:-2])
+        right_stacks = _broadcast(tuple(stacks), self._right.shape[:-2])
+        return [
+            (self._left, (*left_stacks, rows, inner)),
+            (self._right, (*right_stacks, inner, columns)),
+        ]
 
     def step(self, grid: Grid) -> Step:
-        left, right, inner = self._left, self._right, range(self._left.shape[-1])
-        if not inner:
+        if not self.inner:
             return Constant(0, self.dtype).step(grid)
 
         def combine(values: list[Values], workspace: Workspace) -> Values:
@@ -132,12 +151,13 @@ class Product(Expression):
             _multiply(contiguous(values[0]), contiguous(values[1]), out)
             return out
 
-        inputs = [
-            (left, (*_broadcast(grid[:-2], left.shape[:-2]), grid[-2], inner)),
-            (right, (*_broadcast(grid[:-2], right.shape[:-2]), inner, grid[-1])),
-        ]
-        is_cut = len(grid[-1]) < self.shape[-1], len(grid[-2]) < self.shape[-2]
-        return Step(inputs, combine, shared=[side for side in (0, 1) if is_cut[side]])
+        shared = []
+        if len(grid[-1]) < self.shape[-1]:  # other columns need these rows of the left one
+            shared.append(0)
+        if len(grid[-2]) < self.shape[-2]:
+            shared.append(1)
+        cost = size_of(grid) * len(self.inner) // _MULTIPLICATIONS_FOR_A_BYTE
+        return Step(self.operands(grid, self.inner), combine, cost, shared)
 
 
 def _multiply(left: Values, right: Values, out: Values) -> None:

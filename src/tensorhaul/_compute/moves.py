@@ -1,6 +1,8 @@
 """Expressions that move values, and keep their bits."""
 
 import bisect
+import collections
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -67,22 +69,50 @@ class Transposed(Expression):
         return self._source.identity(), *self._axes
 
 
+def transposed(source: Expression, axes: Sequence[int]) -> Expression:
+    """Transposes in a row become one."""
+    if isinstance(source, Transposed):
+        return Transposed(source._source, [source._axes[axis] for axis in axes])
+    return Transposed(source, axes)
+
+
 class Joined(Expression):
     def __init__(self, sources: Sequence[Expression], axis: int) -> None:
-        self._starts = [0, *itertools.accumulate(source.shape[axis] for source in sources)]
-        shape = sources[0].shape
-        shape = (*shape[:axis], self._starts[-1], *shape[axis + 1 :])
-        super().__init__(sources[0].dtype, shape, sources)
-        self._sources, self._axis = sources, axis
+        shape = list(sources[0].shape)
+        shape[axis] = sum(source.shape[axis] for source in sources)
+        super().__init__(sources[0].dtype, tuple(shape), sources)
+        self.is_uniform = False
+        self._sources = sources
+        self._axis = axis
+
+    @functools.cached_property
+    def _parts(self) -> list[Expression]:
+        """The sources, with a chain of joins undone: each would copy all that came before it."""
+        before: list[Expression] = []
+        after: collections.deque[Expression] = collections.deque()
+        link: Expression = self
+        while isinstance(link, Joined) and link._axis == self._axis:
+            sources = link._sources
+            link = max(sources, key=lambda source: source.depth)
+            position = sources.index(link)
+            before += sources[:position]
+            after.extendleft(reversed(sources[position + 1 :]))
+        return [*before, link, *after]
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(part.shape[self._axis] for part in self._parts)]
 
     def step(self, grid: Grid) -> Step:
-        axis, starts, inputs = self._axis, self._starts, []
+        axis = self._axis
+        starts = self._starts
+        inputs = []
         rest = grid[axis]
         while len(rest):
             number = bisect.bisect_right(starts, rest[0]) - 1
             count = bisect.bisect_left(rest, starts[number + 1])
             own = _picked(range(-starts[number], starts[-1]), rest[:count])
-            inputs.append((self._sources[number], (*grid[:axis], own, *grid[axis + 1 :])))
+            inputs.append((self._parts[number], (*grid[:axis], own, *grid[axis + 1 :])))
             rest = rest[count:]
         return joining(inputs, axis, grid, self.dtype)
 

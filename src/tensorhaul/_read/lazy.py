@@ -23,7 +23,7 @@ from tensorhaul._compute.arithmetic import (
     rounded,
     working_dtype,
 )
-from tensorhaul._compute.moves import Joined, Taken, Transposed, moved
+from tensorhaul._compute.moves import Joined, Taken, moved, transposed
 from tensorhaul._compute.reshape import reshape
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks import registry as frameworks
@@ -117,7 +117,7 @@ class LazyTensor:
             raise ValueError(f"the axes {tuple(given)} do not name each of shape {self.shape} once")
         if order == sorted(order):
             return self
-        return LazyTensor(moved(self._expression, lambda source: Transposed(source, order)))
+        return LazyTensor(moved(self._expression, lambda source: transposed(source, order)))
 
     def reshape(self, *shape: Any) -> "LazyTensor":
         """The same values, in row-major order, in another shape.
