@@ -14,9 +14,13 @@ from typing import Any
 from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from tensorhaul._api.load import stream
+from tensorhaul._api.sources import open_source
 from tensorhaul._common.errors import FormatError, NoMatchError, UnsupportedError
+from tensorhaul._common.messages import parse_size
+from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._integrations.vllm import unfit
+from tensorhaul._read.options import ReadOptions
+from tensorhaul._read.session import LoadSession
 
 _Pairs = Iterator[tuple[str, Any]]
 _OUR_KEYS = ("weights", "weights_of", "max_memory")
@@ -75,9 +79,31 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
                 return
         if not getattr(self, "counter_before_loading_weights", None):
             self.counter_before_loading_weights = time.perf_counter()
-        budget = self._options.get("max_memory", "1GiB")
-        for name, tensor in _read(files, self._wanted(source), budget):
+        for name, tensor in self._read(files, self._wanted(source)):
             yield source.prefix + name, tensor
+
+    def _read(self, files: list[str], wanted: Callable[[str], bool]) -> _Pairs:
+        budget = parse_size(self._options.get("max_memory", "1GiB"), "max_memory")
+        try:
+            catalog = open_source(files, None, select=wanted)
+        except NoMatchError:
+            return  # vLLM knows whether it needed anything from here
+        except FormatError:
+            if len(files) == 1:
+                raise
+            # vLLM lets a later file repeat a name. A damaged file raises again, by itself.
+            for file in files:
+                yield from self._read([file], wanted)
+            return
+        with contextlib.closing(catalog):
+            catalog.warn()
+            if getattr(self.load_config, "release_weight_page_cache", False):
+                # vLLM drops their pages once every worker has its weights.
+                weight_utils.record_checkpoint_files(list(filter(os.path.isfile, catalog.stores)))
+            tensors = [tensor for name, tensor in catalog.tensors.items() if wanted(name)]
+            session = LoadSession(catalog, ReadOptions.parse("torch", "cpu").preferring_reads())
+            requests = session.requests(sorted(tensors, key=_vllms_order))
+            yield from session.stream(requests, budget)
 
     def _local_files(self, source: Any) -> tuple[list[str], bool]:
         """Downloads them if need be. Arguments go by name, as they change between releases."""
@@ -107,6 +133,11 @@ def _shard_order(path: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), os.path.basename(path))
 
 
+def _vllms_order(tensor: StoredTensor) -> tuple[str, str, str]:
+    """File by file, and by name in each. A model's `load_weights` may count on that order."""
+    return _shard_order(tensor.file), tensor.file, tensor.name
+
+
 def _files_at(location: str, source: Any) -> list[str]:
     if subfolder := getattr(source, "subfolder", None):
         location = f"{location.rstrip('/')}/{subfolder}"
@@ -119,19 +150,3 @@ def _files_at(location: str, source: Any) -> list[str]:
             raise UnsupportedError(
                 f"this model picks its files by {patterns}, so they must be in its own folder"
             )
-
-
-def _read(files: list[str], wanted: Callable[[str], bool], budget: int | str) -> _Pairs:
-    try:
-        pairs = stream(files, "torch", "cpu", select=wanted, max_memory=budget)
-    except NoMatchError:
-        return  # vLLM knows whether it needed anything from here
-    except FormatError:
-        if len(files) == 1:
-            raise
-        # vLLM lets a later file repeat a name. A damaged file raises again, by itself.
-        for file in files:
-            yield from _read([file], wanted, budget)
-        return
-    with contextlib.closing(pairs):
-        yield from pairs

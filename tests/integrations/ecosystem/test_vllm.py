@@ -11,6 +11,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import tensorhaul
+
 from support.launching import launch
 from support.servers import Server
 
@@ -33,10 +35,12 @@ def models(tmp_path_factory):
     weights = {}
     for file in (root / "llama").glob("*.safetensors"):
         weights |= load_file(file)
-    for name in ("bare", "pickled", "repeated", "cut"):
+    for name in ("bare", "pickled", "repeated", "cut", "unsorted"):
         (root / name).mkdir()
         shutil.copy(root / "llama/config.json", root / name)
     torch.save(weights, root / "pickled/pytorch_model.bin")
+    backwards = {name: weights[name] for name in sorted(weights, reverse=True)}
+    tensorhaul.save(backwards, root / "unsorted", max_shard_size="500KB")
     wrong = {"model.norm.weight": weights["model.norm.weight"] + 1}
     save_file(weights | wrong, root / "repeated/part-9.safetensors")
     save_file({name: weights[name] for name in wrong}, root / "repeated/part-10.safetensors")
@@ -90,7 +94,12 @@ def common(models, server):
 def one(common, models, server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one")
     url = {"weights": f"{server.url}/llama/"}
+    releasing = {"release_weight_page_cache": True}
     cases = {
+        "default unsorted": {"model": models / "unsorted", **releasing},
+        "unsorted": ours(models / "unsorted", **releasing),
+        "unsorted path": ours(models / "bare", {"weights": models / "unsorted"}, **releasing),
+        "releasing url": ours(models / "bare", url, **releasing),
         "pickled": ours(models / "pickled"),
         "repeated": ours(models / "repeated"),
         "default other": {"model": models / "other"},
@@ -133,6 +142,21 @@ def test_parameters_equal_the_default_loaders(one, two, case):
 @pytest.mark.parametrize("case", ["pickled", "repeated"])
 def test_other_folders_that_vllm_accepts(one, case):
     assert_same(one, case)
+
+
+@pytest.mark.parametrize("case", ["unsorted", "unsorted path"])
+def test_names_come_in_the_default_loaders_order(one, models, case):
+    assert_same(one, case, "default unsorted")
+    assert one[case]["order"] == one["default unsorted"]["order"]
+    assert one[case]["order"] != list(tensorhaul.load(models / "unsorted"))
+    assert one["http"]["order"] == one["default"]["order"]
+
+
+def test_the_page_cache_is_released_when_asked(one):
+    files = one["default unsorted"]["released"]
+    assert len(files) > 1
+    assert one["unsorted"]["released"] == one["unsorted path"]["released"] == files
+    assert one["folder"]["released"] == one["releasing url"]["released"] == []
 
 
 @pytest.mark.parametrize("case", ["hub", "offline", "hf"])

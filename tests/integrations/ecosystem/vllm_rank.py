@@ -17,11 +17,22 @@ def bytes_read():
 
 
 def load(config, model):
+    from vllm.model_executor.model_loader import weight_utils
+
     with vllm_on_cpu.loader_for(config) as loader:
         before = bytes_read()
         loader.load_weights(model, config.model_config)
         read = bytes_read() - before
-    return {"hashes": vllm_on_cpu.hashes(model), "read": read, "loader": type(loader).__module__}
+        order = [name for name, _ in loader.get_all_weights(config.model_config, model)]
+    with mock.patch.object(weight_utils, "_release_page_cache", return_value=0) as release:
+        weight_utils.release_checkpoint_page_cache()
+    return {
+        "hashes": vllm_on_cpu.hashes(model),
+        "read": read,
+        "loader": type(loader).__module__,
+        "order": order,
+        "released": sorted(release.call_args.args[0]) if release.called else [],
+    }
 
 
 def whole(config):
