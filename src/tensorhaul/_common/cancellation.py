@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from tensorhaul._common.interrupts import Thread, uncovering_interrupts
+
 T = TypeVar("T")
 Condition = Callable[[], object]
 
@@ -43,7 +45,7 @@ def check() -> None:
 
 
 def wait(event: threading.Event) -> None:
-    while not event.wait(POLL_SECONDS):
+    while not uncovering_interrupts(event.wait, POLL_SECONDS):
         check()
 
 
@@ -76,11 +78,9 @@ def detached(call: Callable[[], T]) -> T:
     check()
     if sys.is_finalizing():  # a new thread would never run
         return call()
-    thread = threading.Thread(target=run, name="tensorhaul", daemon=True)
+    thread = Thread(run, daemon=True)
     try:
-        with contextlib.suppress(RuntimeError):
-            thread.start()
-        if thread.ident is None:  # no thread to be had, as in an `atexit` handler
+        if not thread.try_to_start():
             return call()
         wait(done)
     finally:

@@ -8,12 +8,12 @@ import gc
 import mmap
 import os
 import sys
-import weakref
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorhaul._common.interrupts import Finalizer, LiveSet
 from tensorhaul._common.tensors import Bytes, Shape
 
 PAGE = mmap.PAGESIZE
@@ -47,7 +47,7 @@ def _load_libc() -> ctypes.CDLL | None:
 
 
 libc: Any = _load_libc()
-_mappings: dict[int, "weakref.ref[_Mapping]"] = {}
+_mappings: "LiveSet[_Mapping]" = LiveSet()
 
 
 class _Foreign:
@@ -66,29 +66,12 @@ class _Foreign:
 
 
 class _Mapping(_Foreign):
-    __slots__ = ("__weakref__", "address", "nbytes", "origin", "unmap")
+    __slots__ = ("__weakref__", "origin")
 
     def __init__(self, address: int, nbytes: int) -> None:
-        self.address, self.nbytes, self.unmap = address, nbytes, libc.munmap
+        super().__init__(address, nbytes, Finalizer(libc.munmap, address, nbytes))
         self.origin: tuple[os.stat_result, int] | None = None  # the file, and the offset in it
-        super().__init__(address, nbytes, _mappings)
-        _mappings[address] = weakref.ref(self)
-
-    def __del__(self) -> None:
-        self.owner.pop(self.address, None)  # type: ignore[attr-defined]
-        self.unmap(self.address, self.nbytes)
-
-
-class _Lease(_Foreign):
-    __slots__ = ("advise", "pages")
-
-    def __init__(self, address: int, nbytes: int, owner: object) -> None:
-        first, last = -(-address // PAGE) * PAGE, (address + nbytes) // PAGE * PAGE
-        self.advise, self.pages = libc.madvise, (first, max(0, last - first), mmap.MADV_DONTNEED)
-        super().__init__(address, nbytes, owner)
-
-    def __del__(self) -> None:
-        self.advise(*self.pages)
+        _mappings.add(self)
 
 
 def address_of(array: NDArray[Any]) -> int:
@@ -147,11 +130,10 @@ def store_in_file(descriptor: int, offset: int, data: memoryview) -> bool:
 
 def mappings_of(file: os.stat_result) -> list[tuple[int, Bytes]]:
     """A file's live mappings, each with its offset."""
-    live = (reference() for reference in list(_mappings.values()))
     return [
         (mapping.origin[1], np.asarray(mapping))
-        for mapping in live
-        if mapping and mapping.origin and os.path.samestat(mapping.origin[0], file)
+        for mapping in _mappings
+        if mapping.origin and os.path.samestat(mapping.origin[0], file)
     ]
 
 
@@ -175,7 +157,12 @@ def lease(block: Bytes, start: int, nbytes: int) -> Bytes:
     """Part of an allocated block, whose pages are given back as soon as the part dies."""
     if libc is None or not LINUX:
         return block[start : start + nbytes]
-    return np.asarray(_Lease(address_of(block) + start, nbytes, block))
+    address = address_of(block) + start
+    # Only whole pages, since the first and the last may be shared with a neighbour.
+    first = -(-address // PAGE) * PAGE
+    length = max(0, (address + nbytes) // PAGE * PAGE - first)
+    give_back = Finalizer(libc.madvise, first, length, mmap.MADV_DONTNEED, keeps=block)
+    return view(address, nbytes, give_back)
 
 
 def is_resident(mapped: Bytes) -> bool:

@@ -1,5 +1,6 @@
 """Buffers that are used again, since faulting in fresh pages costs more than filling them."""
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorhaul._common.host_memory import address_of, view
+from tensorhaul._common.interrupts import Finalizer
 from tensorhaul._common.tensors import Bytes, Shape
 
 _SMALLEST, _MOST_IDLE = 256 << 10, 40 << 20
@@ -20,15 +22,16 @@ class _Pool:
     def __init__(self) -> None:
         self.idle: dict[int, list[Bytes]] = {1 << power: [] for power in range(18, 26)}
 
-
-class _Loan:
-    def __init__(self, pool: _Pool, block: Bytes) -> None:
-        self._pool, self._block = pool, block
-
-    def __del__(self) -> None:
-        idle, size = self._pool.idle, len(self._block)
-        if size + sum(nbytes * len(blocks) for nbytes, blocks in idle.items()) <= _MOST_IDLE:
-            idle[size].append(self._block)
+    def take(self, size: int) -> Bytes:
+        """An idle block or a new one. What is idle beyond the limit is freed first."""
+        found = None
+        with contextlib.suppress(IndexError):
+            found = self.idle[size].pop()
+        room = _MOST_IDLE
+        for nbytes, blocks in self.idle.items():
+            del blocks[max(0, room) // nbytes :]
+            room -= nbytes * len(blocks)
+        return np.empty(size, np.uint8) if found is None else found
 
 
 _current: Callable[[], _Pool | None] = type(None)
@@ -40,10 +43,9 @@ def scratch(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
     nbytes = math.prod(shape) * dtype.itemsize
     if not _SMALLEST <= nbytes <= 1 << 25:
         return np.empty(shape, dtype)
-    pool, size = _current() or _Pool(), 1 << (nbytes - 1).bit_length()
+    pool = _current() or _Pool()
     _current = weakref.ref(pool)
-    try:
-        block = pool.idle[size].pop()
-    except IndexError:
-        block = np.empty(size, np.uint8)
-    return view(address_of(block), nbytes, _Loan(pool, block)).view(dtype).reshape(shape)
+    size = 1 << (nbytes - 1).bit_length()
+    block = pool.take(size)
+    give_back = Finalizer(pool.idle[size].append, block, keeps=pool)
+    return view(address_of(block), nbytes, give_back).view(dtype).reshape(shape)

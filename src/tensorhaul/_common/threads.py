@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 
 from tensorhaul._common import cancellation
 from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.interrupts import Thread, uncovering_interrupts
 
 T = TypeVar("T")
 
@@ -48,19 +49,19 @@ def for_each(
                     if time.monotonic() > deadline:
                         return
         except BaseException as error:
-            errors.insert(0 if isinstance(error, KeyboardInterrupt) else len(errors), error)
+            _note(errors, error)
 
     helpers = []
     try:
         for _ in range(min(threads, len(items)) - 1):
             if not pending:
                 break
-            helpers.append(helper := _Thread(drain))
-            helper.start()
-    except RuntimeError:  # no more threads to be had: the rest do the work
-        pass
+            helper = _Thread(drain)
+            helpers.append(helper)
+            if not helper.try_to_start():  # the rest do the work
+                break
     except BaseException as error:
-        errors.append(error)
+        _note(errors, error)
     drain(between)
     for helper in helpers:
         helper.finish(errors)
@@ -85,10 +86,8 @@ class Background(Generic[T]):
     def submit(self, item: T) -> None:
         self._wait_for_all_but(self._depth)
         if self._thread is None:
-            try:
-                self._thread = _Thread(self._run, daemon=True)
-                self._thread.start()
-            except RuntimeError:  # no thread to be had, as in an `atexit` handler
+            self._thread = _Thread(self._run, daemon=True)
+            if not self._thread.try_to_start():
                 self._thread = None
                 self._work(item)
                 return
@@ -105,15 +104,20 @@ class Background(Generic[T]):
     def finish(self) -> None:
         """As `wait`, and end the thread."""
         self.wait()
-        self._end()
+        self._end(self._errors)
         _raise_first(self._errors)
 
     def abandon(self) -> None:
-        """End the thread after the call in hand, whose waits are cancelled; forget its errors."""
+        """End the thread after the call in hand, whose waits are cancelled; forget its errors.
+
+        A Ctrl-C that comes meanwhile is the caller's, and is raised.
+        """
         self._stopped = True
-        self._end()
+        interrupts: list[BaseException] = []
+        self._end(interrupts)
         self._unfinished.clear()
         self._errors.clear()
+        _raise_first(interrupts)
 
     def _is_given_up(self) -> bool:
         return self._stopped or bool(self._errors)
@@ -125,17 +129,17 @@ class Background(Generic[T]):
             cancellation.wait(self._unfinished[0])
             self._unfinished.popleft()
         if self._errors:
-            self._end()
+            self._end(self._errors)
             _raise_first(self._errors)
 
-    def _end(self) -> None:
+    def _end(self, interrupts: list[BaseException]) -> None:
         thread, self._thread = self._thread, None
         # At exit a daemon thread no longer runs, and could be waited for forever.
         if thread is not None and thread.is_alive() and not sys.is_finalizing():
             self._queue.put(None)
             # The collector may close a stream on a thread that this one is waiting for.
             if self._is_given_up not in cancellation.conditions():
-                thread.finish(self._errors)
+                thread.finish(interrupts)
 
     def _run(self) -> None:
         while (entry := self._queue.get()) is not None:
@@ -155,11 +159,11 @@ def is_helper() -> bool:
     return isinstance(threading.current_thread(), _Thread)
 
 
-class _Thread(threading.Thread):
+class _Thread(Thread):
     def __init__(self, work: Callable[[], None], daemon: bool | None = None) -> None:
-        """By default a daemon's helper is a daemon too, or it would hold up the exit."""
-        super().__init__(target=work, name="tensorhaul", daemon=daemon)
-        self._done, self._process = threading.Event(), os.getpid()
+        super().__init__(work, daemon)
+        self._done = threading.Event()
+        self._process = os.getpid()
 
     def run(self) -> None:
         try:
@@ -180,7 +184,7 @@ class _Thread(threading.Thread):
                 return errors.append(_forked_error())
             try:
                 # Signals that another thread received are handled only between waits.
-                if self._done.wait(cancellation.POLL_SECONDS):
+                if uncovering_interrupts(self._done.wait, cancellation.POLL_SECONDS):
                     return self.join()
             except BaseException as error:
                 errors.insert(0, error)
@@ -192,6 +196,14 @@ def _forked_error() -> UnsupportedError:
         "a stream, load or save that was under way at a fork cannot go on in the child; "
         'begin it in the child, or use the "spawn" start method'
     )
+
+
+def _note(errors: list[BaseException], error: BaseException) -> None:
+    """Keep an error. Ctrl-C and an exit go first, since only the first is raised."""
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        errors.insert(0, error)
+    else:
+        errors.append(error)
 
 
 def _raise_first(errors: list[BaseException]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from tensorhaul._common.errors import Error, GroupError
+from tensorhaul._common.interrupts import Thread
 from tensorhaul._common.messages import printable
 from tensorhaul._common.tensors import Bytes
 from tensorhaul._frameworks.groups import Group
@@ -43,17 +44,23 @@ class Coordinator(Ranks):
                 self._gather(b"it stopped iterating early")
             raise error
         mine = b"" if error is None else f"{type(error).__name__}: {error}".encode(errors="replace")
-        while _BUSY in (votes := self._gather(mine[:2000])):
-            pass
-        failed = [(rank, text) for rank, text in enumerate(votes) if text]
         if error is not None and not isinstance(error, Exception):
+            with contextlib.suppress(GroupError):  # Ctrl-C has often ended the others already
+                self._vote(mine)
             raise error
+        failed = [(rank, text) for rank, text in enumerate(self._vote(mine)) if text]
         if failed:
             causes = [
                 f"rank {r} failed: {printable(t.decode(errors='replace'))}" for r, t in failed
             ]
             more = f"; and {len(failed) - 3} more ranks failed" if len(failed) > 3 else ""
             raise GroupError("; ".join(causes[:3]) + more) from error
+
+    def _vote(self, mine: bytes) -> list[bytes]:
+        """Every rank's failure, or nothing, once none is busy any more."""
+        while _BUSY in (votes := self._gather(mine[:2000])):
+            pass
+        return votes
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -71,10 +78,9 @@ class Coordinator(Ranks):
                 while not done.wait(self.group.patience):
                     self._gather(_BUSY)
 
-        thread = threading.Thread(target=put_off, name="tensorhaul")
-        with contextlib.suppress(RuntimeError):  # no thread to be had, as during an exit
-            thread.start()
+        thread = Thread(put_off)
         try:
+            thread.try_to_start()
             yield
         finally:
             done.set()
@@ -95,10 +101,19 @@ class Coordinator(Ranks):
         sent = self._gather(data if senders[self.group.index] == self.group.index else b"")
         return [sent[sender] for sender in senders]
 
-    def beside(self) -> "Coordinator":
-        """Collective. The same ranks, for another thread."""
+    def beside(self, use: str) -> "Coordinator":
+        """Collective. The same ranks, on a channel of the host's that only this use has."""
         with self.talking():
-            return Coordinator(self.group.beside(lambda number: int(self.share(number)[0])))
+            return Coordinator(self.group.beside(use, lambda number: int(self.share(number)[0])))
+
+    def for_long_waits(self) -> "Coordinator":
+        """Collective. The same ranks, for a vote that may come late.
+
+        NCCL's watchdog kills a process whose collective waits for longer than the group's timeout.
+        """
+        if self.group.vote_device is None or self.group.size == 1:
+            return self
+        return self.beside("waits")
 
     def agree(self, claims: dict[str, str]) -> None:
         shared = self.share(claims)

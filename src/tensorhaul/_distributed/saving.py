@@ -108,7 +108,7 @@ class GroupSave:
         target, planner = session.target, session.planner
         state = session.facts.state
         roots = [] if state is None else [state.root]
-        with ranks.together():
+        with ranks.together(), ranks.busy():  # it reads every copy
             report = inventory.report(items, roots, set(session.facts.buffers))
             boxes = inventory.packed(inventory.boxes(items))
         options = target.format.name, target.shard_size, session.checksums, in_background
@@ -163,7 +163,7 @@ class GroupSave:
                 finish()
                 self._mine = {}
             self._session.inputs.report()
-        self._ranks = self._ranks.beside()
+        self._ranks = self._ranks.beside("background")
 
     def _sources(self) -> tuple[dict[str, TensorSource], Callable[[], None]]:
         """The tensors that this rank writes, in order, and what to call after reading them."""
@@ -181,10 +181,11 @@ class GroupSave:
     def write(self, afterwards: Callable[[], None] | None = None) -> None:
         ranks, plan, target = self._ranks, self._plan, self._session.target
         files = [number for number, writer in enumerate(plan.writers) if writer == self._me]
+        waiting = ranks.for_long_waits()
         with contextlib.ExitStack() as cleanup:
             destination: Destination | None = None
             invitation = None
-            with ranks.together(), ranks.busy():
+            with waiting.together(), waiting.busy():
                 if self._me == 0:
                     destination = cleanup.enter_context(contextlib.closing(target.open()))
                     invitation = destination.invitation() if any(plan.writers) else None
@@ -203,7 +204,7 @@ class GroupSave:
             receipts = ranks.share(
                 destination.receipts() if isinstance(destination, Guest) else None
             )
-            with ranks.together(), ranks.busy():
+            with waiting.together(), waiting.busy():
                 if destination is not None and self._me == 0:
                     for theirs in filter(None, receipts):
                         destination.adopt(theirs)

@@ -160,6 +160,9 @@ class Framework(abc.ABC):
         """The `group` that a save of this tensor means, where the framework has only one."""
         return None
 
+    def hand_over(self, tensor: Tensor) -> None:  # noqa: B027 (few have anything to do)
+        """The calling thread takes a tensor that was made ahead, perhaps on another stream."""
+
     def hold(self, tensor: Tensor) -> Tensor:
         """A tensor that keeps this one's present memory, even if this one is given other memory."""
         return tensor

@@ -24,8 +24,8 @@ class Group(abc.ABC):
     pads = False  # whether `all_to_all` takes room for the longest message from every rank
     sends_data_beside = True  # whether the group from `beside` has an `all_to_all`
 
-    def beside(self, agree: Callable[[int], int]) -> "Group":
-        """The same ranks, for another thread to use while the caller's collectives go on.
+    def beside(self, use: str, agree: Callable[[int], int]) -> "Group":
+        """The same ranks on the host, apart from the caller's collectives and any other `use`.
 
         It is collective. `agree` gives every rank the first rank's number.
         """

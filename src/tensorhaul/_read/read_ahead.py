@@ -3,6 +3,7 @@
 import abc
 import collections
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -12,6 +13,7 @@ import msgspec
 
 from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._common import cancellation, host_memory
+from tensorhaul._common.interrupts import Thread
 from tensorhaul._common.process import OneProcess
 from tensorhaul._common.progress import Meter
 from tensorhaul._common.tensors import Bytes, Tensor
@@ -57,7 +59,7 @@ class _Running:
         self.done = threading.Event()
         self._batch: ReadBatch | None = None
         self._keys, self._tensors = keys, dict[Key, Tensor]()
-        threading.Thread(target=self._run, args=(batch, owner), name="tensorhaul").start()
+        self.has_started = Thread(lambda: self._run(batch, owner)).try_to_start()
 
     def _run(self, batch: ReadBatch, owner: "weakref.ref[ReadAhead]") -> None:
         with contextlib.suppress(BaseException), cancellation.when(lambda: owner() is None):
@@ -101,7 +103,10 @@ class TensorsAhead(ReadAhead):
         cancellation.wait(running.done)
         with self._lock:
             self._refill(missed=False)
-            return running.pop(key_of(tensor))
+            result = running.pop(key_of(tensor))
+        if result is not None:
+            self._session.options.framework.hand_over(result)
+        return result
 
     def _refill(self, missed: bool) -> None:
         self._running = [running for running in self._running if not running.done.is_set()]
@@ -130,7 +135,9 @@ class TensorsAhead(ReadAhead):
             try:
                 batch = ReadBatch(session.catalog, session.options, part)
                 running = _Running(batch, [key_of(r.tensor) for r in part], weakref.ref(self))
-            except Exception:  # no memory or thread for it, or a tensor that nobody may want
+            except Exception:  # no memory for it, or a tensor that nobody may want
+                return self.stop()
+            if not running.has_started:
                 return self.stop()
             self._running.append(running)
             self._ahead.update({key_of(r.tensor): (r.tensor, running) for r in part})
@@ -173,13 +180,11 @@ class PagesAhead(ReadAhead):
                 self._queue(wanted)
             self._due.clear()
             self._threads = [thread for thread in self._threads if thread.is_alive()]
-            with contextlib.suppress(RuntimeError):  # no thread to be had
-                while len(self._threads) < min(_WARMERS, len(self._pieces)):
-                    thread = threading.Thread(
-                        target=_warm, args=(self._pieces,), name="tensorhaul", daemon=True
-                    )
-                    thread.start()
-                    self._threads.append(thread)
+            while len(self._threads) < min(_WARMERS, len(self._pieces)):
+                thread = Thread(functools.partial(_warm, self._pieces), daemon=True)
+                if not thread.try_to_start():
+                    break
+                self._threads.append(thread)
 
     def _queue(self, tensor: StoredTensor) -> None:
         if key_of(tensor) in self._queued:

@@ -46,6 +46,10 @@ class PendingSave(Future[None]):
             logging.getLogger("tensorhaul").error("%s", self._failure)  # nobody may ever ask
             self.ended.set()  # first, since a callback of the future may save
             self.set_exception(error)
+            # With no thread to be had it runs on the caller's, whose Ctrl-C this is.
+            is_interrupt = not isinstance(error, Exception)
+            if is_interrupt and threading.current_thread() is threading.main_thread():
+                raise
         else:
             self.ended.set()
             self.set_result(None)

@@ -32,14 +32,13 @@ class PieceWriter:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        try:
+        with contextlib.ExitStack() as threads:
+            threads.callback(self._aside.abandon)
+            threads.callback(self._behind.abandon)
             if kind is None:
                 self._flush()
                 self._behind.finish()
                 self._aside.finish()
-        finally:
-            self._behind.abandon()
-            self._aside.abandon()
 
     def tensor(
         self, tensor: TensorSource, observe: Callable[[memoryview], object] | None = None

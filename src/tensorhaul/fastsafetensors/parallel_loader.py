@@ -2,9 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
+from tensorhaul._common.interrupts import safe_to_drop
 from tensorhaul.fastsafetensors._loader import SafeTensorsFileLoader
 
 __all__ = ["ParallelLoader"]
@@ -62,6 +63,9 @@ class ParallelLoader:
 
     def iterate_weights(self) -> Iterator[tuple[str, Any]]:
         """Every `(name, tensor)`, file by file. With a group, all its ranks iterate together."""
+        return safe_to_drop(self._weights())
+
+    def _weights(self) -> Generator[tuple[str, Any], None, None]:
         with contextlib.closing(self.loader) as loader:
             with loader._setup.ranks.together():
                 loader.add_filenames({0: self._paths})

@@ -1,6 +1,7 @@
 """An open file, and when its tensors are views, copies or reads, by the original's conventions."""
 
 import functools
+import itertools
 import os
 import re
 import weakref
@@ -13,6 +14,7 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.files import AS_SAFETENSORS, read_table
 from tensorhaul._common.dtypes import byte_size
 from tensorhaul._common.errors import FormatError, UnsupportedError
+from tensorhaul._common.interrupts import LiveSet
 from tensorhaul._common.messages import near
 from tensorhaul._common.process import ProcessLock
 from tensorhaul._common.tensors import Bytes, Shape, Tensor
@@ -42,7 +44,8 @@ _DEVICE = re.compile(r"cpu|meta|mps|cuda|gpu|npu|xpu|xla|mlu|hpu|musa")
 _ENGINE_SLICED = re.compile(r"F[468](_.*)?|U(32|64)")
 
 
-_open_files: "weakref.WeakValueDictionary[int, File]" = weakref.WeakValueDictionary()
+_open_files: "LiveSet[File]" = LiveSet()
+_numbers = itertools.count()  # for the order in which files were opened
 _grouping = ProcessLock()
 
 
@@ -115,7 +118,8 @@ class File:
         self._given: dict[str, object] = {}
         self.catalog = catalog_of(open_store(), doing)
         self._store = self.catalog.stores[self.catalog.name]
-        _open_files[id(self)] = self
+        self._number = next(_numbers)
+        _open_files.add(self)
 
     @functools.cached_property
     def data_start(self) -> int:
@@ -147,15 +151,15 @@ class File:
         with _grouping():
             if "_ahead" in vars(self):  # another thread made it meanwhile
                 return self._ahead
-            others = [ref() for ref in _open_files.valuerefs()]
-            peers = [file for file in others if file is not None and self._is_sibling(file)]
-            by_name = weakref.WeakValueDictionary({f.catalog.name: f for f in (*peers, self)})
+            peers = sorted(filter(self._is_sibling, _open_files), key=lambda file: file._number)
+            by_name = {file.catalog.name: file for file in (*peers, self)}
             files = [
                 msgspec.structs.replace(f.catalog.files[0], store=f._store)
                 for f in by_name.values()
             ]
             if is_mapped:
-                ahead: ReadAhead = PagesAhead(files, lambda name: _mapping_of(by_name.get(name)))
+                handles = {name: weakref.ref(file) for name, file in by_name.items()}
+                ahead: ReadAhead = PagesAhead(files, lambda name: _mapping_of(handles[name]()))
             else:
                 ahead = TensorsAhead(files, options)
             for file in by_name.values():

@@ -1,10 +1,14 @@
 """`safe_open.prefetch`, from safetensors 0.9."""
 
 import contextlib
+import functools
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Self
 
+from tensorhaul._common import cancellation
+from tensorhaul._common.interrupts import Thread
 from tensorhaul._common.process import OneProcess
 from tensorhaul._common.tensors import Tensor
 from tensorhaul._read.request import TensorRequest
@@ -22,10 +26,16 @@ class _Load:
         self.ready: dict[str, Tensor] = {}
         self.error: BaseException | None = None
 
-    def run(self, session: LoadSession, requests: list[TensorRequest]) -> None:
+    def run(
+        self, session: LoadSession, requests: list[TensorRequest], owner: "weakref.ref[object]"
+    ) -> None:
         try:
-            with contextlib.closing(session.stream(requests, _AHEAD)) as tensors:
+            with (
+                cancellation.when(lambda: owner() is None),
+                contextlib.closing(session.stream(requests, _AHEAD)) as tensors,
+            ):
                 for name, tensor in tensors:
+                    cancellation.check()
                     with self.changed:
                         if self.error is not None:
                             return
@@ -47,7 +57,10 @@ class PrefetchLoader:
         self._names = [request.tensor.name for request in requests]
         self._left, self._load = set(self._names), _Load()
         self._process = OneProcess()
-        self._thread = threading.Thread(target=self._load.run, args=(session, requests))
+        self._framework = session.options.framework
+        self._thread = Thread(
+            functools.partial(self._load.run, session, requests, weakref.ref(self))
+        )
         self._thread.start()
 
     def names(self) -> list[str]:
@@ -73,11 +86,7 @@ class PrefetchLoader:
             if name not in load.ready:
                 raise failure(f"Cannot take {name!r}: {load.error}") from load.error
             tensor = load.ready.pop(name)
-        if tensor.is_cuda:
-            import torch
-
-            # It was allocated on another thread's stream; its reuse must wait for the caller's.
-            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        self._framework.hand_over(tensor)
         return tensor
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
@@ -85,16 +94,10 @@ class PrefetchLoader:
 
     def close(self) -> None:
         """Stop loading, and free what was not taken."""
-        self._stop()
-        if self._process.is_current():
-            self._thread.join()
-        self._load.ready.clear()
-
-    def _stop(self) -> None:
         if self._process.is_current():  # in a forked child, the lock's holder may be gone
             self._load.stop(failure("the loader is closed"))
-
-    __del__ = _stop
+            self._thread.join()
+        self._load.ready.clear()
 
     def __enter__(self) -> Self:
         return self

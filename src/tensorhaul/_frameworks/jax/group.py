@@ -1,9 +1,10 @@
 """All of JAX's processes. Small messages go through its coordinator, and data through XLA."""
 
+import collections
 import functools
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from tensorhaul._frameworks.base import Device
 from tensorhaul._frameworks.groups import Collective, Group
 
 _TIMEOUT_SECONDS, _POLL_MILLISECONDS = 1800, 1000
-_steps = {channel: itertools.count() for channel in ("caller", "beside")}
+_steps: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)  # by channel
 
 
 class JaxGroup(Group):
@@ -29,8 +30,8 @@ class JaxGroup(Group):
         self.framework, self._channel = numpy.Adapter(), channel
         self.index, self.size = jax.process_index(), jax.process_count()
 
-    def beside(self, agree: Callable[[int], int]) -> Group:
-        return JaxGroup("beside")
+    def beside(self, use: str, agree: Callable[[int], int]) -> Group:
+        return JaxGroup(use)
 
     def prefer(self, device: Device | None) -> None:
         pass

@@ -14,7 +14,7 @@ from tensorhaul._common.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import Device, GpuFramework
 from tensorhaul._frameworks.groups import Collective, Group
 
-_besides: dict[tuple[int, ...], Any] = {}  # by the ranks in them
+_besides: dict[tuple[str, tuple[int, ...]], Any] = {}  # by their use, and the ranks in them
 
 
 class PaddleGroup(Group):
@@ -32,25 +32,28 @@ class PaddleGroup(Group):
         self.patience = 5 if place is None else None  # its gloo gives up after 30 seconds
         self._rooms: dict[int, Bytes] = {}
 
-    def beside(self, agree: Callable[[int], int]) -> Group:
+    def beside(self, use: str, agree: Callable[[int], int]) -> Group:
         # Not `new_group`, which all ranks of the world must call.
-        ranks, core = tuple(self._group.ranks), paddle.base.core
-        if ranks not in _besides:
+        ranks = tuple(self._group.ranks)
+        if (use, ranks) not in _besides:
+            core = paddle.base.core
             number = agree((1 << 30) + secrets.randbits(29))
             store = core.create_or_get_global_tcp_store()
             backend = core.ProcessGroupGloo.create(store, self.index, self.size, number)
-            _besides[ranks] = type(self._group)(
+            _besides[use, ranks] = type(self._group)(
                 self.index, number, list(ranks), backend, "tensorhaul"
             )
-        return PaddleGroup(self.framework, _besides[ranks])
+        return PaddleGroup(self.framework, _besides[use, ranks])
 
     def prefer(self, device: Device | None) -> None:
         if self.device is not None and device is not None and device.kind == self.device.kind:
             self.device = self.vote_device = device
 
     def all_gather(self, mine: Tensor) -> Collective:
+        # Given an empty list, Paddle 3.0 makes the rows on the current device, even for gloo.
+        rows = [self._new_room(mine.shape[0]) for _ in range(self.size)]
+
         def gather() -> Sequence[Tensor]:
-            rows: list[Tensor] = []
             dist.all_gather(rows, mine, group=self._group)
             return rows
 
@@ -78,9 +81,14 @@ class PaddleGroup(Group):
             return self.placed(self.on_host(tensor)[start : start + width], None)
         return tensor[start : start + width]
 
+    def _new_room(self, width: int) -> Tensor:
+        if self.device is None:
+            return self.placed(np.empty(width, np.uint8), None)
+        return self.framework.empty(DType.U8, (width,), self.device)
+
     def _room(self, source: int, width: int) -> Tensor:
         if self.device is not None:
-            return self.framework.empty(DType.U8, (width,), self.device)
+            return self._new_room(width)
         if len(self._rooms.get(source, ())) <= width:
             self._rooms[source] = np.empty(width + width // 8 + 1, np.uint8)
         return self.placed(self._rooms[source][:width], None)

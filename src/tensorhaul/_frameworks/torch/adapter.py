@@ -143,6 +143,11 @@ class Adapter(GpuFramework):
     def synchronize(self, gpu: int) -> None:
         torch.cuda.current_stream(gpu).synchronize()
 
+    def hand_over(self, tensor: Tensor) -> None:
+        if tensor.is_cuda:
+            # Or once it is freed, the stream that made it could reuse it under the caller's work.
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
     def identity(self, tensor: Tensor) -> tuple[Hashable, object]:
         if makes_own_values(tensor):
             return id(tensor), tensor

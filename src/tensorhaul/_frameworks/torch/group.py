@@ -15,7 +15,8 @@ from tensorhaul._frameworks.base import Device, Framework
 from tensorhaul._frameworks.groups import Collective, Group
 
 _TIMEOUT = datetime.timedelta(minutes=30)
-_besides: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+# For each group, as long as it lives: our gloo backends of the same ranks, by their use.
+_besides: "dict[weakref.ref[Any], dict[str, Any]]" = {}
 atexit.register(_besides.clear)  # a gloo thread that outlives the interpreter can abort it
 
 
@@ -33,13 +34,14 @@ class TorchGroup(Group):
         self._room: Any = None
         self.prefer(None)
 
-    def beside(self, agree: Callable[[int], int]) -> Group:
+    def beside(self, use: str, agree: Callable[[int], int]) -> Group:
         # Not `new_group`, which all ranks of the world must call, and which ends with the others.
-        if self._group not in _besides:
+        backends = _besides.setdefault(weakref.ref(self._group, _besides.pop), {})
+        if use not in backends:
             store = dist.distributed_c10d._get_process_group_store(self._group)
             own = dist.PrefixStore(f"tensorhaul-{agree(secrets.randbits(60))}", store)
-            _besides[self._group] = dist.ProcessGroupGloo(own, self.index, self.size, _TIMEOUT)
-        return _GlooGroup(self.framework, _besides[self._group])
+            backends[use] = dist.ProcessGroupGloo(own, self.index, self.size, _TIMEOUT)
+        return _GlooGroup(self.framework, backends[use])
 
     def _gather(self, rows: list[Tensor], mine: Tensor) -> None:
         dist.all_gather(rows, mine, group=self._group)
@@ -89,6 +91,8 @@ class TorchGroup(Group):
 
 class _GlooGroup(TorchGroup):
     """A bare backend, which `torch.distributed` does not know of."""
+
+    patience = 60  # well within `_TIMEOUT`
 
     def __init__(self, framework: Framework, backend: Any) -> None:
         self.framework, self._group = framework, backend

@@ -13,6 +13,7 @@ import numpy as np
 from tensorhaul._common import host_memory
 from tensorhaul._common.errors import FormatError
 from tensorhaul._common.host_memory import BLOCK
+from tensorhaul._common.interrupts import Finalizer
 from tensorhaul._common.messages import printable
 from tensorhaul._common.tensors import Bytes
 from tensorhaul._storage import depth
@@ -31,16 +32,13 @@ _CACHED_READ_SECONDS = 100e-6
 class Descriptor:
     """Closes when its last user lets go, so that no read meets a number that was reused."""
 
-    __slots__ = ("_close", "_lock", "number")
+    __slots__ = ("_closer", "_lock", "number")
 
     def __init__(self, number: int) -> None:
-        self.number, self._close, self._lock = number, os.close, threading.Lock()
-
-    def __del__(self) -> None:
-        try:  # noqa: SIM105 (`contextlib` may be gone at exit)
-            self._close(self.number)
-        except OSError:  # what was written has been checked before, by `AtomicFile`
-            pass
+        # `closerange` ignores errors. What was written has been checked before, by `AtomicFile`.
+        self._closer = Finalizer(os.closerange, number, number + 1)
+        self._lock = threading.Lock()
+        self.number = number
 
     def read(self, offset: int, length: int) -> bytes:
         if _POSITIONAL:

@@ -16,11 +16,11 @@ import shutil
 import sys
 import tempfile
 import threading
-import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.interrupts import LiveSet
 from tensorhaul._common.messages import quote
 from tensorhaul._storage.remote import faults, replies
 from tensorhaul._storage.remote.settings import Settings
@@ -58,7 +58,7 @@ def _is_forked() -> bool:
 _library: Any = None if _imported_by_others and _is_forked() else obstore
 _copies = 0
 _lock = threading.Lock()
-_clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
+_clients: "LiveSet[Client]" = LiveSet()
 
 
 class Client:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorhaul._common import cancellation
+from tensorhaul._common.interrupts import Thread
 from tensorhaul._common.tensors import Bytes
 from tensorhaul._storage.remote import faults
 from tensorhaul._storage.remote.objects import Location
@@ -40,7 +41,7 @@ class Upload(Sink):
         self._ended, self._is_aborted = threading.Event(), False
         self._error: BaseException | None = None
         at_once = max(2, room // self._size)
-        threading.Thread(target=self._run, args=[at_once], name="tensorhaul", daemon=True).start()
+        Thread(lambda: self._run(at_once), daemon=True).start()
 
     def write(self, data: memoryview) -> None:
         rest = np.frombuffer(data, np.uint8)
