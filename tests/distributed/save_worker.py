@@ -1,5 +1,6 @@
 """What each rank does in test_saving.py: `save_worker.py FRAMEWORK FOLDER SCENARIO...`."""
 
+import copy
 import os
 import sys
 import time
@@ -10,7 +11,7 @@ import pytest
 
 import tensorhaul
 from tensorhaul import GroupError
-from tensorhaul._distributed import save_schedule
+from tensorhaul._distributed import ranks_of, save_schedule
 from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._storage.local.atomic_file import AtomicFile
 from tensorhaul._storage.local.folder_destination import FolderDestination
@@ -122,6 +123,7 @@ def disagreements():
         ({"log": {"loss": 0.5 + last}}, {}, r"'log.loss' differs.*0.5 on rank 0.*{rank: value}"),
         ({"random": np.full(3, last)}, {}, "'random' differs"),
         ({"late": np.arange(1 << 20) // 900_000 * last}, {}, "'late' differs"),
+        ({"cast": np.arange(1 << 21) // 2_000_000.0 * last}, {"dtype": "f16"}, "'cast' differs"),
         ({"a": floats(1 + last)}, {}, r"'a' differs.*\(1,\)"),
         ({"a": object() if last else 1}, {}, f"rank {size - 1} failed.*'a' is a object"),
         ({}, {"checksums": last}, "other options"),
@@ -164,6 +166,54 @@ def a_slow_commit():
         patch.setattr(FolderDestination, "_seal", lambda *a: time.sleep(6) or seal(*a))
         tensorhaul.save({"a": floats(1)}, folder / "slow", group=world)
     assert (b"\0" in votes) == (rank == 0) and list(tensorhaul.load(folder / "slow")) == ["a"]
+
+
+def a_commit_beside_a_group_on_gpus():
+    """The caller's group poses as one on GPUs, so the wait goes over a real gloo group of ours."""
+    for_long_waits, gather = Coordinator.for_long_waits, Coordinator._gather
+    publish, waits, votes = FolderDestination.publish, [], []
+
+    def as_on_gpus(ranks):
+        posing = Coordinator(copy.copy(ranks.group))
+        posing.group.vote_device, posing.share = "a GPU", ranks.share
+        waits.append(for_long_waits(posing))
+        waits[-1].group.patience = 0.01
+        return waits[-1]
+
+    def publish_late(*arguments):
+        while (waits[-1], b"\0") not in votes:
+            time.sleep(0.01)
+        publish(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Coordinator, "for_long_waits", as_on_gpus)
+        patch.setattr(Coordinator, "_gather", lambda *a: votes.append(a) or gather(*a))
+        patch.setattr(FolderDestination, "publish", publish_late)
+        tensorhaul.save(distributed(), folder / "late", group=world)
+    assert_same(tensorhaul.load(folder / "late"), ARRAYS)
+    assert votes[-1][0] is waits[0]
+    # A background save may be using its own group meanwhile.
+    assert waits[0].group._group is not ranks_of(world).beside("background").group._group
+
+
+def rows_of_a_gather_stay_on_the_host():
+    """Paddle 3.0 makes missing rows with `empty_like`, on the current device."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(paddle, "empty_like")
+        tensorhaul.save(distributed(), folder / "rows", group=world, background=True).result()
+    assert_same(tensorhaul.load(folder / "rows"), ARRAYS)
+
+
+def a_commit_that_outlasts_nccls_timeout():
+    import datetime
+
+    torch.cuda.set_device(rank)
+    group = torch.distributed.new_group(backend="nccl", timeout=datetime.timedelta(seconds=15))
+    publish = FolderDestination.publish
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(FolderDestination, "publish", lambda *a: time.sleep(25) or publish(*a))
+        tensorhaul.save({"a": torch.ones(3, device="cuda")}, folder / "nccl", group=group)
+    assert tensorhaul.load(folder / "nccl")["a"].all()
 
 
 def killed():

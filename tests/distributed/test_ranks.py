@@ -137,6 +137,18 @@ def test_groups_on_one_gpu(name, size, folder):
     run_ranks(size, name, folder, "on_cuda")
 
 
+@pytest.mark.cuda
+def test_a_commit_may_outlast_nccls_timeout(tmp_path):
+    import torch
+
+    if torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU for each rank")
+    worker = HERE / "save_worker.py"
+    scenario = "a_commit_that_outlasts_nccls_timeout"
+    for code, output in launching.launch(2, worker, "torch", tmp_path, scenario):
+        assert code == 0 and "finished" in output, output[-3000:]
+
+
 def test_the_drop_ins_signatures_and_install(folder):
     import fastsafetensors
 

@@ -31,6 +31,8 @@ def run_ranks(size, name, folder, *scenarios):
 def test_ranks_save_one_checkpoint(tmp_path, name, size, bucket):
     os.environ["BUCKET"] = bucket.root
     more = ["a_layer_with_distributed_weights"] if (name, size) == ("paddle", 2) else []
+    more += ["rows_of_a_gather_stay_on_the_host"] if name == "paddle" else []
+    more += ["a_commit_beside_a_group_on_gpus"]
     run_ranks(size, name, tmp_path, *ALL, "a_conversion", "dequantising", "to_a_bucket", *more)
     assert bucket.objects() == ["m.safetensors", "model.safetensors"]
 

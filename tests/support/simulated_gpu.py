@@ -7,6 +7,7 @@ import threading
 import numpy as np
 
 from tensorhaul._common.dtypes import NUMPY
+from tensorhaul._common.errors import Error
 from tensorhaul._frameworks import groups
 from tensorhaul._frameworks.base import Device, GpuFramework, GpuMemory, numpy_dtype, parse_device
 
@@ -17,6 +18,7 @@ class Driver:
     def __init__(self):
         self.streams, self.pinned, self.copies, self.uploaded = [], 0, 0, 0
         self.fail_at_copy, self.room_to_pin = None, 1 << 40
+        self.registered = {}  # the size of each pinned block, by its address
         self._lock, self._current = threading.Lock(), threading.local()
 
     @contextlib.contextmanager
@@ -31,7 +33,16 @@ class Driver:
         assert self._current.index is not None
         if self.pinned + nbytes > self.room_to_pin:
             raise MemoryError("cannot pin")
+        for start, size in list(self.registered.items()):
+            assert address + nbytes <= start or start + size <= address, "freed while pinned"
+        self.registered[address] = nbytes
         self.pinned += nbytes
+
+    def unpin(self, address):
+        assert self._current.index is not None
+        if address not in self.registered:
+            raise Error("cuMemHostUnregister failed with CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED")
+        self.pinned -= self.registered.pop(address)
 
     def new_stream(self):
         self.streams.append(stream := (self._current.index, []))
@@ -98,6 +109,7 @@ class Adapter(GpuFramework):
 
     def __init__(self):
         self.kernels, self.room, self.moved = Kernels(), 1 << 40, 0
+        self.handed_over = []
 
     def owns(self, tensor):
         return isinstance(tensor, Tensor)
@@ -126,6 +138,9 @@ class Adapter(GpuFramework):
 
     def synchronize(self, gpu):
         self.kernels.run()
+
+    def hand_over(self, tensor):
+        self.handed_over.append(tensor)
 
     def describe(self, tensor):
         return numpy_dtype(tensor.array.dtype), tensor.shape
@@ -173,6 +188,7 @@ class Network:
             threading.Barrier(size, timeout=60),
         )
         self.collectives, self.sent = [0] * size, [0] * size
+        self.besides = {}  # other networks of the same ranks, by their use
 
     def swap(self, index, value):
         self.posted[index] = value
@@ -190,6 +206,12 @@ class Group(groups.Group):
         self.framework, self._network = framework, network
         self.index, self.size = index, network.size
         self.device = self.vote_device = Device("cuda", index)
+
+    def beside(self, use, agree):
+        network = self._network.besides.setdefault(use, Network(self.size))
+        group = Group(self.framework, network, self.index)
+        group.device = group.vote_device = None
+        return group
 
     def prefer(self, device):
         pass

@@ -1,8 +1,11 @@
 """The GPU pipeline: on a simulated device always, and on real ones with `pytest -m cuda`."""
 
 import concurrent.futures
+import functools
 import logging
 import os
+import threading
+import time
 import warnings
 from types import SimpleNamespace
 
@@ -10,12 +13,15 @@ import numpy as np
 import pytest
 
 import tensorhaul
-from tensorhaul import FormatError
+from tensorhaul import FormatError, GroupError
+from tensorhaul._common import host_memory
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Device
 from tensorhaul._gpu import gds, pinned_pool
 from tensorhaul._read.session import LoadSession
-from tensorhaul._write import background
+from tensorhaul._storage.local.folder_destination import FolderDestination
+from tensorhaul._write import background, tensor_source
+from tensorhaul._write.snapshot import Buffers
 
 import support
 from support import assert_same, floats, handmade, sample, simulated_gpu
@@ -163,20 +169,65 @@ def test_saves_wait_for_queued_work(gpu, saved, tmp_path, options):
     assert (tmp_path / "gpu").read_bytes() == (tmp_path / "host").read_bytes()
 
 
+@pytest.fixture
+def snapshots(gpu, monkeypatch, tmp_path):
+    """Gives what saves in the background to its end. Nothing of the snapshots may stay pinned."""
+
+    def save(*arguments, meanwhile=lambda: None, **options):
+        before = set(threading.enumerate())
+        saving = tensorhaul.save(*arguments, background=True, **options)
+        meanwhile()
+        for thread in set(threading.enumerate()) - before:
+            thread.join()
+        saving.result()
+
+    monkeypatch.setattr(background, "_idle_buffers", {})
+    yield save
+    save({}, tmp_path / "nothing.safetensors")
+
+
 @pytest.mark.parametrize("dtype", [None, "f16"])
-def test_a_background_save_has_its_snapshot_when_it_returns(gpu, saved, path, dtype, monkeypatch):
-    monkeypatch.setattr(background, "_processes", {})
+def test_a_background_save_has_its_snapshot_when_it_returns(gpu, saved, path, dtype, snapshots):
     loaded, pinned = tensorhaul.load(saved, gpu.name, "cuda"), []
     for step in (1, 2):
         gpu.fill_later(loaded["big"], changed := ARRAYS["big"] + step)
-        saving = tensorhaul.save(loaded, path, dtype=dtype, background=True)
-        gpu.fill_later(loaded["big"], changed * 0)
-        saving.result()
+        overwrite = functools.partial(gpu.fill_later, loaded["big"], changed * 0)
+        snapshots(loaded, path, dtype=dtype, meanwhile=overwrite)
         assert path.read_bytes() == tensorhaul.dumps(ARRAYS | {"big": changed}, dtype=dtype)
-        pinned.append(gpu.driver.pinned if gpu.name == "simulated" else 0)
+        pinned.append(dict(gpu.driver.registered) if gpu.name == "simulated" else None)
     assert pinned[0] == pinned[1]
-    if gpu.name == "simulated":  # the fixture checks the pool's own bound
-        gpu.driver.pinned -= sum(map(len, background._idle_buffers[os.getpid()]._blocks[True]))
+
+
+def test_pinned_snapshots_follow_the_states_size(gpu, path, snapshots, monkeypatch):
+    """A real driver refuses to pin an address again that was freed while pinned."""
+    driver, pinned = pinned_pool.current_pool().driver, {}
+    pin, unpin = driver.pin, driver.unpin
+    states = [{"a": floats(mib << 18, seed=mib)} for mib in (9, 21, 1, 21, 3)]
+    on_gpu = [tensorhaul.load(tensorhaul.dumps(state), gpu.name, "cuda") for state in states]
+    monkeypatch.setattr(driver, "pin", lambda at, size: pin(at, size) or pinned.update({at: size}))
+    monkeypatch.setattr(driver, "unpin", lambda at: unpin(at) or pinned.pop(at))
+    for state, tensors in zip(states, on_gpu, strict=True):
+        snapshots(tensors, path)
+        assert_same(tensorhaul.load(path), state)
+        assert 0 <= sum(pinned.values()) - state["a"].nbytes <= 2 << 20
+
+
+def test_pinned_memory_that_loses_its_owner_is_not_freed(simulated, saved):
+    loaded = tensorhaul.load(saved, simulated.name, "cuda", select="big")
+    before, mappings = simulated.driver.pinned, len(host_memory._mappings)
+    source = tensor_source.from_tensor("big", loaded["big"], simulated.adapter)
+    Buffers().copy([source])  # as those of a save in a signal handler
+    assert simulated.driver.pinned > before and len(host_memory._mappings) > mappings
+    with simulated.driver.device(0):
+        pinned_pool.current_pool().unpin_unused()
+    assert simulated.driver.pinned == before and len(host_memory._mappings) <= mappings
+
+
+def test_a_snapshot_that_cannot_be_pinned_is_only_slower(simulated, saved):
+    loaded = tensorhaul.load(saved, simulated.name, "cuda", select="big")
+    simulated.driver.room_to_pin = simulated.driver.pinned
+    [copy] = Buffers().copy([tensor_source.from_tensor("big", loaded["big"], simulated.adapter)])
+    assert b"".join(piece.tobytes() for piece in copy.pieces()) == ARRAYS["big"].tobytes()
 
 
 def test_load_into_waits_for_queued_work(gpu, saved):
@@ -352,8 +403,8 @@ def test_gds_says_so_when_a_cast_keeps_it_out(simulated, saved):
         tensorhaul.load(saved, simulated.name, "cuda", io="gds", dtype="f16", select="big")
 
 
-def on_ranks(simulated, monkeypatch, size, work):
-    network = simulated_gpu.Network(size)
+def on_ranks(simulated, monkeypatch, size, work, network=None):
+    network = network or simulated_gpu.Network(size)
     monkeypatch.setattr(frameworks, "process_group", lambda group: group)
     groups = [simulated_gpu.Group(simulated.adapter, network, index) for index in range(size)]
     with concurrent.futures.ThreadPoolExecutor(size) as threads:
@@ -380,6 +431,41 @@ def test_a_group_uploads_each_byte_once(simulated, saved, monkeypatch, dim, has_
     if has_driver:  # beyond the data, only votes and each device's test of the pool travel
         assert total <= simulated.driver.uploaded < 1.05 * total
         assert simulated.adapter.moved < 0.05 * total
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_copies_that_differ_only_at_their_end_are_refused(simulated, tmp_path, monkeypatch, dtype):
+    def save(group):
+        values = floats(600_000)
+        values[-1] = group.index
+        tensors = tensorhaul.load(tensorhaul.dumps({"w": values}), simulated.name, group.index)
+        with pytest.raises(GroupError, match="'w' differs between ranks"):
+            tensorhaul.save(tensors, tmp_path / "run", group=group, dtype=dtype)
+
+    on_ranks(simulated, monkeypatch, 2, save)
+    assert not (tmp_path / "run").exists()
+
+
+def test_no_rank_waits_for_a_commit_on_the_gpus_network(simulated, saved, tmp_path, monkeypatch):
+    network, publish = simulated_gpu.Network(2), FolderDestination.publish
+
+    def publish_once_the_other_waits(*arguments):
+        networks = network, network.besides["waits"]
+        while not any(each.barrier.n_waiting for each in networks):
+            time.sleep(0.001)
+        waiting.extend(each.barrier.n_waiting for each in networks)
+        publish(*arguments)
+
+    def save(group):
+        tensors = tensorhaul.load(saved, simulated.name, group.index, select="expert.*")
+        tensorhaul.save(tensors, tmp_path / "run", group=group)
+        return tensors
+
+    waiting = []
+    monkeypatch.setattr(FolderDestination, "publish", publish_once_the_other_waits)
+    results, _ = on_ranks(simulated, monkeypatch, 2, save, network)
+    assert waiting == [0, 1]
+    assert_same(tensorhaul.load(tmp_path / "run"), on_host(simulated, results[0]))
 
 
 def test_the_drop_ins_loop_over_every_key_communicates_in_batches(simulated, path, monkeypatch):
@@ -438,3 +524,23 @@ def test_the_drop_in_reads_ahead_to_a_gpu(simulated, saved, monkeypatch):
         loaded = {name: file.get_tensor(name) for name in file.offset_keys()}
     assert_same(on_host(simulated, loaded), {name: ARRAYS[name] for name in loaded})
     assert len(asked) < 10
+    assert len(simulated.adapter.handed_over) == len(loaded) - len(asked)
+
+
+@pytest.mark.cuda
+def test_a_tensor_that_was_read_ahead_is_safe_on_the_callers_stream(path):
+    import torch
+
+    from tensorhaul.safetensors import safe_open
+
+    tensorhaul.save({f"t.{n}": np.full(1 << 20, n, "f4") for n in range(20)}, path)
+    with safe_open(path, "pt", "cuda") as file:
+        kept = [file.get_tensor(f"t.{n}") for n in range(10)]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            tensor = file.get_tensor("t.10")
+            torch.cuda._sleep(500_000_000)
+            copy = tensor.clone()
+        del tensor
+        kept += [torch.full((1 << 20,), -1.0, device="cuda") for _ in range(40)]
+        torch.cuda.synchronize()
+    assert (copy == 10).all()

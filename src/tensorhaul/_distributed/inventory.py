@@ -22,7 +22,7 @@ from tensorhaul._write.plan import Alias
 from tensorhaul._write.tensor_source import TensorSource
 
 K = TypeVar("K", bound=Hashable)
-_FIRST_VALUES, _SAMPLED = 256, 64 << 10
+_FIRST_VALUES = 256
 _STATISTICS = re.compile(r"(.*\.)?(running_mean|running_var|num_batches_tracked|_mean|_variance)")
 
 
@@ -58,24 +58,25 @@ def report(items: Sequence[TensorSource | Alias], state: list[Any], buffers: set
 
 
 def _digest(tensor: TensorSource) -> str:
-    """Of its first values; of its first piece's start; and of all, as far as each is at hand."""
-    count = min([_FIRST_VALUES, *tensor.shape[-1:]]) if tensor.dtype.bits >= 8 else 0
+    """A hash of a tensor's first values and, after a colon, one of all that it stores.
+
+    One that is still in a file has only the first, or every rank would do the others' reading.
+    """
     if not tensor.nbytes:
         return "empty"
-    if tensor.expression is not None:  # every rank would do the others' work
+    count = min([_FIRST_VALUES, *tensor.shape[-1:]]) if tensor.dtype.bits >= 8 else 0
+    if tensor.expression is not None:
         box = (*[range(1)] * (len(tensor.shape) - 1), range(count))[: len(tensor.shape)]
         values = Evaluation(tensor.expression()).values(box).tobytes() if count else b""
         return xxhash.xxh3_64_hexdigest(values)
-    digests, whole = list[str](), xxhash.xxh3_64()
-    is_at_hand = not tensor.computed and tensor.any_thread()
+    first = b""
+    first_size = count * tensor.dtype.bits // 8
+    whole = xxhash.xxh3_64()
     with contextlib.closing(tensor.pieces()) as pieces:
         for piece in pieces:
-            ends = () if digests else (count * tensor.dtype.bits // 8, _SAMPLED)
-            digests += [xxhash.xxh3_64_hexdigest(piece[:end].data) for end in ends]
-            if not is_at_hand:
-                return ":".join(digests)
+            first += piece[: first_size - len(first)].tobytes()
             whole.update(piece.data)
-    return ":".join([*digests, whole.hexdigest()])
+    return f"{xxhash.xxh3_64_hexdigest(first)}:{whole.hexdigest()}"
 
 
 def own_parts(tensor: TensorSource) -> list[tuple[Shape, Shape, TensorSource]]:

@@ -21,6 +21,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuCtxPushCurrent_v2": [_P],
     "cuCtxPopCurrent_v2": [_P],
     "cuMemHostRegister_v2": [_P, _SIZE, _INT],
+    "cuMemHostUnregister": [_P],
     "cuStreamCreate": [_P, _INT],
     "cuStreamSynchronize": [_P],
     "cuMemcpy": [_P, _P, _SIZE],
@@ -55,6 +56,9 @@ class Driver:
 
     def pin(self, address: int, nbytes: int) -> None:
         self._call("cuMemHostRegister_v2", address, nbytes, _PORTABLE)
+
+    def unpin(self, address: int) -> None:
+        self._call("cuMemHostUnregister", address)
 
     def new_stream(self) -> object:
         stream = _P()

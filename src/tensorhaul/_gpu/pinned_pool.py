@@ -1,6 +1,7 @@
 """The process's bounded pool of pinned buffers, through which bytes reach and leave a GPU."""
 
 import collections
+import contextlib
 import functools
 import os
 import threading
@@ -12,6 +13,7 @@ from tensorhaul._common import host_memory
 from tensorhaul._common.dtypes import DType
 from tensorhaul._common.errors import Error
 from tensorhaul._common.host_memory import BLOCK
+from tensorhaul._common.interrupts import Finalizer
 from tensorhaul._common.messages import warn
 from tensorhaul._common.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import Framework, GpuFramework, GpuMemory
@@ -30,8 +32,6 @@ class Slot:
         self._driver = driver
         self._streams: dict[int, object] = {}
         self._busy: int | None = None  # the device with a copy in flight
-        driver.pin(self._address, len(memory))
-        host_memory.keep_from_children(memory)
 
     def upload(self, start: int, target: GpuMemory, position: int, nbytes: int) -> None:
         stream = self._stream(target.index)
@@ -70,6 +70,27 @@ class PinnedPool:
         self._most: int | None = None  # once the system has refused to pin more
         self.verdicts: dict[tuple[str, int], bool] = {}  # by framework and device: is it sound?
         self._changed = threading.Condition()
+        self._unused: collections.deque[Bytes] = collections.deque()  # still pinned
+
+    def pin(self, block: Bytes) -> Bytes:
+        """The same memory, pinned. The caller holds `driver.device`.
+
+        The driver would go on copying to the old pages of memory that was freed while pinned. So
+        once the result and its views are gone, the block waits for `unpin_unused`.
+        """
+        address = host_memory.address_of(block)
+        pinned = host_memory.view(address, len(block), Finalizer(self._unused.append, block))
+        host_memory.keep_from_children(block)
+        self.driver.pin(address, len(block))
+        return pinned
+
+    def unpin_unused(self) -> None:
+        """Unpin and free what nothing uses any more. The caller holds `driver.device`."""
+        with self._changed:
+            while self._unused:
+                with contextlib.suppress(Error):  # pinning it had failed, or the context is gone
+                    self.driver.unpin(host_memory.address_of(self._unused[0]))
+                self._unused.popleft()
 
     def take(self, wanted: int, block: bool = True) -> Slot | None:
         """An idle slot. The pool grows while it has fewer than `wanted`, up to `SLOTS`."""
@@ -87,7 +108,7 @@ class PinnedPool:
                     slot.wait()
                     return slot
                 # One block more lets its bytes line up with the file's, for direct reads.
-                made = Slot(self.driver, host_memory.allocate(SLOT + BLOCK, BLOCK))
+                made = Slot(self.driver, self.pin(host_memory.allocate(SLOT + BLOCK, BLOCK)))
                 self._made += 1
                 return made
             except BaseException as error:

@@ -1,7 +1,8 @@
 """Copies of tensors for a save to work from, in memory that is kept from one save to the next."""
 
+import collections
 import contextlib
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 import numpy as np
 
@@ -15,93 +16,163 @@ from tensorhaul._gpu import pinned_pool
 from tensorhaul._storage.base import cores
 from tensorhaul._write.tensor_source import PIECE, TensorSource
 
-_WORTH_A_THREAD, _MOST_THREADS = 16 << 20, 8
+_WORTH_A_THREAD = 16 << 20
+_MOST_THREADS = 8
 _ALIGNMENT = 64
+_LARGEST_BLOCK = 256 << 20
+
+Room = list[Bytes]  # the stretches of memory that hold one tensor, in order
+
+
+class _Blocks:
+    """Memory that is handed out front to back. A tensor may go on in the next block.
+
+    So it grows and shrinks at its end, and holds at most an eighth more than is used, or 2 MiB.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: list[Bytes] = []
+        self._nbytes = 0
+        self._begun = 0  # how many blocks are in use
+        self._rest: Bytes = np.empty(0, np.uint8)  # of the last of those
+
+    def rewind(self) -> None:
+        self._begun = 0
+        self._rest = np.empty(0, np.uint8)
+
+    def take(self, nbytes: int, allocate: Callable[[int], Bytes]) -> Room:
+        room = []
+        while nbytes:
+            if not len(self._rest):
+                self._rest = self._next_block(allocate)
+            stretch = self._rest[:nbytes]
+            self._rest = self._rest[len(stretch) + -len(stretch) % _ALIGNMENT :]
+            room.append(stretch)
+            nbytes -= len(stretch)
+        return room
+
+    def trim(self) -> None:
+        """Let go of the blocks that are not in use."""
+        del self._blocks[self._begun :]
+        self._nbytes = sum(map(len, self._blocks))
+
+    def _next_block(self, allocate: Callable[[int], Bytes]) -> Bytes:
+        if self._begun == len(self._blocks):
+            pages = min(self._nbytes // 8, _LARGEST_BLOCK) // host_memory.HUGE_PAGE
+            size = max(1, pages) * host_memory.HUGE_PAGE
+            self._blocks.append(allocate(size))
+            self._nbytes += size
+        self._begun += 1
+        return self._blocks[self._begun - 1]
 
 
 class Buffers:
-    """For one save at a time. It only grows: fresh memory is slow to touch, and slower to pin."""
+    """For one save at a time. Fresh memory is slow to touch and slower to pin, so it is reused."""
 
     def __init__(self, pins: bool = True) -> None:
-        """Pinned memory is never given back, so it is only for buffers that last."""
+        """Pinning pays only for buffers that last."""
         self._pins = pins
-        self._blocks: dict[bool, list[Bytes]] = {
-            False: [],
-            True: [],
-        }  # by whether they are for a GPU
-        self._free: dict[bool, list[Bytes]] = {False: [], True: []}
+        self._plain = _Blocks()
+        self._pinned = _Blocks()
+        self._gpu: int | None = None  # the latest that memory was pinned for
+        self._copies = 0  # calls of `copy` in this save
+        self._copies_before = 0  # and in the one before
 
     def release(self) -> None:
         """What was copied before is no longer needed."""
-        self._free = {for_gpu: list(blocks) for for_gpu, blocks in self._blocks.items()}
+        self._trim()
+        self._plain.rewind()
+        self._pinned.rewind()
+        self._copies_before = self._copies
+        self._copies = 0
 
     def copy(self, tensors: Sequence[TensorSource]) -> list[TensorSource]:
         """Tensors that only the caller's thread may read are read there, in this order."""
-        on_gpus = [tensor.on_gpu() if tensor.nbytes and self._pins else None for tensor in tensors]
-        rooms = self._rooms([t.nbytes for t in tensors], on_gpus)
+        copies = []
         shared = []
-        for tensor, memory, room in zip(tensors, on_gpus, rooms, strict=True):
-            if memory is not None:
-                _download(memory, room)
-            elif tensor.any_thread():
-                shared.append((tensor, room))
+        for tensor in tensors:
+            on_gpu = tensor.on_gpu() if tensor.nbytes and self._pins else None
+            if on_gpu is not None:
+                self._gpu = on_gpu.index
+                room = self._pinned.take(tensor.nbytes, self._allocate_pinned)
+                _download(on_gpu, room)
             else:
-                _fill(tensor, room)
-        threads = min(
-            cores(), _MOST_THREADS, sum(len(room) for _, room in shared) // _WORTH_A_THREAD
-        )
+                room = self._plain.take(tensor.nbytes, _allocate)
+                if tensor.any_thread():
+                    shared.append((tensor, room))
+                else:
+                    _fill(tensor, room)
+            copies.append(_held(tensor, room))
+        self._copies += 1
+        # An iterator's tensors come one to a call, and will need the rest of the memory again.
+        if self._copies >= self._copies_before:
+            self._trim()
+        nbytes = sum(tensor.nbytes for tensor, _ in shared)
+        threads = min(cores(), _MOST_THREADS, nbytes // _WORTH_A_THREAD)
         for_each(shared, lambda: lambda pair: _fill(*pair), threads)
-        return [_held(tensor, room) for tensor, room in zip(tensors, rooms, strict=True)]
+        return copies
 
-    def _rooms(self, sizes: list[int], on_gpus: list[GpuMemory | None]) -> list[Bytes]:
-        padded = [size + -size % _ALIGNMENT for size in sizes]
-        rooms = []
-        for number, (size, memory) in enumerate(zip(padded, on_gpus, strict=True)):
-            free = self._free[for_gpu := memory is not None]
-            place = next((place for place, block in enumerate(free) if len(block) >= size), None)
-            if place is None:
-                rest = zip(padded[number:], on_gpus[number:], strict=True)
-                block = _allocate(sum(n for n, m in rest if (m is not None) == for_gpu), memory)
-                self._blocks[for_gpu].append(block)
-                place = len(free)
-                free.append(block)
-            rooms.append(free[place][: sizes[number]])
-            free[place] = free[place][size:]
-        return rooms
+    def _trim(self) -> None:
+        self._plain.trim()
+        self._pinned.trim()
+        if self._gpu is not None:
+            with _pool().driver.device(self._gpu):
+                _pool().unpin_unused()
 
-
-def _allocate(nbytes: int, source: GpuMemory | None) -> Bytes:
-    block = host_memory.allocate(max(nbytes, host_memory.HUGE_PAGE), host_memory.BLOCK)
-    if source is not None and (pool := pinned_pool.current_pool()) is not None:
+    def _allocate_pinned(self, nbytes: int) -> Bytes:
+        assert self._gpu is not None
         # Where the system refuses to pin so much, copies are only slower.
-        with contextlib.suppress(Error, MemoryError), pool.driver.device(source.index):
-            pool.driver.pin(host_memory.address_of(block), len(block))
+        with contextlib.suppress(Error, MemoryError), _pool().driver.device(self._gpu):
+            return _pool().pin(_allocate(nbytes))
+        return _allocate(nbytes)
+
+
+def _pool() -> pinned_pool.PinnedPool:
+    """There is one wherever a tensor says that it is `on_gpu`."""
+    pool = pinned_pool.current_pool()
+    assert pool is not None
+    return pool
+
+
+def _allocate(nbytes: int) -> Bytes:
+    block = host_memory.allocate(nbytes, host_memory.BLOCK)
     # A forked worker of a data loader would make every later write copy its page first.
     host_memory.keep_from_children(block)
     return block
 
 
-def _download(source: GpuMemory, room: Bytes) -> None:
-    pool = pinned_pool.current_pool()
-    assert pool is not None
-    with pool.driver.device(source.index):
-        pool.driver.copy(host_memory.address_of(room), source.address, len(room))
+def _download(source: GpuMemory, room: Room) -> None:
+    driver = _pool().driver
+    address = source.address
+    with driver.device(source.index):
+        for stretch in room:
+            driver.copy(host_memory.address_of(stretch), address, len(stretch))
+            address += len(stretch)
 
 
-def _fill(tensor: TensorSource, room: Bytes) -> None:
-    done = 0
+def _fill(tensor: TensorSource, room: Room) -> None:
+    left = collections.deque(room)
+    nbytes = 0
     with contextlib.closing(tensor.pieces()) as pieces:
         for piece in pieces:
-            if (done := done + len(piece)) <= len(room):
-                np.copyto(room[done - len(piece) : done], piece)
-    if done != len(room):
+            nbytes += len(piece)
+            while len(piece) and left:
+                stretch = left.popleft()
+                count = min(len(piece), len(stretch))
+                np.copyto(stretch[:count], piece[:count])
+                piece = piece[count:]
+                if count < len(stretch):
+                    left.appendleft(stretch[count:])
+    if nbytes != tensor.nbytes:
         raise Error(f"tensor {quote(tensor.name)} changed size during the save; save it again")
 
 
-def _held(tensor: TensorSource, room: Bytes) -> TensorSource:
+def _held(tensor: TensorSource, room: Room) -> TensorSource:
     def pieces() -> Generator[Bytes, None, None]:
-        yield from (room[start : start + PIECE] for start in range(0, len(room), PIECE))
+        for stretch in room:
+            for start in range(0, len(stretch), PIECE):
+                yield stretch[start : start + PIECE]
 
     return TensorSource(
-        tensor.name, tensor.dtype, tensor.shape, tensor.nbytes, pieces, False, lambda: True
+        tensor.name, tensor.dtype, tensor.shape, tensor.nbytes, pieces, any_thread=lambda: True
     )
