@@ -133,6 +133,16 @@ def test_scale_and_a_base_without_the_prefix(base, tmp_path):
     np.testing.assert_allclose((merged[NAME[6:]] - base[NAME]).read(), whole / -2, atol=1e-6)
 
 
+def test_a_scale_of_zero_changes_no_bit(tmp_path):
+    weight = np.array([[-np.inf, -0.0], [np.inf, 1]], "f4")
+    base = {"q.weight": weight, "q.bias": weight[0]}
+    shapes = {"lora_A.weight": (1, 2), "lora_B.weight": (2, 1), "lora_B.bias": (2,)}
+    diverged = {f"q.{part}": np.full(shape, np.inf, "f4") for part, shape in shapes.items()}
+    tensorhaul.save(diverged, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"lora_bias": true}')
+    assert_same(tensorhaul.load(tensorhaul.merge_lora(base, tmp_path, scale=0)), base)
+
+
 def test_a_base_that_does_not_fit(base, tmp_path):
     for tensor, error, words in (
         (None, tensorhaul.NoMatchError, "which the base lacks"),

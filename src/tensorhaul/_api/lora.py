@@ -12,6 +12,7 @@ import numpy as np
 from tensorhaul._api import embeddings
 from tensorhaul._api.adapter import Adapter, Update, open_adapter
 from tensorhaul._api.checkpoint import Checkpoint
+from tensorhaul._api.tied_tensors import TiedTensors
 from tensorhaul._common.dtypes import CASTABLE
 from tensorhaul._common.errors import NoMatchError, UnsupportedError
 from tensorhaul._common.messages import Advice, near, option, printable, quote, warn
@@ -46,7 +47,8 @@ def merge_lora(
     Raises:
         NoMatchError: The base lacks a layer that the adapter changes.
         ValueError: A shape does not fit.
-        UnsupportedError: It is another kind of adapter, or the base is quantised.
+        UnsupportedError: The adapter has a kind, start or setting that is not understood, or the
+            base is quantised.
         FormatError: A file is damaged.
         OSError: A file or URL cannot be read.
     """
@@ -62,33 +64,34 @@ def merge_lora(
 
 class _Merge:
     def __init__(self, base: Tensors, adapter: Adapter, scale: float) -> None:
-        self._base, self._adapter, self._scale = base, adapter, scale
-        self._result, self._where = dict(base), printable(adapter.name)
+        self._base = base
+        self._adapter = adapter
+        self._scale = scale
+        self._result = TiedTensors(base)
+        self._where = printable(adapter.name)
+        self._embedding = embeddings.input_name(base)
         self._dropped, self._added = _prefixes(base, list(adapter.updates))
-        groups: dict[object, list[str]] = {}
-        for name, tensor in base.items():
-            groups.setdefault(tensor._expression.identity(), []).append(name)
-        self._ties = {name: group for group in groups.values() for name in group}
 
     def run(self) -> Tensors:
         for name, tensor in self._adapter.saved.items():
             self._replace(name, tensor)
-        updated: set[str] = set()
+        updated_groups = set()
         for module, update in self._adapter.updates.items():
             name = self._weight_of(module)
+            group = self._result.group_of(name)
             # Tied layers that were trained as one list one update twice. PEFT's merge adds both.
-            if not (name in updated and self._adapter.keeps_ties):
+            if not (group in updated_groups and self._adapter.keeps_ties):
                 self._update(name, module, update)
-            updated.update(self._ties.get(name, ()))
+            updated_groups.add(group)
         self._fit_vocabulary()
-        return self._result
+        return dict(self._result)
 
     def _fit_vocabulary(self) -> None:
         """BART has a buffer as long as its vocabulary, which an adapter does not save."""
         bias, name = self._result.get(_OF_EACH_TOKEN), embeddings.input_name(self._result)
         if bias is not None and name and bias.shape != (1, size := self._result[name].shape[0]):
             zeros = as_lazy(np.zeros((1, size), np.float32)).astype(bias.dtype)
-            self._result[_OF_EACH_TOKEN] = concatenate([bias, zeros], 1)[:, :size]
+            self._result.set_alone(_OF_EACH_TOKEN, concatenate([bias, zeros], 1)[:, :size])
 
     def _in_base(self, name: str) -> str:
         """transformers gives some tensors other names in memory than in its files."""
@@ -105,14 +108,18 @@ class _Merge:
             found.setdefault(_essence(name), []).append(name)
         return found
 
+    @functools.cached_property
+    def _by_outline(self) -> dict[object, list[str]]:
+        found: dict[object, list[str]] = {}
+        for name, tensor in self._base.items():
+            found.setdefault(_outline(name, tensor), []).append(name)
+        return found
+
     def _renamed(self, name: str, tensor: LazyTensor) -> str:
         """A saved module in a numbered layer cannot be new, as a classifier can."""
         if name in self._base or not _numbers(name):
             return name
-        mark = _numbers(name), name.split(".")[-2:], tensor.shape
-        alike = [
-            n for n, t in self._base.items() if (_numbers(n), n.split(".")[-2:], t.shape) == mark
-        ]
+        alike = self._by_outline.get(_outline(name, tensor), [])
         if len(alike) != 1:
             raise self._lacking(name)
         return alike[0]
@@ -136,8 +143,15 @@ class _Merge:
     def _stored_as(self, name: str) -> str:
         """transformers does not store an output head that is tied to the embedding."""
         name = self._in_base(name)
-        is_left_out = name not in self._result and embeddings.is_head(name)
-        return (embeddings.input_name(self._base) if is_left_out else None) or name
+        if self._embedding and name not in self._result and embeddings.is_head(name):
+            return self._embedding
+        return name
+
+    def _stands_for_the_head(self, name: str) -> bool:
+        """Whether it is the embedding, of a model whose tied head is not stored."""
+        if name != self._embedding or not self._adapter.has_head:
+            return False
+        return not any(map(embeddings.is_head, self._result))
 
     def _replace(self, given: str, tensor: LazyTensor) -> None:
         is_copy = self._adapter.is_own_copy(given)
@@ -145,17 +159,12 @@ class _Merge:
         old = self._base.get(name, self._base.get(self._stored_as(given)))
         if old is not None and {old.dtype, tensor.dtype} <= CASTABLE:
             tensor = tensor.astype(old.dtype)
-        tied = [name] if is_copy else self._ties.get(name, [name])
-        self._result.update(dict.fromkeys(tied, tensor))
         if not is_copy:
+            self._result.set_with_ties(name, tensor)
             return
-        self._ties[name] = [name]
-        for other in self._ties.values():
-            if name in other and len(other) > 1:
-                other.remove(name)
-        lacks_head = self._adapter.has_head and not any(map(embeddings.is_head, self._result))
-        if lacks_head and name == embeddings.input_name(self._base):
-            self._result[embeddings.HEAD] = self._base[name]
+        self._result.set_alone(name, tensor)
+        if self._stands_for_the_head(name):
+            self._result.set_alone(embeddings.HEAD, self._base[name])
 
     def _weight_of(self, module: str) -> str:
         names = [self._stored_as(f"{module}.{last}") for last in _WEIGHT_NAMES]
@@ -164,11 +173,29 @@ class _Merge:
         return name
 
     def _update(self, name: str, module: str, update: Update) -> None:
-        weight, (down, up) = self._result[name], (update.down, update.up)
-        if weight.dtype not in CASTABLE:
+        if self._result[name].dtype not in CASTABLE:
             raise self._quantised(name)
-        rank, factor = down.shape[0], self._scale * update.scaling
-        down, up = down.reshape(rank, -1), up.reshape(-1, rank) * factor
+        factor = self._scale * update.scaling
+        self._result.set_with_ties(name, self._merged(name, module, update, factor))
+        if update.bias is not None:
+            bias = name.removesuffix("weight") + "bias"
+            if bias not in self._result:
+                raise NoMatchError(f"{self._where} changes {quote(bias)}, which the base lacks")
+            if factor != 0:
+                self._result.set_alone(bias, self._result[bias] + update.bias * factor)
+        is_shared = self._result.is_tied(name) or self._stands_for_the_head(name)
+        if is_shared and not self._adapter.keeps_ties:
+            warn(
+                f"{self._where}: {quote(module)} shares its weight with another layer, which the "
+                "merge changes too, as PEFT's does; train with ensure_weight_tying to have both",
+                UserWarning,
+            )
+
+    def _merged(self, name: str, module: str, update: Update, factor: float) -> LazyTensor:
+        weight = self._result[name]
+        rank = update.down.shape[0]
+        down = update.down.reshape(rank, -1)
+        up = update.up.reshape(-1, rank) * factor
         shape = up.shape[0], down.shape[1]
         is_flipped = update.is_embedding or self._is_flipped(name, module, shape)
         flat = weight.shape[0] if weight.shape else 0, math.prod(weight.shape[1:])
@@ -178,27 +205,12 @@ class _Merge:
                 f"{weight.shape}. Merge it into the model that it was trained on"
                 f"{self._adapter.base_hint}."
             )
-        merged = weight.reshape(flat) + (down.T @ up.T if is_flipped else up @ down)
+        merged = weight.reshape(flat)
+        if factor != 0:  # zero times an infinity would be NaN
+            merged = merged + (down.T @ up.T if is_flipped else up @ down)
         if update.magnitude is not None:
             merged = _with_magnitude(merged, update.magnitude, is_flipped)
-        tied = self._ties.get(name, [name])
-        self._result.update(dict.fromkeys(tied, merged.reshape(weight.shape)))
-        if update.bias is not None:
-            bias = name.removesuffix("weight") + "bias"
-            if bias not in self._result:
-                raise NoMatchError(f"{self._where} changes {quote(bias)}, which the base lacks")
-            self._result[bias] = self._result[bias] + update.bias * factor
-        is_shared = len(tied) > 1 or (
-            self._adapter.has_head
-            and name == embeddings.input_name(self._base)
-            and not any(map(embeddings.is_head, self._result))
-        )
-        if is_shared and not self._adapter.keeps_ties:
-            warn(
-                f"{self._where}: {quote(module)} shares its weight with another layer, which the "
-                "merge changes too, as PEFT's does; train with ensure_weight_tying to have both",
-                UserWarning,
-            )
+        return merged.reshape(weight.shape)
 
     def _is_flipped(self, name: str, module: str, update: tuple[int, int]) -> bool:
         """Whether it is stored as (in, out). The config has one flag, which the last layer set."""
@@ -222,6 +234,11 @@ class _Merge:
 
 def _numbers(name: str) -> list[str]:
     return [part for part in name.split(".") if part.isdecimal()]
+
+
+def _outline(name: str, tensor: LazyTensor) -> object:
+    """What a library keeps when it renames: the layers' numbers, the last two parts, the shape."""
+    return tuple(_numbers(name)), tuple(name.split(".")[-2:]), tensor.shape
 
 
 def _essence(name: str) -> tuple[str, ...]:

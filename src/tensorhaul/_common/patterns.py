@@ -1,65 +1,39 @@
 """Names and globs: `select=`, and the options that take `{pattern: value}`."""
 
-import collections
 import fnmatch
-import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from tensorhaul._common.errors import NoMatchError
 from tensorhaul._common.messages import near, printable, quote
+from tensorhaul._common.text_index import Needle, TextIndex
 
 T = TypeVar("T")
 Select = str | Iterable[str] | Callable[[str], object] | None
 _GLOB = re.compile(r"[*?\[]")
-_WILD = re.compile(r"(?s)\[.*\]|[*?\[]")  # it may take in too much, but never too little
-_FEW = 8
+_WILD = re.compile(r"\[!?\]?[^\]]*\]|[*?\[]")  # it may take in too much, but never too little
 
 
 class Globs:
-    """Finds the patterns that match a name, at a cost that hardly grows with their number.
-
-    Each is filed under the literal text in it that the fewest others have, and is tried only on
-    names that hold this text.
-    """
+    """Finds the globs that match a name. Each is tried only on names that have its literal text."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
-        self._matchers = list(map(_matcher, patterns))
-        self._always: list[int] = []
-        # By where the text lies and its length, and then by the text.
-        self._filed: dict[tuple[str, int], dict[str, list[int]]] = {}
-        literals = [_literals(pattern) if len(patterns) > _FEW else [] for pattern in patterns]
-        counts = collections.Counter(itertools.chain(*literals))
-        for number, own in enumerate(literals):
-            if own:
-                place, text = min(own, key=lambda literal: (counts[literal], -len(literal[1])))
-                self._filed.setdefault((place, len(text)), {}).setdefault(text, []).append(number)
-            else:
-                self._always.append(number)
+        self._regexes = [re.compile(fnmatch.translate(pattern)) for pattern in patterns]
+        self._index = TextIndex([_needles(pattern) for pattern in patterns])
 
     def matching(self, name: str) -> list[int]:
         """The positions of the patterns that match."""
-        likely = self._always.copy()
-        for (place, length), filed in self._filed.items():
-            last = max(0, len(name) - length)
-            for start in {"start": (0,), "end": (last,)}.get(place) or range(last + 1):
-                likely += filed.get(name[start : start + length], ())
-        return [number for number in likely if self._matchers[number](name)]
+        candidates = self._index.candidates(name)
+        return [number for number in candidates if self._regexes[number].match(name)]
 
 
-def _literals(pattern: str) -> list[tuple[str, str]]:
+def _needles(pattern: str) -> list[Needle]:
     first, *rest = _WILD.split(pattern)
-    found = [
-        ("start", first),
-        *(("inside", text) for text in rest[:-1]),
-        ("end", (rest or [""])[-1]),
-    ]
-    return [literal for literal in found if literal[1]]
-
-
-def _matcher(pattern: str) -> Callable[[str], object]:
-    return re.compile(fnmatch.translate(pattern)).match
+    needles = [Needle("start", first)]
+    needles += [Needle("inside", text) for text in rest[:-1]]
+    needles += [Needle("end", text) for text in rest[-1:]]
+    return [needle for needle in needles if needle.text]
 
 
 class Rule(Generic[T]):
