@@ -79,7 +79,7 @@ def test_what_cannot_be_stored_is_refused_by_its_path(tmp_path):
     looped = {}
     looped["again"] = looped
     for state, phrase in (
-        ({"a": [0, {"args": argparse.Namespace()}]}, r"'a\.1\.args' is a Namespace"),
+        ({"a": [0, {"args": object()}]}, r"'a\.1\.args' is a object"),
         ({"a": {object(): 1}}, "'a' has a key"),
         ({"a": {"b": torch.ones(1).to_sparse()}}, r"'a\.b'.*sparse"),
         (looped, "in itself"),
@@ -246,11 +246,11 @@ def test_a_misfit_changes_nothing(tmp_path):
     save_state(run.state | {"step": 1}, tmp_path)
     before = copy.deepcopy(other.model.state_dict())
     few = torch.optim.AdamW(other.model[0].parameters())
-    backwards = torch.optim.AdamW([*other.model.parameters()][::-1])
+    strangers = torch.optim.AdamW([*TorchRun(2).model.parameters()][::-1])
     for extra, error, phrase in (
         ({"optimizer": few}, ValueError, "'optimizer' of `into`.*groups"),
         ({"optimizer": torch.optim.SGD(other.model.parameters())}, ValueError, "another kind"),
-        ({"optimizer": backwards}, ValueError, "its saved exp_avg"),
+        ({"optimizer": strangers}, ValueError, "its saved exp_avg"),
         ({"step": torch.ones(1)}, ValueError, "'step' of `into`"),
         ({"steps": 0}, NoMatchError, "lacks 'steps'"),
     ):
@@ -357,8 +357,6 @@ def test_a_paddle_optimizer_goes_back_to_before_its_first_step(tmp_path):
     first = list(losses())
     load_state(tmp_path, into=[layer, optimizer])
     assert list(losses()) == first
-    with pytest.raises(UnsupportedError, match=r"'0'.*inner_optimizer"):
-        save_state([paddle.incubate.LookAhead(optimizer)], tmp_path)
 
 
 class Tracker:

@@ -115,6 +115,10 @@ def in_the_background():
     state = tensorhaul.load_state(folder / "run", framework="numpy")
     assert_same(state["model"], ARRAYS)
     assert state["step"] == 2 and [own[0] for own in state["own"].values()] == list(range(size))
+    into = {"own": {rank: np.zeros(2, int)}}
+    assert tensorhaul.load_state(folder / "run", into=into)["own"][rank][0] == rank
+    with pytest.raises(tensorhaul.NoMatchError, match=f"one of {size} ranks"):
+        tensorhaul.load_state(folder / "run", into=into, group=tensorhaul.Rank(rank, size + 1))
 
 
 def disagreements():

@@ -1,144 +1,150 @@
 """Puts a saved state together again, in the caller's objects where there are some."""
 
 import collections
-import contextlib
-from collections.abc import Callable, Container, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
-import msgspec
-import numpy as np
-
-from tensorhaul._api.conforming import by_models_names, conformed, is_hollow
 from tensorhaul._api.fill import Fill
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.dtypes import CASTABLE
-from tensorhaul._common.errors import NoMatchError
-from tensorhaul._common.messages import listing, near, printable, quote, warn
-from tensorhaul._common.progress import ProgressOption
+from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.messages import printable, quote
+from tensorhaul._common.progress import Meter
 from tensorhaul._formats import structure
 from tensorhaul._formats.structure import Converted, Noted, TensorRef, Unbuilt, joined
+from tensorhaul._frameworks import python_objects
 from tensorhaul._frameworks import registry as frameworks
-from tensorhaul._frameworks.base import Framework
-from tensorhaul._frameworks.roles import Branch, Convertible, Model, Stateful, Template
+from tensorhaul._frameworks.base import FillTarget, Framework
+from tensorhaul._frameworks.roles import (
+    Branch,
+    Convertible,
+    Model,
+    Optimizer,
+    Role,
+    Stateful,
+    Template,
+)
 from tensorhaul._read.executor import Ranks
-from tensorhaul._read.options import IoMode, ReadOptions
+from tensorhaul._read.options import IoMode
 from tensorhaul._read.request import TensorRequest
-from tensorhaul._read.session import LoadSession, loading_meter
-
-NOTHING: Any = object()  # in the place of a target, where the caller has none
-_IN_TRANSIT = 256 << 20
-Result = Callable[[], Any]  # to call once the tensors are read
+from tensorhaul._state import conforming, containers, parameters
+from tensorhaul._state.containers import NOTHING
+from tensorhaul._state.findings import Findings
+from tensorhaul._state.reading import NewTensors, Result
+from tensorhaul._state.steps import Step, Steps
 
 
 class Restore:
-    """`plan` and `check` change nothing; `run` reads; and the plan's result hands over the rest."""
+    """One call of `load_state`: `plan`, `begin` and `finish`, or `undo` in the place of the last.
 
-    def __init__(self, catalog: Catalog, framework: str | None, device: object, io: IoMode) -> None:
-        self._catalog, self._framework, self._device, self._io = catalog, framework, device, io
-        self._sessions: dict[tuple[Framework, bool], LoadSession] = {}
-        self._new: dict[LoadSession, dict[object, TensorRequest]] = collections.defaultdict(dict)
-        self._loaded: dict[tuple[LoadSession, object], Any] = {}
+    A node is private inside an object's state. There the target is only `containers.examples`.
+    """
+
+    def __init__(
+        self, catalog: Catalog, ranks: Ranks, framework: str | None, device: object, io: IoMode
+    ) -> None:
+        self._catalog = catalog
+        self._ranks = ranks
+        self._framework = framework
+        self._is_foreign = structure.is_foreign(catalog.metadata, catalog.name)
+        self.findings = Findings(catalog.name)
+        self.claimed: list[str] = []  # the paths of the models' tensors
+        self._new = NewTensors(catalog, framework, device, io)
         self._fills: list[Fill] = []
         self._loose: dict[Framework, dict[str, Any]] = collections.defaultdict(dict)
-        self._stored: dict[str, Any] = {}  # for the loose tensors, by their paths
-        self._missing: list[str] = []
-        self.unexpected: list[str] = []
-        self.claimed: list[str] = []  # the models' names
-        self._kept: list[str] = []
-        self._is_foreign = structure.is_foreign(catalog.metadata, catalog.name)
+        self._loose_sources: dict[str, Any] = {}  # by the same keys
+        self._parameters = parameters.KnownParameters()
+        self._steps = Steps(self.findings)
+        self._postponed: collections.deque[Callable[[], None]] = collections.deque()
+        self._result: Result = lambda: None
 
-    def plan(self, target: Any) -> Result:
-        result = self._node(self._catalog.structure(), target, "", False)
+    def plan(self, target: Any) -> None:
+        self._result = self._node(self._catalog.structure(), target, "", is_private=False)
+        while self._postponed:
+            self._postponed.popleft()()
         for framework, tensors in self._loose.items():
             holder = framework.holder(tensors, tensors)
             assert holder is not None
-            self._fills.append(Fill(holder, self._session(framework, False), self._stored))
-        return result
+            self._fills.append(Fill(holder, self._new.session(framework), self._loose_sources))
 
-    def check(self, strict: bool, claimed_elsewhere: Container[str]) -> None:
-        """A pipeline's other stages may hold what this rank's model lacks."""
-        self.unexpected = [name for name in self.unexpected if name not in claimed_elsewhere]
-        if self._kept:
-            cause = "are objects that are never built from a file, and keep their present values"
-            warn(f"{printable(self._catalog.name)}: {listing(self._kept)} {cause}", UserWarning)
-        faults = [f"it lacks {listing(self._missing)}"] if self._missing else []
-        faults += [f"`into` lacks {listing(self.unexpected)}"] if self.unexpected else []
-        if faults:
-            text = f"{printable(self._catalog.name)} does not fit `into`: {'; '.join(faults)}."
-            text += near(self._missing[0], self.unexpected) if self._missing else ""
-            if strict:
-                cure = "pass strict=False to restore the rest"
-                raise NoMatchError(f"{text} Nothing was changed; {cure}.")
-            warn(text, UserWarning)
+    def requests(self) -> list[TensorRequest]:
+        return [request for fill in self._fills for request in fill.requests] + self._new.requests()
 
-    def run(self, progress: ProgressOption) -> None:
-        requests = [request for fill in self._fills for request in fill.requests]
-        requests += [request for group in self._new.values() for request in group.values()]
-        with loading_meter(progress, requests, self._catalog.name) as meter:
-            for session, group in self._new.items():
-                is_moved = any(request.device is not None for request in group.values())
-                pairs = session.stream([*group.values()], _IN_TRANSIT if is_moved else None, meter)
-                with contextlib.closing(pairs):
-                    for key, (_, tensor) in zip(group, pairs, strict=True):
-                        self._loaded[session, key] = tensor
-            for fill in self._fills:
-                fill.run(Ranks(), meter)
+    def begin(self, meter: Meter) -> None:
+        """Do all that can still be undone."""
+        self._new.read(meter)
+        self._steps.run_early(parameter_ids=self._parameters.names)
 
-    def _session(self, framework: Framework, is_private: bool) -> LoadSession:
-        """Tensors that an object will keep are read into host memory of their own."""
-        if (framework, is_private) not in self._sessions:
-            takes_device = not is_private and (self._framework or framework.name != "numpy")
-            options = ReadOptions.parse(
-                framework.name, self._device if takes_device else None, io=self._io
-            )
-            options = options.preferring_reads() if is_private else options
-            self._sessions[framework, is_private] = LoadSession(self._catalog, options)
-        return self._sessions[framework, is_private]
+    def undo(self) -> None:
+        self._steps.undo()
+
+    def finish(self, meter: Meter) -> Any:
+        """Fill the models and optimizers, and return the whole state."""
+        replaced: dict[int, Any] = {}
+        for fill in self._fills:
+            fill.run(Ranks(), meter)
+            replaced |= fill.holder.replaced
+        self._steps.run_late(replaced)
+        return self._result()
 
     def _node(self, saved: Any, target: Any, path: str, is_private: bool) -> Result:
-        """`is_private` inside an object's state, where `target` has only some tensors to fill."""
-        saved, notes = (saved.value, saved.notes) if isinstance(saved, Noted) else (saved, None)
-        is_plain = target is NOTHING or type(target) in structure.SCALARS
-        is_container = type(target) in (dict, list, tuple) or structure.is_named_tuple(target)
-        role = None if is_plain or is_container else frameworks.role_of(target)
+        saved, notes = structure.without_notes(saved)
+        if isinstance(saved, conforming.Kept):
+            return lambda: saved.value
+        if is_private and saved is None:  # an object may make its parts only when it needs them
+            return lambda: None
+        if is_private and target is NOTHING and structure.NESTED in notes:
+            self.findings.classless.append(path)
+
+        role = self._role_of(target, path)
         if isinstance(role, Model):
             return self._model(saved, role, target, path)
         if isinstance(role, Stateful):
-            return self._object(saved, notes, role, target, path)
+            return self._object(saved, notes, role, path, is_private)
         if isinstance(saved, Converted):
-            target = role.value if isinstance(role, Convertible) else NOTHING
-            if self._framework not in (None, saved.framework) and not is_private and role is None:
-                return self._node(saved.value, NOTHING, path, is_private)
-            value = self._node(saved.value, target, path, True)
-            return lambda: frameworks.get(saved.framework).revive(saved.kind, value())
+            return self._converted(saved, target, role, path, is_private)
         if isinstance(saved, TensorRef):
             return self._tensor(saved, target, role, path, is_private)
         if isinstance(role, Template) and not role.shape and type(saved) in (int, float):
             return lambda: saved  # as a step count is before its first update
-        items = structure.parts(saved)
-        if not isinstance(role, Branch) and (role is not None or _is_fillable(target)):
-            raise self._misfit(path, f"it is a tensor, and what is saved is {quote(saved, 80)}")
-        if items is None:
-            if isinstance(role, Branch) or any(map(_holds_state, _values(target))):
-                raise self._misfit(path, f"what is saved there is only {quote(saved, 80)}")
-            return lambda: str(saved) if isinstance(saved, Unbuilt) else saved
-        return self._container(saved, items, target, role, path, is_private)
+
+        is_tensor = containers.is_fillable(target) or isinstance(role, Template | Convertible)
+        if is_tensor and containers.holds_state(target):
+            cause = f"it is a tensor, and what is saved is {quote(saved, 80)}"
+            raise self.findings.misfit(path, cause)
+        if structure.parts(saved) is not None:
+            return self._container(saved, target, role, path, is_private)
+        if containers.holds_state(target):
+            raise self.findings.misfit(path, f"what is saved there is only {quote(saved, 80)}")
+        if not isinstance(saved, Unbuilt):
+            return lambda: saved
+        if role is None:
+            return lambda: str(saved)
+        return self._node(self._conformed(saved, target, path), NOTHING, path, is_private)
+
+    def _role_of(self, target: Any, path: str) -> Role | None:
+        try:
+            return containers.role_of(target)
+        except UnsupportedError as error:
+            raise UnsupportedError(*self.findings.misfit(path, str(error)).args) from None
+
+    def _conformed(self, saved: Any, own: Any, path: str) -> Any:
+        return conforming.conformed(saved, own, path, self.findings.unbuilt)
 
     def _container(
-        self, saved: Any, items: dict[Any, Any], target: Any, role: Any, path: str, is_private: bool
+        self, saved: Any, target: Any, role: Role | None, path: str, is_private: bool
     ) -> Result:
-        own = role.children if isinstance(role, Branch) else _parts(target)
-        if isinstance(saved, Mapping) and not is_private:
-            items = _grouped(items, own)
-        if not is_private:
-            is_sequence = isinstance(target, list | collections.deque)
-            absent = [
-                k for k in own if k not in items and (not is_sequence or _holds_state(own[k]))
-            ]
-            absent = [key for key in absent if not (self._is_foreign and _has_no_state(own[key]))]
-            self._missing += [joined(path, key) for key in absent]
-            if isinstance(role, Branch) and not isinstance(target, MutableMapping):
-                self.unexpected += [joined(path, key) for key in items if key not in own]
+        items = structure.parts(saved) or {}
+        own = role.children if isinstance(role, Branch) else containers.parts(target)
+        is_new = is_private and not isinstance(role, Branch)
+        if not is_new:
+            if isinstance(saved, Mapping):
+                items = containers.grouped(items, own)
+            self._compare_keys(items, own, target, role, path)
+        items = self._for_this_rank(items, own, path, is_private)
+        if is_private and isinstance(role, Branch):
+            self._steps.on_undo(lambda: role.rebuild(role.children))
+            own = containers.parts(containers.examples(own))
+
         results = {
             key: self._node(item, own.get(key, NOTHING), joined(path, key), is_private)
             for key, item in items.items()
@@ -146,172 +152,178 @@ class Restore:
 
         def result() -> Any:
             values = {key: make() for key, make in results.items()}
-            if is_private:
+            if is_new:
                 return structure.rebuilt(saved, values)
-            return _put_back(saved, values, target, own, role)
+            return containers.put_back(saved, values, target, role)
 
+        return result
+
+    def _compare_keys(
+        self, items: dict[Any, Any], own: dict[Any, Any], target: Any, role: Role | None, path: str
+    ) -> None:
+        may_shrink = isinstance(target, list | collections.deque)
+        for key, item in own.items():
+            if key in items or (may_shrink and not containers.holds_state(item)):
+                continue
+            if not (self._is_foreign and conforming.has_no_state(item)):
+                self.findings.missing.append(joined(path, key))
+        if isinstance(role, Branch) and not (role.kind or isinstance(target, MutableMapping)):
+            self.findings.unexpected += [joined(path, key) for key in items if key not in own]
+
+    def _for_this_rank(
+        self, items: dict[Any, Any], own: dict[Any, Any], path: str, is_private: bool
+    ) -> dict[Any, Any]:
+        """The items without other ranks' values, if the target takes one rank's own."""
+        counts = {
+            key: item.notes[structure.RANKS]
+            for key, item in items.items()
+            if isinstance(item, Noted) and structure.RANKS in item.notes
+        }
+        # An object gets all of them, and will pick its own.
+        taken = list(counts)[:1] if is_private else [key for key in counts if key in own]
+        if len(taken) != 1:
+            return items
+        rank = self._ranks.rank
+        count = frameworks.process_count() if rank is None else rank.size
+        if counts[taken[0]] != count:
+            self.findings.add_other_ranks(joined(path, taken[0]), counts[taken[0]], count)
+        if is_private:
+            return items
+        # They would go stale, and the next save would find that the ranks disagree.
+        return {key: item for key, item in items.items() if key in own or key not in counts}
+
+    def _converted(
+        self, saved: Converted, target: Any, role: Role | None, path: str, is_private: bool
+    ) -> Result:
+        is_pythons = saved.framework == python_objects.PYTHON
+        is_mapping = isinstance(role, Branch) or isinstance(target, Mapping)
+        if is_pythons and is_mapping and isinstance(saved.value, Mapping):
+            return self._container(saved.value, target, role, path, is_private)
+        if not isinstance(role, Convertible | Template) and containers.holds_state(target):
+            raise self.findings.misfit(path, f"what is saved there is a {quote(saved.kind)}")
+        is_unwanted = not is_pythons and self._framework not in (None, saved.framework)
+        if is_unwanted and not is_private and role is None:
+            return self._node(saved.value, NOTHING, path, is_private)
+        if is_private and python_objects.is_enum(saved.kind) and role is None:
+            self.findings.classless.append(path)
+
+        example = role.value if isinstance(role, Convertible) else NOTHING
+        if is_pythons:
+            value = self._node(saved.value, NOTHING, path, is_private)
+        else:
+            value = self._node(saved.value, example, path, is_private=True)
+
+        def result() -> Any:
+            try:
+                return frameworks.revive(saved.framework, saved.kind, value(), target)
+            except frameworks.MissingFrameworkError:
+                return value()
+            except (LookupError, TypeError, ValueError, RuntimeError) as error:
+                cause = f"the saved {quote(saved.kind)} cannot be made: {printable(str(error))}"
+                raise self.findings.misfit(path, cause) from error
+
+        self._steps.try_first(result)
         return result
 
     def _tensor(
-        self, saved: TensorRef, target: Any, role: Any, path: str, is_private: bool
+        self, saved: TensorRef, target: Any, role: Role | None, path: str, is_private: bool
     ) -> Result:
         stored = self._catalog.find(saved.name)
-        if _is_fillable(target):
+        if containers.is_fillable(target):
             framework = frameworks.of(target)
             assert framework is not None
+            key = f"{path}#{len(self._loose_sources)}" if path in self._loose_sources else path
             tensors = self._loose[framework]
-            key = f"{path}#{len(self._stored)}" if path in self._stored else path
-            tensors[key], self._stored[key] = target, stored
-            return lambda: tensors[key]
+            tensors[key] = target
+            self._loose_sources[key] = stored
+            self._parameters.add_tensor(path, target, saved)
+            return lambda: tensors[key]  # a placeholder is replaced there
         if isinstance(role, Template):
             if role.shape != stored.shape:
-                raise self._misfit(path, f"it has shape {role.shape}, and the saved {stored.shape}")
-            session = self._session(role.framework, True)
-            dtype = role.dtype if {role.dtype, stored.dtype} <= CASTABLE else stored.dtype
-            request = msgspec.structs.replace(
-                session.request(stored), dtype=dtype, device=role.device
-            )
-        elif role is not None or any(map(_holds_state, _values(target))):
-            raise self._misfit(path, "what is saved there is one tensor")
-        else:
-            session = self._session(self._framework_of(saved, is_private), is_private)
-            request = session.request(stored)
-        request.check(session.options.framework)
-        # Tied names that ask for the very same result are one tensor again.
-        same = self._catalog.ties.get(saved.name, saved.name), request.dtype, repr(request.device)
-        self._new[session].setdefault(same, request)
-        is_scalar = saved.is_scalar and session.options.framework.name == "numpy"
-        return lambda: self._loaded[session, same][()] if is_scalar else self._loaded[session, same]
-
-    def _framework_of(self, saved: TensorRef, is_private: bool) -> Framework:
-        if self._framework is not None and not is_private and not saved.is_scalar:
-            return frameworks.get(self._framework)
-        try:
-            return frameworks.get(saved.framework)
-        except (frameworks.MissingFrameworkError, ValueError):
-            return frameworks.get(self._framework or "numpy")
+                cause = f"it has shape {role.shape}, and the saved {stored.shape}"
+                raise self.findings.misfit(path, cause)
+            return self._new.like(saved, role)
+        if containers.holds_state(target):
+            raise self.findings.misfit(path, "what is saved there is one tensor")
+        return self._new.as_saved(saved, is_private)
 
     def _model(self, saved: Any, model: Model, target: Any, path: str) -> Result:
         if not isinstance(saved, Mapping):
-            raise self._misfit(path, "it is a model, and what is saved there is no state dict")
+            cause = "it is a model, and what is saved there is no state dict"
+            raise self.findings.misfit(path, cause)
         holder = frameworks.model_holder(model.module)
         assert holder is not None
-        saved = by_models_names(saved, holder.tensors)
-        self.claimed += [joined(path, name) for name in holder.tensors]
+        extras = holder.extras
+        saved = {key: structure.without_notes(item)[0] for key, item in saved.items()}
+        saved = conforming.by_models_names(saved, {**holder.tensors, **extras})
+        saved = containers.grouped(saved, extras)
+        self._parameters.add_model(path, model.parameters(), saved)
+        self.claimed += [printable(joined(path, name)) for name in {**holder.tensors, **extras}]
+
         stored = {
-            k: self._catalog.find(v.name) for k, v in saved.items() if isinstance(v, TensorRef)
+            key: self._catalog.find(item.name)
+            for key, item in saved.items()
+            if isinstance(item, TensorRef) and key not in extras
         }
-        self._fills.append(fill := Fill(holder, self._session(holder.framework, False), stored))
-        self._missing += [joined(path, name) for name in fill.missing]
-        others = [key for key in saved if key not in stored or key not in holder.tensors]
-        own = model.state() if others else {}
-        unknown = [key for key in others if key not in own]
-        if not path:  # a model that was taken out of a run has the run's plain values beside it
-            unknown = [key for key in unknown if _belongs_to_a_model(key, saved[key])]
-        self.unexpected += [joined(path, key) for key in unknown]
-        extras = self._node({key: saved[key] for key in others if key in own}, NOTHING, path, True)
+        fill = Fill(holder, self._new.session(holder.framework), stored)
+        self._fills.append(fill)
+        self.findings.missing += [joined(path, name) for name in fill.missing if name not in extras]
+        for key, item in saved.items():
+            is_known = key in extras or (key in stored and key in holder.tensors)
+            # A model that was taken out of a run has the run's plain values beside it.
+            if not is_known and (path or _belongs_to_a_model(key, item)):
+                self.findings.unexpected.append(joined(path, key))
+        if extras:
+            self._extras({key: saved[key] for key in extras if key in saved}, holder, path)
+        return lambda: target
 
-        def result() -> Any:
-            if values := extras():
-                model.restore_extras(values)
-            return target
+    def _extras(self, saved: dict[str, Any], holder: FillTarget, path: str) -> None:
+        """Plan the entries of a model's state dict that only the model can put back."""
+        own = dict(holder.extras)
+        self._compare_keys(saved, own, target=own, role=None, path=path)
+        role = Stateful(None, lambda: own, holder.load_extras, is_repeatable=True)
+        self._object(saved, {}, role, path, is_nested=False)
 
-        return result
-
-    def _object(self, saved: Any, notes: Any, role: Stateful, target: Any, path: str) -> Result:
+    def _object(
+        self, saved: Any, notes: Mapping[str, Any], role: Stateful, path: str, is_nested: bool
+    ) -> Result:
+        if isinstance(saved, Unbuilt):
+            self.findings.unbuilt.append(path)
+            return lambda: role.owner
+        needs_example = self._is_foreign or not isinstance(role, Optimizer)
+        own = role.state() if needs_example else None
         if self._is_foreign:
-            saved = conformed(saved, role.state(), path, self._kept)
+            if is_nested:
+                saved = conforming.without_other_attributes(saved, own)
+            saved = self._conformed(saved, own, path)
         outline = structure.with_tensors(saved, lambda ref: self._catalog.find(ref.name).info())
-        try:
-            targets = role.targets(outline, notes)
-        except ValueError as error:
-            raise self._misfit(path, str(error)) from None
-        state = self._node(saved, _placed(role.state()) if targets is None else targets, path, True)
+        with self.findings.misfits(path):
+            role.check(outline, notes)
 
-        def result() -> Any:
-            for fill in self._fills:
-                role.follow(fill.holder.replaced)
-            role.restore(state())
-            return target
+        step = Step(path, role, has_tensors=bool(structure.tensor_names(saved)))
+        if isinstance(role, Optimizer):
+            # The models that name its parameters may come after it in the state.
+            self._postponed.append(lambda: self._optimizer(step, role, saved, outline, notes))
+        else:
+            first_inner = len(self._steps)
+            filled_before = len(self._loose_sources) + len(self._fills)
+            step.state = self._node(saved, containers.examples(own), path, is_private=True)
+            step.has_fills = len(self._loose_sources) + len(self._fills) > filled_before
+            step.inner = self._steps.since(first_inner)
+        self._steps.add(step)
+        return lambda: role.owner
 
-        return result
-
-    def _misfit(self, path: str, cause: str) -> Exception:
-        where = f"{quote(path)} of `into`" if path else "`into`"
-        return ValueError(
-            f"{printable(self._catalog.name)} does not fit {where}: {cause}. Nothing was changed."
-        )
-
-
-def _put_back(
-    saved: Any, values: dict[Any, Any], target: Any, own: dict[Any, Any], role: Any
-) -> Any:
-    """A restored container: the target itself where it can change, and holds all that was saved."""
-    kept = {key: values.get(key, value) for key, value in own.items()}
-    if isinstance(role, Branch) and not isinstance(target, dict):
-        return role.rebuild(kept)
-    if structure.is_named_tuple(target):
-        return structure.rebuilt(target, kept)
-    if isinstance(target, MutableMapping) and isinstance(saved, Mapping):
-        for key, value in (kept or values).items():
-            target[key] = value
-        values = values | kept
-        return target if len(target) == len(values) else structure.rebuilt(saved, values)
-    if isinstance(target, list | collections.deque) and not isinstance(saved, Mapping):
-        target.clear()
-        target.extend(values.values())
-        return target
-    return structure.rebuilt(saved, values)
+    def _optimizer(
+        self, step: Step, role: Optimizer, saved: Any, outline: Any, notes: Mapping[str, Any]
+    ) -> None:
+        self._steps.on_undo(role.undo_prepare)
+        with self.findings.misfits(step.path):
+            theirs = role.saved_parameters(outline, notes)
+            stored_names = notes.get(structure.STORED_NAMES, [None] * len(theirs))
+            positions = parameters.match(role, theirs, stored_names, self._parameters)
+            targets = role.prepare(outline, notes, positions)
+        step.state = self._node(saved, targets, step.path, is_private=True)
 
 
 def _belongs_to_a_model(key: Any, saved: Any) -> bool:
     return bool(structure.tensor_names(saved)) or str(key).endswith("_extra_state")
-
-
-def _is_fillable(target: Any) -> bool:
-    framework = None if isinstance(target, np.generic) else frameworks.of(target)
-    return framework is not None and framework.writable
-
-
-def _parts(target: Any) -> dict[Any, Any]:
-    is_deque = isinstance(target, collections.deque)
-    return structure.parts(list(target) if is_deque else target) or {}
-
-
-def _values(target: Any) -> list[Any]:
-    return list(_parts(target).values())
-
-
-def _holds_state(target: Any) -> bool:
-    """Whether it is more than plain values, and so cannot just be replaced."""
-    if type(target) in structure.SCALARS or isinstance(target, np.generic):
-        return False
-    if structure.parts(target) is not None:
-        return any(map(_holds_state, _values(target)))
-    return frameworks.of(target) is not None or frameworks.role_of(target) is not None
-
-
-def _has_no_state(target: Any) -> bool:
-    role = frameworks.role_of(target)
-    return is_hollow(role.state() if isinstance(role, Stateful) else target)
-
-
-def _placed(state: Any) -> Any:
-    """Of an object's present state, the tensors whose place over devices a load has to keep."""
-    if (items := structure.parts(state)) is not None:
-        placed = {key: _placed(item) for key, item in items.items()}
-        return {key: item for key, item in placed.items() if item is not NOTHING} or NOTHING
-    framework = frameworks.of(state)
-    is_placed = framework is not None and (framework.spread(state) or not framework.writable)
-    return state if is_placed else NOTHING
-
-
-def _grouped(items: dict[Any, Any], wanted: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A flat checkpoint's `model.weight` serves a target's `model`."""
-    for key in (key for key in wanted if key not in items):
-        prefix = f"{key}."
-        inner = {k: v for k, v in items.items() if isinstance(k, str) and k.startswith(prefix)}
-        if inner:
-            items = {k: v for k, v in items.items() if k not in inner}
-            items[key] = {name.removeprefix(prefix): value for name, value in inner.items()}
-    return items

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any, Literal, Unpack, overload
 
 from tensorhaul._api import saving
-from tensorhaul._api.restore import NOTHING, Restore
+from tensorhaul._api.restore import Restore
 from tensorhaul._api.sources import open_source
 from tensorhaul._api.types import SaveStateKeywords, Source, Target
 from tensorhaul._common.errors import UnsupportedError
@@ -16,6 +16,8 @@ from tensorhaul._distributed import ranks_of
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._read.options import IoMode, ReadOptions
+from tensorhaul._read.session import loading_meter
+from tensorhaul._state.containers import NOTHING
 from tensorhaul._storage import opening
 from tensorhaul._storage.urls import StorageOptions, with_options
 from tensorhaul._write.capture import capture
@@ -70,7 +72,8 @@ def save_state(
 
     Args:
         state: Nested dicts, lists and tuples of tensors, plain values, models, random generators,
-            objects with `state_dict()`, and JAX pytrees.
+            objects with `state_dict()`, dataclasses, namespaces, paths, enums, dtypes and JAX
+            pytrees.
         target: A folder, a file whose name ends in .safetensors, or a binary file object.
         metadata: Strings to strings. Keys that begin with "tensorhaul." are dropped.
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
@@ -148,8 +151,9 @@ def load_state(
             `{pattern: device}`.
         group: A torch or Paddle process group, or "jax", all of whose ranks make this call and
             fail together. With or without one, each rank reads only its own parts.
-        strict: Whether it is an error if the checkpoint lacks something that `into` holds, or if
-            a model's names differ. Otherwise that is a warning.
+        strict: Whether it is an error if the checkpoint lacks something that `into` holds, if a
+            model's names differ, or if a rank's own value is from a run with another number of
+            ranks. Otherwise that is a warning.
         io: As for `load`.
         format: The format, where neither the file's suffix nor its content tells.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
@@ -161,7 +165,7 @@ def load_state(
 
     Raises:
         NoMatchError: `strict` is set, and the keys differ.
-        ValueError: A shape, a dtype or an optimizer does not fit.
+        ValueError: A shape, a dtype or an object does not fit. It is named by its path.
         FormatError: A file is damaged, or is not what its name says.
         GroupError: Another rank failed.
         OSError: A file or URL cannot be read.
@@ -174,15 +178,18 @@ def load_state(
             ReadOptions.parse(framework or "numpy", io=io)
             catalog = cleanup.enter_context(contextlib.closing(open_source(source, format)))
             catalog.warn()
-            restore = Restore(catalog, framework, device, io)
-            result = restore.plan(NOTHING if into is None else into)
+            restore = Restore(catalog, ranks, framework, device, io)
+            undoing = cleanup.enter_context(contextlib.ExitStack())
+            undoing.callback(restore.undo)
+            restore.plan(NOTHING if into is None else into)
         ranks.agree({"has a different checkpoint than {other}": catalog.fingerprint()})
-        is_doubtful = any(ranks.share(bool(restore.unexpected)))
-        claimed = (
-            {name for own in ranks.share(restore.claimed) for name in own} if is_doubtful else ()
-        )
+        claimed: set[str] = set()
+        if any(ranks.share(bool(restore.findings.unexpected))):
+            claimed.update(*ranks.share(restore.claimed))
         with ranks.together():
-            restore.check(strict, claimed)
+            restore.findings.report(strict, claimed)
+            meter = cleanup.enter_context(loading_meter(progress, restore.requests(), catalog.name))
+            restore.begin(meter)
+        undoing.pop_all()
         with ranks.together():
-            restore.run(progress)
-            return result()
+            return restore.finish(meter)

@@ -23,6 +23,7 @@ from tensorhaul._write.tensor_source import TensorSource
 
 K = TypeVar("K", bound=Hashable)
 _FIRST_VALUES = 256
+_WORDED_RANK = re.compile(r"(?i)rank[-_. ]?\d+$")
 _STATISTICS = re.compile(r"(.*\.)?(running_mean|running_var|num_batches_tracked|_mean|_variance)")
 
 
@@ -111,7 +112,7 @@ class Inventory:
         kinds = [firsts.setdefault(text, rank) for rank, text in enumerate(reports)]
         decoded = {rank: msgspec.msgpack.decode(text, type=Report) for text, rank in firsts.items()}
         (_, first), *others = states = [(r, structure.loads(d.state)) for r, d in decoded.items()]
-        self.state: list[Any] = _merged(states, "", is_root=True) if others else first
+        self.state: list[Any] = _merged(states, "", len(reports), True) if others else first
         entries = _entries({rank: report.entries for rank, report in decoded.items()})
         names = merged_order([entry.name for entry in r.entries] for r in decoded.values())
         if self.state and others:
@@ -193,8 +194,8 @@ def merged_order(orders: Iterable[Iterable[K]]) -> list[K]:
     return list(merged)
 
 
-def _merged(nodes: list[tuple[int, Any]], path: str, is_root: bool = False) -> Any:
-    """Mappings are joined. All else has to be alike on the ranks that have it."""
+def _merged(nodes: list[tuple[int, Any]], path: str, size: int, is_root: bool = False) -> Any:
+    """Mappings are joined. All else has to be alike on the ranks, of `size`, that have it."""
     (first_rank, first), *others = nodes
     if not others:
         return first
@@ -202,7 +203,7 @@ def _merged(nodes: list[tuple[int, Any]], path: str, is_root: bool = False) -> A
         if _outline(node) != _outline(first):
             raise _differs(path, (first_rank, _shown(first)), (rank, _shown(node)))
     if isinstance(first, Converted | Noted):
-        value = _merged([(rank, node.value) for rank, node in nodes], path)
+        value = _merged([(rank, node.value) for rank, node in nodes], path, size)
         return msgspec.structs.replace(first, value=value)
     if structure.parts(first) is None:
         return first
@@ -212,10 +213,31 @@ def _merged(nodes: list[tuple[int, Any]], path: str, is_root: bool = False) -> A
         for key, item in own.items():
             by_key[key].append((rank, item))
     keys = merged_order(own for _, own in items)
-    inner = {
-        key: _merged(by_key[key], "" if is_root else structure.joined(path, key)) for key in keys
-    }
+    inner = {}
+    for key in keys:
+        inner[key] = _merged(by_key[key], "" if is_root else structure.joined(path, key), size)
+    holders = {key: [rank for rank, _ in by_key[key]] for key in keys}
+    for key in _keys_of_ranks(holders, len(nodes), size):
+        inner[key] = structure.with_notes(inner[key], {structure.RANKS: size})
     return structure.rebuilt(first, inner)
+
+
+def _keys_of_ranks(holders: Mapping[Any, list[int]], count: int, size: int) -> list[Any]:
+    """The keys under which ranks keep values of their own: `3` on rank 3, or such as `rank_3`.
+
+    `holders` has, for each key of a mapping, which of the `count` ranks that differ have it.
+    """
+    numbered = [
+        key
+        for key, ranks in holders.items()
+        if len(ranks) == 1 and key in (ranks[0], str(ranks[0]))
+    ]
+    worded = [
+        key
+        for key, ranks in holders.items()
+        if isinstance(key, str) and len(ranks) < count and _WORDED_RANK.search(key)
+    ]
+    return numbered + worded if len(numbered) == size else worded
 
 
 def _outline(node: Any) -> Any:

@@ -9,7 +9,7 @@ import collections
 import functools
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -19,12 +19,13 @@ from tensorhaul._formats import annotations
 MAX_DEPTH = 100
 # In an optimizer's notes: for each parameter, the name of the tensor that stores it, or None.
 STORED_NAMES = "stored_names"
+NESTED = "nested"  # in the notes of an object in another's state: the name of its class
+RANKS = "ranks"  # in the notes of a value that is one rank's own: how many ranks there were
 SCALARS = (type(None), bool, int, float, complex, str, bytes, bytearray, range)
 MAPPINGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered"}
 MAPPINGS[collections.Counter] = "counter"
 SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", set: "set", frozenset: "frozenset"}
 _CONTAINERS = {name: kind for kind, name in (MAPPINGS | SEQUENCES).items()}
-_SECOND_VERSION_KINDS = {"unbuilt"}
 
 
 class TensorRef(msgspec.Struct, frozen=True):
@@ -77,6 +78,19 @@ def rebuilt(node: Any, items: dict[Any, Any]) -> Any:
     return type(node)(items if isinstance(node, Mapping) else items.values())
 
 
+def with_notes(node: Any, notes: Mapping[str, Any]) -> Noted:
+    """The node, with these notes added to any that it has."""
+    value, earlier = without_notes(node)
+    return Noted(value, {**earlier, **notes})
+
+
+def without_notes(node: Any) -> tuple[Any, Mapping[str, Any]]:
+    """A node's value, and its notes, which are empty if it has none."""
+    if not isinstance(node, Noted):
+        return node, {}
+    return node.value, node.notes
+
+
 def with_tensors(node: Any, replace: Callable[[TensorRef], Any]) -> Any:
     if isinstance(node, TensorRef):
         return replace(node)
@@ -99,14 +113,42 @@ def with_renamed_parameters(node: Any, new_names: Mapping[str, str]) -> Any:
     `new_names` maps the tensors' old stored names to their new ones.
     """
     if isinstance(node, Noted):
-        if not isinstance(node.notes, dict) or STORED_NAMES not in node.notes:
-            return Noted(with_renamed_parameters(node.value, new_names), node.notes)
-        renamed = [new_names.get(name, name) for name in node.notes[STORED_NAMES]]
-        return Noted(node.value, node.notes | {STORED_NAMES: renamed})
+        value, notes = without_notes(node)
+        if STORED_NAMES in notes:
+            renamed = [new_names.get(name, name) for name in notes[STORED_NAMES]]
+            notes = {**notes, STORED_NAMES: renamed}
+        return with_notes(with_renamed_parameters(value, new_names), notes)
+    if isinstance(node, Converted):
+        return msgspec.structs.replace(node, value=with_renamed_parameters(node.value, new_names))
     if (items := parts(node)) is None:
         return node
+    # The names in a torch optimizer's own state dict are now out of date.
+    if stored_names := _tensors_named_by(node, new_names):
+        renamed = [new_names[name] for name in stored_names]
+        return node if renamed == stored_names else Noted(node, {STORED_NAMES: renamed})
     inner = {key: with_renamed_parameters(item, new_names) for key, item in items.items()}
     return rebuilt(node, inner)
+
+
+def _tensors_named_by(node: Any, stored_names: Collection[str]) -> list[str]:
+    """The tensors that store the parameters of a torch optimizer, if its state names them."""
+    groups = node.get("param_groups") if isinstance(node, Mapping) else None
+    if not isinstance(groups, list) or not all(isinstance(group, Mapping) for group in groups):
+        return []
+    names: list[Any] = []
+    for group in groups:
+        listed = group.get("param_names", group.get("params"))
+        if not isinstance(listed, list):
+            return []
+        names += listed
+    if not names or not all(isinstance(name, str) for name in names):
+        return []
+    for stored in stored_names:
+        if f".{stored}".endswith(f".{names[0]}"):
+            prefix = stored.removesuffix(names[0])
+            if all(prefix + name in stored_names for name in names):
+                return [prefix + name for name in names]
+    return []
 
 
 def joined(path: str, key: object) -> str:
@@ -159,7 +201,9 @@ def encode(node: Any, is_foreign: bool = False) -> dict[str, str]:
 def _needs_second_version(data: Any) -> bool:
     if type(data) is not list:
         return False
-    return data[0] in _SECOND_VERSION_KINDS or any(map(_needs_second_version, data[1:]))
+    if data[0] == "converted" and not data[2].startswith(("key:", "generator state")):
+        return True
+    return data[0] == "unbuilt" or any(map(_needs_second_version, data[1:]))
 
 
 def _record(metadata: Mapping[str, str], file: str) -> _Record:
@@ -218,6 +262,15 @@ def _text(value: Any) -> str:
     return value
 
 
+def _checked_notes(notes: Any) -> Any:
+    if type(notes) is not dict or type(notes.get(RANKS, 0)) is not int:
+        raise TypeError("an object's notes are not what they should be")
+    names = notes.get(STORED_NAMES, [])
+    if type(names) is not list or not all(name is None or type(name) is str for name in names):
+        raise TypeError("a parameter's name is not text")
+    return notes
+
+
 _MAKERS: dict[str, Callable[..., Any]] = {
     "int": lambda digits: int(digits, 16),
     "float": lambda bits: struct.unpack(">d", bytes.fromhex(bits))[0],
@@ -230,7 +283,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "tensor": lambda name, framework: TensorRef(_text(name), _text(framework)),
     "scalar": lambda name, framework: TensorRef(_text(name), _text(framework), True),
     "converted": lambda framework, kind, value: Converted(_text(framework), _text(kind), value),
-    "noted": Noted,
+    "noted": lambda value, notes: Noted(value, _checked_notes(notes)),
     "unbuilt": lambda text: Unbuilt(_text(text)),
 }
 

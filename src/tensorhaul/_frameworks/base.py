@@ -136,6 +136,10 @@ class Framework(abc.ABC):
         """A `Group` for one of the framework's process groups; None for anything else."""
         return None
 
+    def process_count(self) -> int:
+        """How many processes the framework knows this run to have."""
+        return 1
+
     def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> "FillTarget | None":
         """What fills the given `tensors` of a mapping; without them, a model, if it is one."""
         return None if tensors is None else FillTarget(self, target, tensors)
@@ -222,6 +226,7 @@ class FillTarget:
     def __init__(self, framework: Framework, target: Any, tensors: Mapping[str, Tensor]) -> None:
         self.framework, self.target, self.tensors = framework, target, tensors
         self.replaced: dict[int, Tensor] = {}  # by the id of the placeholder that each stands for
+        self.extras: Mapping[str, Any] = {}  # the entries that only the model itself can put back
 
     def describe(self, name: str) -> tuple[DType, Shape]:
         """Raises if the tensor cannot be filled."""
@@ -236,8 +241,12 @@ class FillTarget:
                 raise UnsupportedError("it is read-only or broadcast; give a writable copy")
         return described
 
-    def adapt(self, stored: Container[str], shape_of: Callable[[str], Shape]) -> None:
-        """Settle the names and shapes that depend on what the checkpoint has."""
+    def adapt(self, stored: Mapping[str, Any], shape_of: Callable[[str], Shape]) -> None:
+        """Settle the names and shapes that depend on the tensors that the checkpoint has."""
+
+    def load_extras(self, values: Mapping[str, Any]) -> None:
+        """Give a model values for some of its `extras`."""
+        raise NotImplementedError
 
     def sharding(self, name: str) -> tuple[Shape, Sharding] | None:
         """For a tensor that is the one local shard of a larger one: that one's shape and spread."""

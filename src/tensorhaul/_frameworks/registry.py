@@ -9,7 +9,7 @@ from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.messages import near, quote
 from tensorhaul._frameworks.base import FillTarget, Framework
 from tensorhaul._frameworks.groups import Group
-from tensorhaul._frameworks.roles import Role, common_role
+from tensorhaul._frameworks.roles import Role
 
 # Each adapter is the module of its name. With it: its other names, and the packages that
 # define its tensors' classes.
@@ -83,11 +83,27 @@ def of_model(model: object) -> Framework:
 
 
 def role_of(value: object) -> Role | None:
+    from tensorhaul._frameworks import python_objects
+
     found = next(filter(None, (adapter.role(value) for adapter in _defining(value))), None)
     # Any library may register its classes as JAX's pytrees, and some of those have any attribute.
     if found is None and sys.modules.get("jax") and not hasattr(type(value), "state_dict"):
         found = get("jax").role(value)
-    return found or common_role(value)
+    return found or python_objects.role(value)
+
+
+def revive(framework: str, kind: str, value: Any, example: Any) -> Any:
+    """The value that a `Convertible` stood for. `example` is what the caller has in its place."""
+    from tensorhaul._frameworks import python_objects
+
+    if framework == python_objects.PYTHON:
+        return python_objects.revive(kind, value, example)
+    return get(framework).revive(kind, value)
+
+
+def process_count() -> int:
+    """How many processes this run has, by the frameworks that it uses."""
+    return max((get(name).process_count() for name in _MODULES if sys.modules.get(name)), default=1)
 
 
 def process_group(group: object) -> Group | None:

@@ -1,15 +1,19 @@
 """What an object in a training state is to a save and a restore."""
 
-import random
+import abc
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from tensorhaul._common.dtypes import DType
+from tensorhaul._common.messages import quote
 from tensorhaul._common.tensors import Shape
 from tensorhaul._frameworks.base import Device, Framework
+
+KIND = "kind"  # in the notes of an optimizer or a scheduler: its class
+BY_HAND = "to take it all the same, leave it out of `into`, and load its part of the result by hand"
+Undo = Callable[[], object]
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -18,14 +22,16 @@ class Model(msgspec.Struct, frozen=True):
     module: Any
     state: Callable[[], dict[str, Any]]
     buffers: Callable[[], set[str]]  # which may differ between data-parallel ranks
-    restore_extras: Callable[[dict[str, Any]], object]  # the entries that are no tensors
+    parameters: Callable[[], dict[str, Any]]  # the objects that optimizers hold, under every name
 
 
 class Branch(msgspec.Struct, frozen=True):
-    """A container of another library's, such as a node of a JAX pytree."""
+    """A container of another type than Python's own: a dataclass, or a node of a JAX pytree."""
 
     children: dict[Any, Any]
     rebuild: Callable[[dict[Any, Any]], Any]
+    # For one that takes any keys, and can be made without an example: its kind of plain value.
+    kind: str | None = None
 
 
 class Template(msgspec.Struct, frozen=True):
@@ -38,9 +44,9 @@ class Template(msgspec.Struct, frozen=True):
 
 
 class Convertible(msgspec.Struct, frozen=True):
-    """A value that is stored as `value`, from which `Framework.revive` makes it again."""
+    """A value that is stored as `value`, from which the named framework makes it again."""
 
-    framework: Framework
+    framework: str
     kind: str
     value: Any
 
@@ -48,44 +54,91 @@ class Convertible(msgspec.Struct, frozen=True):
 class Stateful:
     """An object that gives its state, and takes it back."""
 
-    def __init__(self, state: Callable[[], Any], restore: Callable[[Any], object] | None) -> None:
-        self.state, self._restore = state, restore
+    def __init__(
+        self,
+        owner: Any,
+        state: Callable[[], Any],
+        restore: Callable[[Any], object] | None,
+        is_repeatable: bool = False,
+    ) -> None:
+        """`is_repeatable` if restoring it twice is known to be the same as doing so once."""
+        self.owner = owner
+        self.state = state
+        self.is_repeatable = is_repeatable
+        self._restore = restore
 
-    def notes(self) -> Any:
-        """Plain values that `targets` will need, beside the state."""
-        return None
+    def notes(self) -> dict[str, Any]:
+        """Plain values that `check` will need, beside the state."""
+        return {}
 
-    def targets(self, saved: Any, notes: Any) -> Any:
-        """Tensors to fill, in dicts with the keys and positions of `saved`; the rest is made anew.
-
-        `saved` has a `TensorInfo` for each tensor. Raises ValueError if it does not fit. None
-        leaves it to the caller, which takes the distributed tensors of `state()`.
-        """
+    def check(self, saved: Any, notes: Mapping[str, Any]) -> None:
+        """Raise ValueError if the state does not fit. It has a `TensorInfo` for each tensor."""
         if self._restore is None:
             raise ValueError("it has no `load_state_dict` or `set_state_dict`")
-        return None
-
-    def follow(self, replaced: Mapping[int, Any]) -> None:
-        """A model's placeholders, known by their ids, have given way to these tensors."""
 
     def restore(self, state: Any) -> None:
         assert self._restore is not None
         self._restore(state)
 
 
+class SavedParameter(msgspec.Struct, frozen=True, kw_only=True):
+    """What a saved optimizer's state says of one of its parameters."""
+
+    name: str | None = None  # as its model calls it
+    position: int | None  # of the optimizer's parameter that takes it, if no name decides
+    shapes: frozenset[Shape] = frozenset()  # of the tensors that are kept for it
+
+
+class Optimizer(Stateful, abc.ABC):
+    """An object whose state belongs to parameters, which the saved one may list in another order.
+
+    A restore calls `check`, `saved_parameters`, `prepare`, `follow` and `restore`, in that order.
+    """
+
+    parameters: list[Any]
+    names: list[str | None]  # that the optimizer itself has for them
+    groups: list[int]  # the number of each one's group
+
+    @abc.abstractmethod
+    def saved_parameters(self, saved: Any, notes: Mapping[str, Any]) -> list[SavedParameter]: ...
+
+    @abc.abstractmethod
+    def prepare(self, saved: Any, notes: Mapping[str, Any], positions: list[int]) -> Any:
+        """The tensors and objects to fill, nested as `saved` is; the rest is made anew.
+
+        `positions` has, for each saved parameter, that of the parameter that takes its state.
+        Raises ValueError if the state does not fit.
+        """
+
+    def undo_prepare(self) -> None:
+        """Take back whatever `prepare` changed, even if it failed half way."""
+
+    def follow(self, replaced: Mapping[int, Any]) -> None:
+        """A model's placeholders, known by their ids, have given way to these tensors."""
+
+
 Role = Model | Branch | Template | Convertible | Stateful
 
 
-def common_role(value: Any) -> Stateful | None:
-    """For the objects that belong to no framework."""
-    if value is random or type(value) is random.Random:
-        return Stateful(value.getstate, value.setstate)
-    if value is np.random or isinstance(value, np.random.RandomState):
-        return Stateful(value.get_state, value.set_state)
-    if isinstance(value, np.random.Generator):
-        bits = value.bit_generator
-        return Stateful(lambda: bits.state, lambda state: setattr(bits, "state", state))
-    if callable(getattr(value, "state_dict", None)) and not isinstance(value, type):
-        restore = getattr(value, "load_state_dict", None) or getattr(value, "set_state_dict", None)
-        return Stateful(value.state_dict, restore)
-    return None
+def library_class(value: Any, package: str, base: type) -> str:
+    """The name of the nearest of a value's classes that a library defines, or else of its own."""
+    for kind in type(value).__mro__:
+        if kind is not base and kind.__module__.startswith(f"{package}."):
+            return kind.__name__
+    return type(value).__name__
+
+
+def check_kind(own: str, saved: Any) -> None:
+    """Raise unless the saved class is the same, or was not recorded."""
+    if saved not in (None, own):
+        raise another_kind(f"it is {quote(own)}, and the saved one {quote(saved)}")
+
+
+def another_kind(difference: str) -> ValueError:
+    return ValueError(f"the saved one is of another kind: {difference}; {BY_HAND}")
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the parts that compiling, sharding and checkpointing add."""
+    parts = name.split(".")
+    return ".".join(p for p in parts if p != "_orig_mod" and not p.endswith("_wrapped_module"))

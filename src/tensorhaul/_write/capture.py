@@ -1,6 +1,7 @@
 """Takes a training state apart: its tensors by name, and the structure that they sit in."""
 
 import collections
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,8 @@ from tensorhaul._common.messages import printable, quote
 from tensorhaul._formats import structure
 from tensorhaul._formats.structure import Converted, Noted, TensorRef, joined
 from tensorhaul._frameworks import registry as frameworks
-from tensorhaul._frameworks.roles import Branch, Convertible, Model, Stateful
+from tensorhaul._frameworks.python_objects import PYTHON
+from tensorhaul._frameworks.roles import Branch, Convertible, Model, Optimizer, Stateful, plain_name
 from tensorhaul._read.lazy import LazyTensor
 from tensorhaul._read.slices import Slice
 from tensorhaul._write.contents import Contents
@@ -21,6 +23,7 @@ from tensorhaul._write.facts import Facts, State
 def capture(state: Any, target: str) -> Contents:
     walk = _Walk(target)
     root = walk.node(state, "", 0)
+    walk.name_parameters()
     described = State(root=root, scalar_weights=frozenset(walk.scalar_weights))
     return Contents(walk.tensors, Facts(state=described, buffers=frozenset(walk.buffers)))
 
@@ -31,6 +34,18 @@ class _Walk:
         self.tensors: dict[str, Any] = {}
         self.buffers: set[str] = set()
         self.scalar_weights: set[str] = set()
+        self._stored_names: dict[int, str] = {}  # of the models' parameters, by their ids
+        self._optimizers: list[tuple[Optimizer, dict[str, Any]]] = []  # with their notes
+        self._open_objects = 0  # whose states the walk is inside
+
+    def name_parameters(self) -> None:
+        """Note for each optimizer which tensors store its parameters, once all are known."""
+        names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
+        names |= self._stored_names
+        for optimizer, notes in self._optimizers:
+            stored_names = [names.get(id(parameter)) for parameter in optimizer.parameters]
+            if any(stored_names):
+                notes[structure.STORED_NAMES] = stored_names
 
     def node(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
@@ -50,27 +65,15 @@ class _Walk:
         except UnsupportedError as error:
             raise self._refusal(path, f"cannot be stored: {error}") from None
         if isinstance(role, Convertible):
-            return Converted(role.framework.name, role.kind, self.node(role.value, path, depth + 1))
-        if (framework := frameworks.of(value)) is not None or isinstance(value, Slice | LazyTensor):
-            name = self._name(path)
-            self.tensors[name] = value
-            return TensorRef(
-                name, (framework or frameworks.get("np")).name, isinstance(value, np.generic)
-            )
-        if isinstance(role, Model):
-            self.buffers.update(joined(path, name) for name in role.buffers())
-            state = self._container({}, role.state(), path, depth)
-            for name in structure.tensor_names(state):
-                if all(size == 1 for size in getattr(self.tensors[name], "shape", [0])):
-                    self.scalar_weights.add(name)
-            return state
-        if isinstance(role, Stateful):
-            state, notes = self.node(role.state(), path, depth + 1), role.notes()
-            return state if notes is None else Noted(state, notes)
-        if isinstance(role, Branch) or isinstance(value, Mapping):
-            return self._container(
-                {}, role.children if isinstance(role, Branch) else value, path, depth
-            )
+            return Converted(role.framework, role.kind, self.node(role.value, path, depth + 1))
+        if frameworks.of(value) is not None or isinstance(value, Slice | LazyTensor):
+            return self._tensor(value, path)
+        if isinstance(role, Model | Stateful):
+            return self._object(value, role, path, depth)
+        if isinstance(role, Branch):
+            return self._branch(value, role, path, depth)
+        if isinstance(value, Mapping):
+            return self._container({}, value, path, depth)
         if isinstance(value, list | tuple | collections.deque):
             return self._container(() if isinstance(value, tuple) else [], list(value), path, depth)
         raise self._refusal(
@@ -78,6 +81,51 @@ class _Walk:
             f"is a {kind.__name__}, which cannot be stored, since nothing is pickled; store plain "
             "values in its place, or give it `state_dict` and `load_state_dict`",
         )
+
+    def _tensor(self, tensor: Any, path: str) -> TensorRef:
+        name = self._name(path)
+        self.tensors[name] = tensor
+        framework = frameworks.of(tensor) or frameworks.get("numpy")
+        return TensorRef(name, framework.name, is_scalar=isinstance(tensor, np.generic))
+
+    def _object(self, value: Any, role: Model | Stateful, path: str, depth: int) -> Any:
+        notes = self._notes_if_nested(value)
+        self._open_objects += 1
+        if isinstance(role, Model):
+            state = self._model(role, path, depth + 1)
+        else:
+            state = self.node(role.state(), path, depth + 1)
+            notes |= role.notes()
+        self._open_objects -= 1
+        if not notes:
+            return state
+        noted = structure.with_notes(state, notes)
+        if isinstance(role, Optimizer):
+            self._optimizers.append((role, noted.notes))
+        return noted
+
+    def _notes_if_nested(self, value: Any) -> dict[str, Any]:
+        """An object must not get a dict back where it had another object."""
+        return {structure.NESTED: type(value).__name__} if self._open_objects else {}
+
+    def _model(self, model: Model, path: str, depth: int) -> Any:
+        self.buffers.update(joined(path, name) for name in model.buffers())
+        state = self._container({}, model.state(), path, depth)
+        for name in structure.tensor_names(state):
+            if all(size == 1 for size in getattr(self.tensors[name], "shape", [0])):
+                self.scalar_weights.add(name)
+        entries = {plain_name(str(key)): item for key, item in state.items()}
+        for name, parameter in model.parameters().items():
+            if isinstance(entry := entries.get(plain_name(name)), TensorRef):
+                self._stored_names.setdefault(id(parameter), entry.name)
+        return state
+
+    def _branch(self, value: Any, branch: Branch, path: str, depth: int) -> Any:
+        children = self._container({}, branch.children, path, depth + 1)
+        if branch.kind is not None:
+            return Converted(PYTHON, branch.kind, children)
+        notes = self._notes_if_nested(value) if dataclasses.is_dataclass(value) else {}
+        return Noted(children, notes) if notes else children
 
     def _container(self, like: Any, value: Any, path: str, depth: int) -> Any:
         items = {
@@ -98,7 +146,10 @@ class _Walk:
 
     def _name(self, path: str) -> str:
         """The paths `a.b` and `a`, `b` make one name, which the structure tells apart."""
-        name, count = path or "tensor", 1
+        # A header is UTF-8, which has no lone surrogates. The structure keeps the true key.
+        path = path.encode(errors="backslashreplace").decode()
+        name = path or "tensor"
+        count = 1
         while name in self.tensors:
             count += 1
             name = f"{path}#{count}"
@@ -114,6 +165,5 @@ class UnstorableError(UnsupportedError, TypeError):
 
 
 def _label(key: Any) -> Any:
-    return (
-        hex(key) if type(key) is int and abs(key) >> 4000 else key
-    )  # or Python refuses to print it
+    is_too_long_to_print = type(key) is int and abs(key) >> 4000
+    return hex(key) if is_too_long_to_print else key

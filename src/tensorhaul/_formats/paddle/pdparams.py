@@ -24,6 +24,7 @@ from tensorhaul._formats.base import (
     bad_file,
     trailing_fault,
 )
+from tensorhaul._formats.paddle.optimizer_notes import with_optimizer_notes
 from tensorhaul._formats.paddle.paddle_program import PADDLE_RANK
 from tensorhaul._formats.pickle.flatten import MAX_TEXT, Dialect, Unpickled, flatten
 from tensorhaul._formats.pickle.stand_ins import COMMON, Array, Data, allow, sizes
@@ -82,7 +83,9 @@ def parse(reader: ByteSource, context: Context) -> Table:
         reader, state, Dialect(lambda array: framework, functools.partial(_as_tensor, is_paddles))
     )
     faults = [] if end == reader.size else [trailing_fault(reader, end)]
-    return msgspec.structs.replace(table, faults=faults)
+    assert table.nesting is not None
+    nesting = functools.partial(with_optimizer_notes, root, table.nesting)
+    return msgspec.structs.replace(table, faults=faults, nesting=nesting)
 
 
 def _join_pieces(state: dict[Any, Any], records: Any, file_size: int) -> dict[Any, Any]:

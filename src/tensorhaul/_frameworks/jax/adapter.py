@@ -191,9 +191,17 @@ class Adapter(Framework):
         return state.role(self, value)
 
     def revive(self, kind: str, value: Any) -> Any:
+        if kind == "dtype":
+            from tensorhaul._frameworks.jax import state
+
+            return state.SCALAR_TYPES[value]
         if not kind.startswith("key:"):
             return super().revive(kind, value)
         return jax.random.wrap_key_data(value, impl=kind.removeprefix("key:"))
+
+    def process_count(self) -> int:
+        # Asking JAX itself would start its backends, in a program that may only have imported it.
+        return int(jax._src.distributed.global_state.num_processes or 1)
 
     def group(self, group: object) -> Any:
         if not isinstance(group, str | jax.sharding.Mesh):

@@ -10,11 +10,17 @@ from tensorhaul._frameworks.base import Framework, numpy_dtype
 from tensorhaul._frameworks.roles import Branch, Convertible, Role, Template
 
 _KEY_FIELDS = ("key", "name", "idx")  # of JAX's kinds of path entry
+_ScalarType = type(jax.numpy.float32)
+SCALAR_TYPES = {
+    value.dtype.name: value for value in vars(jax.numpy).values() if type(value) is _ScalarType
+}
 
 
 def role(framework: Framework, value: Any) -> Role | None:
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return _array(framework, value)
+    if type(value) is _ScalarType:
+        return Convertible(framework.name, "dtype", value.dtype.name)
     if (nnx := sys.modules.get("flax.nnx")) is not None:
         if isinstance(value, nnx.State):
             return Branch(nnx.to_pure_dict(value), lambda pure: _updated(nnx, value, pure))
@@ -38,7 +44,7 @@ def _array(framework: Framework, array: Any) -> Role | None:
         ):
             return None
         kind = f"key:{jax.random.key_impl(array)}"
-        return Convertible(framework, kind, jax.random.key_data(array))
+        return Convertible(framework.name, kind, jax.random.key_data(array))
     # An array that was put nowhere in particular has to stay free to join those of any mesh.
     sharding = array.sharding if getattr(array, "committed", True) else None
     return Template(framework, numpy_dtype(array.dtype), array.shape, framework.device(sharding))

@@ -174,13 +174,16 @@ class Adapter(GpuFramework):
     def role(self, value: Any) -> Any:
         from tensorhaul._frameworks.paddle import state
 
-        return state.role(self, value)
+        return state.role(value)
 
     def revive(self, kind: str, value: Any) -> Any:
         from tensorhaul._frameworks.paddle import state
 
-        is_known = kind == state.GENERATOR_STATE
-        return state.generator_state(value) if is_known else super().revive(kind, value)
+        revived = state.revive(kind, value)
+        return super().revive(kind, value) if revived is None else revived
+
+    def process_count(self) -> int:
+        return int(paddle.distributed.get_world_size())
 
     def spread(self, tensor: Tensor) -> Spread | None:
         if not tensor.is_dist():

@@ -169,7 +169,7 @@ class Adapter(GpuFramework):
 
     def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> FillTarget | None:
         fits = tensors is not None or isinstance(target, torch.nn.Module)
-        return TorchTarget(self, target, tensors, _outline) if fits else None
+        return TorchTarget(self, target, tensors, _outline, NATIVE) if fits else None
 
     def layers(self, model: Any) -> Iterable[tuple[str, Any]]:
         for path, module in model.named_modules(remove_duplicate=False):
@@ -179,6 +179,16 @@ class Adapter(GpuFramework):
         from tensorhaul._frameworks.torch import state
 
         return state.role(value)
+
+    def revive(self, kind: str, value: Any) -> Any:
+        from tensorhaul._frameworks.torch import state
+
+        revived = state.revive(kind, value)
+        return super().revive(kind, value) if revived is None else revived
+
+    def process_count(self) -> int:
+        is_launched = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return int(torch.distributed.get_world_size()) if is_launched else 1
 
     def spread(self, tensor: Tensor) -> Spread | None:
         if type(tensor) is torch.Tensor or not dtensor.is_dtensor(tensor):

@@ -1,5 +1,7 @@
 """Fills torch modules and mappings, lazy ones and those on the meta device too."""
 
+import collections
+import copy
 import re
 from collections.abc import Callable, Container, Hashable, Mapping, MutableMapping
 from typing import Any
@@ -26,14 +28,19 @@ class TorchTarget(FillTarget):
         target: Any,
         tensors: Mapping[str, Tensor] | None,
         outline: Callable[[Tensor], tuple[DType, Shape]],
+        native_dtypes: Mapping[DType, Any],
     ) -> None:
         self._outline = outline
+        self._native_dtypes = native_dtypes
+        self._resized: set[str] = set()  # the names whose module gives them the stored shape
+        extras = {}
         self._module = target if tensors is None else None
         self._derived: dict[str, Tensor] = {}
         self._owners: dict[int, list[tuple[dict[str, Any], str]]] = {}
         if tensors is None:
             state = target.state_dict(keep_vars=True)
             tensors = {name: value for name, value in state.items() if framework.owns(value)}
+            extras = {n: v for n, v in state.items() if n not in tensors or _is_extra_state(n)}
             for module in target.modules():
                 for table in (module._parameters, module._buffers):
                     for key, tensor in table.items():
@@ -43,11 +50,14 @@ class TorchTarget(FillTarget):
         self._whole = tensors
         local = {n: t._local_tensor if is_dtensor(t) else t for n, t in tensors.items()}
         super().__init__(framework, target, local)
+        self.extras = extras
 
-    def adapt(self, stored: Container[str], shape_of: Callable[[str], Shape]) -> None:
-        """Take what `load_state_dict` takes: weight_norm's old names, and any shape if lazy."""
+    def adapt(self, stored: Mapping[str, Any], shape_of: Callable[[str], Shape]) -> None:
+        """Take the names and shapes that `load_state_dict` takes."""
         old_names = {}
         if self._module is not None:
+            self._adapt_extra_state(stored, shape_of)
+            self._adapt_shapes(stored, shape_of)
             old_names = _old_weight_norm_names(self._module, self._whole, stored)
         lazy = {
             id(tensor): torch.empty(shape_of(name), dtype=tensor.dtype, device="meta")
@@ -56,6 +66,54 @@ class TorchTarget(FillTarget):
         }
         self._whole = {old_names.get(n, n): t for n, t in self._whole.items()}
         self.tensors = {old_names.get(n, n): lazy.get(id(t), t) for n, t in self.tensors.items()}
+
+    def _adapt_extra_state(
+        self, stored: Mapping[str, Any], shape_of: Callable[[str], Shape]
+    ) -> None:
+        """Extra state is whatever was saved, and need not be like what the module has now."""
+        placeholders = {}
+        for name in filter(_is_extra_state, self.extras):
+            if name in stored and stored[name].dtype in self._native_dtypes:
+                dtype = self._native_dtypes[stored[name].dtype]
+                placeholders[name] = torch.empty(shape_of(name), dtype=dtype, device="meta")
+        self._whole = {**self._whole, **placeholders}
+        self.tensors = {**self.tensors, **placeholders}
+
+    def _adapt_shapes(self, stored: Container[str], shape_of: Callable[[str], Shape]) -> None:
+        """Let a module that resizes its tensors as it loads, as an observer does, have its way."""
+        assert self._module is not None
+        names = collections.defaultdict(list)
+        for name, tensor in self._whole.items():
+            if name in stored and not is_lazy(tensor) and not is_dtensor(tensor):
+                names[id(tensor)].append(name)
+
+        tensors = dict(self.tensors)
+        for module in self._module.modules():
+            own = {key: t for key, t in _own_tensors(module).items() if id(t) in names}
+            if not _has_own_loader(module):
+                own = {key: tensor for key, tensor in own.items() if not tensor.dim()}
+            shapes = {key: shape_of(names[id(tensor)][0]) for key, tensor in own.items()}
+            shapes = {key: shape for key, shape in shapes.items() if shape != own[key].shape}
+            resizes = bool(shapes) and _has_own_loader(module) and _resizes(module, shapes)
+            for key, shape in shapes.items():
+                tensor = own[key]
+                if resizes:
+                    stand_in = torch.empty(shape, dtype=tensor.dtype, device="meta")
+                    self._resized.update(() if tensor.is_meta else names[id(tensor)])
+                elif shape == (1,) and not tensor.dim() and not tensor.is_meta:
+                    stand_in = tensor.detach().view(1)  # as torch stored a scalar long ago
+                else:
+                    continue
+                tensors.update(dict.fromkeys(names[id(tensor)], stand_in))
+        self.tensors = tensors
+
+    def load_extras(self, values: Mapping[str, Any]) -> None:
+        assert self._module is not None
+        entries: Any = collections.OrderedDict(values)
+        # Without their versions, modules would take this for an old file, and reset some buffers.
+        modules = self._module.named_modules(remove_duplicate=False)
+        entries._metadata = {name: {"version": module._version} for name, module in modules}
+        self._module.load_state_dict(entries, strict=False)
 
     def sharding(self, name: str) -> tuple[Shape, Sharding] | None:
         tensor = self._whole[name]
@@ -82,7 +140,9 @@ class TorchTarget(FillTarget):
         return bool(self.tensors[name].is_meta) or self._is_derived(name)
 
     def _is_derived(self, name: str) -> bool:
-        """Whether a hook made this entry, so that only `load_state_dict` can put it back."""
+        """Whether only `load_state_dict` can put this entry back, as when a hook made it."""
+        if name in self._resized:
+            return True
         return self._module is not None and id(self._whole[name]) not in self._owners
 
     def replace(self, names: list[str], tensor: Tensor) -> None:
@@ -123,7 +183,7 @@ class TorchTarget(FillTarget):
         if self._module is None:
             return
         if self._derived:
-            self._module.load_state_dict(self._derived, strict=False)
+            self.load_extras(self._beside_resized(changed) | self._derived)
         stored = {id(tensor) for tensor in self._whole.values()}
         left = [n for n, b in self._module.named_buffers() if b.is_meta and id(b) not in stored]
         if left:
@@ -132,6 +192,41 @@ class TorchTarget(FillTarget):
                 "device; compute them, or build them on a real device",
                 UserWarning,
             )
+
+    def _beside_resized(self, changed: list[str]) -> dict[str, Tensor]:
+        """The filled tensors of the modules that resize others, since they may look at them all."""
+        modules = {name.rpartition(".")[0] for name in self._resized}
+        beside = [name for name in changed if name.rpartition(".")[0] in modules]
+        return {name: self._whole[name] for name in beside if not self.is_placeholder(name)}
+
+
+def _is_extra_state(name: str) -> bool:
+    return name.rpartition(".")[2] == "_extra_state"
+
+
+def _own_tensors(module: Any) -> dict[str, Tensor]:
+    tensors = {**module._parameters, **module._buffers}
+    return {key: tensor for key, tensor in tensors.items() if tensor is not None}
+
+
+def _has_own_loader(module: Any) -> bool:
+    is_overridden = type(module)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
+    return is_overridden or bool(module._load_state_dict_pre_hooks)
+
+
+def _resizes(module: Any, shapes: Mapping[str, Shape]) -> bool:
+    """Whether loading gives a module's tensors these shapes. A copy of the module is asked."""
+    errors: list[str] = []
+    try:
+        twin = copy.deepcopy(module, {id(child): child for child in module.children()})
+        state = {
+            key: tensor.new_zeros(shapes[key]) if key in shapes else tensor.detach()
+            for key, tensor in _own_tensors(twin).items()
+        }
+        twin._load_from_state_dict(state, "", {"version": twin._version}, False, [], [], errors)
+    except Exception:  # whatever its loader raises is a refusal, which is reported as a wrong shape
+        return False
+    return not errors and all(getattr(twin, key).shape == shape for key, shape in shapes.items())
 
 
 def _old_weight_norm_names(

@@ -1,28 +1,52 @@
-"""torch's modules, optimizers and generators in a training state."""
+"""torch's modules, schedulers, generators and dtypes in a training state."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from tensorhaul._common.tensors import TensorInfo
-from tensorhaul._frameworks.roles import Model, Role, Stateful
-from tensorhaul._frameworks.torch.adapter import NATIVE
-from tensorhaul._frameworks.torch.dtensor import is_dtensor
+from tensorhaul._common.messages import listing
+from tensorhaul._frameworks.roles import (
+    KIND,
+    Convertible,
+    Model,
+    Role,
+    Stateful,
+    another_kind,
+    check_kind,
+)
+from tensorhaul._frameworks.torch.optimizer import TorchOptimizer
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
-_TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas"}  # of an optimizer's kind
-_MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
+_DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
+# The settings that tell torch's schedulers apart, and that every release has stored.
+_SCHEDULER_SETTINGS = {"step_size", "gamma", "milestones", "factor", "start_factor", "power"}
+_SCHEDULER_SETTINGS |= {"T_max", "T_0", "patience", "total_size", "total_steps", "anneal_epochs"}
+_SCHEDULER_SETTINGS |= {"lr_lambdas", "_schedulers", "_milestones"}
 
 
 def role(value: Any) -> Role | None:
     if isinstance(value, torch.nn.Module):
         return _model(value)
     if isinstance(value, torch.optim.Optimizer):
-        return _Optimizer(value)
-    return (
-        Stateful(value.get_state, value.set_state) if isinstance(value, torch.Generator) else None
-    )
+        return TorchOptimizer(value)
+    if isinstance(value, LRScheduler | ReduceLROnPlateau):
+        return _Scheduler(value, value.state_dict, value.load_state_dict)
+    if isinstance(value, torch.Generator):
+        return Stateful(value, value.get_state, value.set_state, is_repeatable=True)
+    if isinstance(value, torch.dtype):
+        return Convertible("torch", "dtype", str(value))
+    if isinstance(value, torch.device):
+        return Convertible("torch", "device", str(value))
+    return None
+
+
+def revive(kind: str, value: Any) -> Any:
+    """None for a kind that is not known."""
+    if kind == "dtype":
+        return _DTYPES[value]
+    return torch.device(value) if kind == "device" else None
 
 
 def _model(module: Any) -> Model:
@@ -30,65 +54,59 @@ def _model(module: Any) -> Model:
     while isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules:
         module = module.module if isinstance(module, _WRAPPERS) else module._orig_mod
     return Model(
-        module,
-        module.state_dict,
-        lambda: {name for name, _ in module.named_buffers(remove_duplicate=False)},
-        lambda extras: module.load_state_dict(extras, strict=False),
+        module=module,
+        state=module.state_dict,
+        buffers=lambda: {name for name, _ in module.named_buffers(remove_duplicate=False)},
+        parameters=lambda: dict(module.named_parameters(remove_duplicate=False)),
     )
 
 
-class _Optimizer(Stateful):
-    def __init__(self, optimizer: Any) -> None:
-        super().__init__(optimizer.state_dict, optimizer.load_state_dict)
-        self._groups = optimizer.param_groups
-        self._existing = optimizer.state
-        self._is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+class _Scheduler(Stateful):
+    """Its `load_state_dict` takes any dict for its attributes, and checks nothing."""
 
     def notes(self) -> dict[str, Any]:
-        return {}
+        return {KIND: _scheduler_kind(self.owner)}
 
-    def targets(self, saved: Any, notes: Any) -> Any:
-        if not isinstance(saved, dict) or "param_groups" not in saved:
-            raise ValueError("what is saved there is not the state of an optimizer")
-        theirs, ours = (
-            [len(g["params"]) for g in gs] for gs in (saved["param_groups"], self._groups)
-        )
-        if theirs != ours:
-            raise ValueError(f"its groups have {ours} parameters, and the saved ones {theirs}")
-        labels = (str(label) for group in saved["param_groups"] for label in group["params"])
-        own = (parameter for group in self._groups for parameter in group["params"])
-        parameters = dict(zip(labels, own, strict=True))
-        for group, other in zip(self._groups, saved["param_groups"], strict=True):
-            if _TELLING & group.keys() != _TELLING & other.keys():
-                raise ValueError("the saved optimizer is of another kind")
-        return {
-            "state": {
-                label: self._distributed(parameters[str(label)], entries)
-                for label, entries in saved.get("state", {}).items()
-                if str(label) in parameters and isinstance(entries, dict)
-            }
-        }
+    def check(self, saved: Any, notes: Mapping[str, Any]) -> None:
+        check_kind(_scheduler_kind(self.owner), notes.get(KIND))
+        _check_scheduler(self.owner, saved, is_same_kind=KIND in notes)
 
-    def _distributed(self, parameter: Any, entries: dict[Any, Any]) -> dict[Any, Any]:
-        """Moments are spread as their parameter is, unless the optimizer has made others."""
-        targets = {}
-        for key, info in entries.items():
-            is_moment = self._is_torchs and key in _MOMENTS and isinstance(info, TensorInfo)
-            if is_moment and info.shape != parameter.shape:
-                shape = tuple(parameter.shape)
-                raise ValueError(f"a parameter has shape {shape}, and its saved {key} {info.shape}")
-            like = self._existing.get(parameter, {}).get(key, parameter)
-            fits = isinstance(info, TensorInfo) and is_dtensor(like) and info.shape == like.shape
-            if fits and key != "step":
-                targets[key] = torch.empty_like(like, dtype=NATIVE[info.dtype], requires_grad=False)
-        return targets
 
-    def follow(self, replaced: Mapping[int, Any]) -> None:
-        for group in self._groups:
-            group["params"][:] = [replaced.get(id(old), old) for old in group["params"]]
+def _inner_schedulers(scheduler: Any) -> list[Any]:
+    return list(getattr(scheduler, "_schedulers", ())) if _is_torchs(scheduler) else []
 
-    def restore(self, state: Any) -> None:
-        # A distributed checkpoint turns the keys into text, and drops a state that is empty.
-        labels = {str(label): label for group in state["param_groups"] for label in group["params"]}
-        moments = {labels.get(str(key), key): own for key, own in state.get("state", {}).items()}
-        super().restore({**state, "state": moments})
+
+def _is_torchs(scheduler: Any) -> bool:
+    return type(scheduler).__module__.startswith("torch.")
+
+
+def _scheduler_kind(scheduler: Any) -> str:
+    name = type(scheduler).__name__
+    if inner := _inner_schedulers(scheduler):
+        return f"{name}({', '.join(map(_scheduler_kind, inner))})"
+    return name
+
+
+def _check_scheduler(scheduler: Any, saved: Any, is_same_kind: bool) -> None:
+    own = scheduler.state_dict()
+    if not isinstance(own, Mapping):
+        return
+    if not isinstance(saved, Mapping):
+        raise ValueError("what is saved there is not the state of a scheduler")
+
+    if _is_torchs(scheduler):
+        differing = _SCHEDULER_SETTINGS & (own.keys() ^ saved.keys())
+    else:
+        public = {key for key in own if not str(key).startswith("_") and key != "verbose"}
+        differing = public - saved.keys()
+    if differing and not is_same_kind:
+        raise another_kind(f"only one of them has {listing(sorted(map(str, differing)))}")
+
+    for key in ("base_lrs", "min_lrs", "lr_lambdas", "_schedulers"):
+        ours = own.get(key)
+        theirs = saved.get(key)
+        if isinstance(ours, list) and isinstance(theirs, list) and len(ours) != len(theirs):
+            raise ValueError(f"it has {len(ours)} {key}, and the saved one {len(theirs)}")
+    inner = zip(_inner_schedulers(scheduler), saved.get("_schedulers", ()), strict=False)
+    for inner_scheduler, inner_state in inner:
+        _check_scheduler(inner_scheduler, inner_state, is_same_kind)

@@ -6,6 +6,8 @@ from typing import Any
 
 from tensorhaul._formats import structure
 from tensorhaul._formats.structure import Unbuilt, joined
+from tensorhaul._frameworks.roles import Stateful
+from tensorhaul._state import containers
 
 
 def is_hollow(state: Any) -> bool:
@@ -14,36 +16,57 @@ def is_hollow(state: Any) -> bool:
     return items is not None and all(map(is_hollow, items.values()))
 
 
-def conformed(saved: Any, own: Any, path: str, kept: list[str]) -> Any:
-    """Keys that were turned into text, sets and empty containers come back.
+def has_no_state(target: Any) -> bool:
+    role = containers.role_of(target)
+    return is_hollow(role.state() if isinstance(role, Stateful) else target)
 
-    Where a pickle has an object that is never built, `own`'s stays, and its path joins `kept`.
+
+def conformed(saved: Any, own: Any, path: str, unbuilt: list[str]) -> Any:
+    """The saved state, with the sets, empty containers and types of keys that `own` has.
+
+    Where a pickle has an object that is never built, `own`'s stays, and its path joins `unbuilt`.
     """
     if isinstance(saved, Unbuilt):
         if str(own) != saved:
-            kept.append(path)
-        return own
+            unbuilt.append(path)
+        return Kept(own)
     if isinstance(own, set | frozenset) and type(saved) in (list, tuple):
         return type(own)(saved)
-    items, examples = structure.parts(saved), structure.parts(own)
+    items = structure.parts(saved)
+    examples = structure.parts(own)
     if items is None or examples is None or isinstance(saved, Mapping) != isinstance(own, Mapping):
         return saved
-    keys = {str(key): key for key in examples}
+
+    own_keys = {str(key): key for key in examples}
     has_numbers = bool(examples) and all(type(key) is int for key in examples)
     mended = {}
     for key, item in items.items():
         if isinstance(key, str) and key not in examples:
-            key = int(key) if has_numbers and key.isdecimal() else keys.get(key, key)
-        if key in examples:
-            is_gap = item is None and not isinstance(saved, Mapping) and is_hollow(examples[key])
-            item = (
-                examples[key] if is_gap else conformed(item, examples[key], joined(path, key), kept)
-            )
-        mended[key] = item
+            key = int(key) if has_numbers and key.isdecimal() else own_keys.get(key, key)
+        if key not in examples:
+            mended[key] = item
+        elif item is None and not isinstance(saved, Mapping) and is_hollow(examples[key]):
+            mended[key] = examples[key]
+        else:
+            mended[key] = conformed(item, examples[key], joined(path, key), unbuilt)
     for key, example in examples.items():
         if key not in mended and is_hollow(example) and not structure.is_named_tuple(saved):
             mended[key] = example
     return structure.rebuilt(own if type(own) is collections.Counter else saved, mended)
+
+
+class Kept:
+    """In a conformed state, a value of the object's own that it gets back untouched."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def without_other_attributes(saved: Any, own: Any) -> Any:
+    """Of an object that was pickled whole, the attributes that its state dict would have had."""
+    if not isinstance(saved, Mapping) or not isinstance(own, Mapping):
+        return saved
+    return {key: item for key, item in saved.items() if key in own}
 
 
 def by_models_names(saved: Mapping[Any, Any], names: Mapping[str, Any]) -> dict[Any, Any]:

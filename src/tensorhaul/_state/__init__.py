@@ -1,0 +1,1 @@
+"""The parts of putting a training state back into its objects."""

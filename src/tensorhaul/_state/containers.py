@@ -1,0 +1,107 @@
+"""The containers of `into`: what they hold, and how saved values go back into them."""
+
+import collections
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from tensorhaul._formats import structure
+from tensorhaul._frameworks import registry as frameworks
+from tensorhaul._frameworks.roles import Branch, Convertible, Role
+
+NOTHING: Any = object()  # in the place of a target, where the caller has none
+
+
+def role_of(target: Any) -> Role | None:
+    if target is NOTHING or type(target) in (*structure.SCALARS, dict, list, tuple):
+        return None
+    return None if structure.is_named_tuple(target) else frameworks.role_of(target)
+
+
+def parts(target: Any) -> dict[Any, Any]:
+    if isinstance(target, collections.deque):
+        return dict(enumerate(target))
+    return structure.parts(target) or {}
+
+
+def is_fillable(target: Any) -> bool:
+    framework = None if isinstance(target, np.generic) else frameworks.of(target)
+    return framework is not None and framework.writable
+
+
+def holds_state(target: Any) -> bool:
+    """Whether it is more than plain values, and so cannot just be replaced."""
+    if target is NOTHING or type(target) in structure.SCALARS or isinstance(target, np.generic):
+        return False
+    if items := parts(target):
+        return any(map(holds_state, items.values()))
+    role = role_of(target)
+    if isinstance(role, Convertible):
+        return holds_state(role.value)
+    if isinstance(role, Branch):
+        return holds_state(role.children)
+    return role is not None or frameworks.of(target) is not None
+
+
+def examples(state: Any) -> Any:
+    """Of an object's present state, what a restore has to go by; the rest is made anew.
+
+    That is the objects nested in it, and the tensors whose place over devices has to stay.
+    """
+    if type(state) in structure.SCALARS:
+        return NOTHING
+    if items := parts(state):
+        found = {key: examples(item) for key, item in items.items()}
+        return {key: item for key, item in found.items() if item is not NOTHING} or NOTHING
+    framework = frameworks.of(state)
+    if framework is not None:
+        return state if framework.spread(state) or not framework.writable else NOTHING
+    is_object = structure.parts(state) is None and role_of(state) is not None
+    return state if is_object else NOTHING
+
+
+def grouped(items: Mapping[Any, Any], wanted: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The saved items, with a flat checkpoint's `model.weight` under a target's `model`."""
+    absent = {str(key): key for key in wanted if key not in items}
+    if not absent:
+        return dict(items)
+    result: dict[Any, Any] = {}
+    for name, item in items.items():
+        prefix = _longest_prefix(name, absent) if name not in wanted else None
+        if prefix is None:
+            result[name] = item
+        else:
+            result.setdefault(absent[prefix], {})[name.removeprefix(f"{prefix}.")] = item
+    return result
+
+
+def _longest_prefix(name: Any, prefixes: Mapping[str, Any]) -> str | None:
+    prefix = name if isinstance(name, str) else ""
+    while "." in prefix:
+        prefix = prefix.rpartition(".")[0]
+        if prefix in prefixes:
+            return prefix
+    return None
+
+
+def put_back(saved: Any, values: dict[Any, Any], target: Any, role: Role | None) -> Any:
+    """A restored container: the target itself where it can change, and holds all that was saved."""
+    is_branch = isinstance(role, Branch) and not isinstance(target, dict)
+    own = role.children if isinstance(role, Branch) else parts(target)
+    kept = {key: values.get(key, value) for key, value in own.items()}
+    if isinstance(role, Branch) and is_branch:
+        takes_any_key = role.kind is not None
+        return role.rebuild(kept | values if takes_any_key else kept)
+    if structure.is_named_tuple(target):
+        return structure.rebuilt(target, kept)
+    if isinstance(target, MutableMapping) and isinstance(saved, Mapping):
+        for key, value in (kept or values).items():
+            target[key] = value
+        values = values | kept
+        return target if len(target) == len(values) else structure.rebuilt(saved, values)
+    if isinstance(target, list | collections.deque) and not isinstance(saved, Mapping):
+        target.clear()
+        target.extend(values.values())
+        return target
+    return structure.rebuilt(saved, values)

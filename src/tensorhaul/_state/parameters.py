@@ -1,0 +1,193 @@
+"""Finds which of an optimizer's parameters each saved one is."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensorhaul._common.messages import listing, quote
+from tensorhaul._formats.structure import TensorRef, joined
+from tensorhaul._frameworks.roles import BY_HAND, Optimizer, SavedParameter, plain_name
+
+
+class _Place(NamedTuple):
+    """Where a parameter stands in its model, now and in the checkpoint."""
+
+    model: str
+    own: int
+    saved: int
+
+
+class KnownParameters:
+    """What the models and tensors in `into` say of their parameters, which are known by id."""
+
+    def __init__(self) -> None:
+        self.by_stored_name: dict[str, int] = {}
+        self.names: dict[int, list[str]] = defaultdict(list)
+        self.places: dict[int, _Place] = {}
+        self._alive: list[Any] = []  # so that no id is used again
+
+    def add_tensor(self, path: str, tensor: Any, saved: TensorRef) -> None:
+        self._alive.append(tensor)
+        self.by_stored_name[saved.name] = id(tensor)
+        self.names[id(tensor)].append(path)
+
+    def add_model(self, path: str, parameters: Mapping[str, Any], saved: Mapping[Any, Any]) -> None:
+        """`saved` is its state dict in the checkpoint."""
+        stored = {
+            plain_name(str(key)): (index, item)
+            for index, (key, item) in enumerate(saved.items())
+            if isinstance(item, TensorRef)
+        }
+        for own_index, (name, parameter) in enumerate(parameters.items()):
+            name = plain_name(name)
+            self._alive.append(parameter)
+            self.names[id(parameter)] += [name, joined(path, name)]
+            if name in stored:
+                saved_index, tensor = stored[name]
+                self.by_stored_name[tensor.name] = id(parameter)
+                self.places.setdefault(id(parameter), _Place(path, own_index, saved_index))
+
+
+def match(
+    optimizer: Optimizer,
+    saved: Sequence[SavedParameter],
+    stored_names: Sequence[str | None],
+    known: KnownParameters,
+) -> list[int]:
+    """For each saved parameter, the position in the optimizer of the one that takes its state.
+
+    Args:
+        stored_names: For each saved parameter, the tensor that stores it, if that was recorded.
+
+    Raises:
+        ValueError: The names differ, or the order is in doubt.
+    """
+    own = _OwnParameters(optimizer, known)
+    candidates = [own.called(p.name, stored) for p, stored in zip(saved, stored_names, strict=True)]
+    has_own_names = any(optimizer.names) and any(parameter.name for parameter in saved)
+    if not any(candidates) and not has_own_names:
+        return _without_names(optimizer, saved, known)
+
+    positions: dict[int, int] = {}
+    free = dict.fromkeys(range(len(optimizer.parameters)))
+    for index, found in enumerate(candidates):
+        if len(found) == 1 and found[0] in free:
+            positions[index] = found[0]
+            del free[found[0]]
+
+    # What no name decides goes in order, provided that no name speaks against it.
+    left = [index for index in range(len(saved)) if index not in positions]
+    is_complete = len(saved) == len(optimizer.parameters)
+    in_order = list(free) if is_complete else [saved[index].position for index in left]
+    for index, position in zip(left, in_order, strict=True):
+        name = saved[index].name or stored_names[index]
+        if position is None or position not in free:
+            raise _unknown(name)
+        if name and own.names[position] and position not in candidates[index]:
+            raise _unknown(name)
+        positions[index] = position
+    return [positions[index] for index in range(len(saved))]
+
+
+def _unknown(name: str | None) -> ValueError:
+    return ValueError(f"none of its parameters is the saved {quote(name)}; {BY_HAND}")
+
+
+class _OwnParameters:
+    """An optimizer's parameters, by all the names that they have."""
+
+    def __init__(self, optimizer: Optimizer, known: KnownParameters) -> None:
+        self._known = known
+        self._by_id = {id(p): position for position, p in enumerate(optimizer.parameters)}
+        self._by_given_name: dict[str, list[int]] = defaultdict(list)
+        self._by_name: dict[str, list[int]] = defaultdict(list)
+        self._by_ending: dict[str, list[int]] = defaultdict(list)
+        self.names: list[set[str]] = []
+        for position, parameter in enumerate(optimizer.parameters):
+            names = set(known.names.get(id(parameter), ()))
+            if given := optimizer.names[position]:
+                self._by_given_name[plain_name(given)].append(position)
+                names.add(plain_name(given))
+            self.names.append(names)
+            for name in names:
+                self._by_name[name].append(position)
+            for ending in {ending for name in names for ending in _endings(name)}:
+                self._by_ending[ending].append(position)
+
+    def called(self, given_name: str | None, stored_name: str | None) -> list[int]:
+        """The positions of the parameters that a saved one may be, by the surest of its names."""
+        if stored_name in self._known.by_stored_name:
+            position = self._by_id.get(self._known.by_stored_name[stored_name])
+            if position is not None:
+                return [position]
+        if given_name and plain_name(given_name) in self._by_given_name:
+            return self._by_given_name[plain_name(given_name)]
+        # One side's names may have a prefix: that of a wrapper, or of the model that holds a layer.
+        for name in filter(None, (stored_name, given_name)):
+            name = plain_name(name)
+            if name in self._by_name or name in self._by_ending:
+                return self._by_name.get(name) or self._by_ending[name]
+            for ending in _endings(name):
+                if ending in self._by_name:
+                    return self._by_name[ending]
+        return []
+
+
+def _endings(name: str) -> Iterator[str]:
+    """For `a.b.c`: `b.c`, and then `c`."""
+    while "." in name:
+        name = name.partition(".")[2]
+        yield name
+
+
+def _without_names(
+    optimizer: Optimizer, saved: Sequence[SavedParameter], known: KnownParameters
+) -> list[int]:
+    """By position, unless the models show that the saved run listed its parameters otherwise."""
+    by_position = [parameter.position for parameter in saved if parameter.position is not None]
+    if len(by_position) < len(saved):
+        raise ValueError("its parameters have other generated names; put their model in `into` too")
+    if len(saved) < len(optimizer.parameters) or not any(p.shapes for p in saved):
+        return by_position
+    by_models = _in_saved_models_order(optimizer, known)
+    if by_models == by_position:
+        return by_position
+
+    fitting = [order for order in (by_position, by_models) if _fits(optimizer, saved, order)]
+    if len(fitting) == 1:
+        return fitting[0]
+    moved = [
+        known.names[id(optimizer.parameters[position])][-1]
+        for index, position in enumerate(by_models)
+        if position != index
+    ]
+    raise ValueError(
+        f"the saved model has {listing(moved)} in another order, and the saved optimizer names no "
+        "parameters; give the optimizer its parameters in the saved run's order, and restore it "
+        "with a call of its own, which goes by position"
+    )
+
+
+def _in_saved_models_order(optimizer: Optimizer, known: KnownParameters) -> list[int]:
+    """The positions that hold if the saved optimizer, like this one, took its models' order."""
+    runs: dict[tuple[int, str], dict[int, _Place]] = defaultdict(dict)
+    for position, parameter in enumerate(optimizer.parameters):
+        if (place := known.places.get(id(parameter))) is not None:
+            runs[optimizer.groups[position], place.model][position] = place
+
+    positions = list(range(len(optimizer.parameters)))
+    for places in runs.values():
+        own_order = [place.own for place in places.values()]
+        if own_order != sorted(own_order):
+            continue
+        as_saved = sorted((place.saved, position) for position, place in places.items())
+        for slot, (_, position) in zip(places, as_saved, strict=True):
+            positions[slot] = position
+    return positions
+
+
+def _fits(optimizer: Optimizer, saved: Sequence[SavedParameter], positions: list[int]) -> bool:
+    return all(
+        not parameter.shapes or tuple(optimizer.parameters[position].shape) in parameter.shapes
+        for parameter, position in zip(saved, positions, strict=True)
+    )
