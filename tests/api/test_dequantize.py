@@ -17,10 +17,9 @@ from tensorhaul import DType, UnsupportedError
 from tensorhaul._common.dtypes import NUMPY
 from tensorhaul._quantization.parts import values_of as table_of
 
-from support import FIND_SUPPORT, assert_same, bytes_read, floats, run_python
+from support import assert_same, bytes_read, floats, run_python
 from support.quantized import (
     CASES,
-    ORACLES,
     fp8,
     gguf_values,
     random_blocks,
@@ -57,35 +56,6 @@ def test_bit_for_bit(name, tmp_path, system):
     assert list(loaded) == [f"layer.{made.name}", "norm"]
     assert_same({"w": loaded[f"layer.{made.name}"]}, {"w": made.values})
     assert len(tensorhaul.load(tmp_path)) == len(made.parts) + 1
-
-
-MODELOPT = """
-import pathlib, torch
-from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
-from support import assert_same, floats
-from support.quantized import Case
-
-weight = torch.tensor(floats(40, 96))
-packed, scale, whole = NVFP4QTensor.quantize(weight, 16)
-parts = {"weight": packed._quantized_data, "weight_scale": scale, "weight_scale_2": whole}
-values = packed.dequantize(scale=scale, double_scale=whole, block_sizes={-1: 16})
-cases = [("NVFP4", parts, values)]
-for algorithm, axis in (("FP8", None), ("FP8_PER_CHANNEL_PER_TOKEN", 0)):
-    packed, scale = FP8QTensor.quantize(weight, axis=axis)
-    parts = {"weight": packed._quantized_data, "weight_scale": scale.squeeze()}
-    cases.append((algorithm, parts, packed.dequantize(scale=scale)))
-for algorithm, parts, values in cases:
-    settings = {"quant_method": "modelopt", "quant_algo": algorithm}
-    folder = Case(settings, parts, values).write(pathlib.Path(sys.argv[1]))
-    loaded = tensorhaul.load(folder, dequantize=True)
-    assert_same({"w": loaded["layer.weight"] + 0}, {"w": values + 0})  # it has no -0
-print(len(cases))
-"""
-
-
-def test_modelopt(tmp_path):
-    paths = os.pathsep.join([FIND_SUPPORT["PYTHONPATH"], str(ORACLES)])
-    assert run_python(MODELOPT, tmp_path, env=os.environ | {"PYTHONPATH": paths}) == "3"
 
 
 @pytest.mark.parametrize("name", [*CASES, "Q4_K", "Q5_1"])

@@ -20,6 +20,13 @@ SCHEMES = {
     "nf4": {"l.weight": "U8", "l.weight.absmax": "F32", "l.weight.nested_quant_map": "F32"},
     "nf4 in floats": {"l.weight.absmax": "F32", "l.weight": "F16"},
     "int8": {"l.weight": "I8", "l.SCB": "F32"},
+    "mistral": {"l.weight": "F8_E4M3", "l.qscale_weight": "F32", "l.qscale_act": "F32"},
+    "deepseek": {"l.weight": "F8_E4M3", "l.scale": "F32"},
+    "static experts": {"e.up": "F8_E4M3", "e.up_activation_scale": "F32"},
+    "modelopt's experts": {"e.up": "U8", "e.up_weight_scale_2": "F32", "e.up_input_scale": "F32"},
+    "paddle": {"l.quant_weight": "I8", "l.quant_scale": "F32"},
+    "aqlm": {"l.codes": "I16", "l.codebooks": "F16", "l.scales": "F16"},
+    "only the cache": {"a.k_proj.k_scale": "F32", "a.v_proj.v_scale": "F32"},
 }
 PLAIN = ["l.bias", "norm.scale", "logit_scale", "p.weight", "p.weight_scale", "attn.k_scale"]
 
@@ -77,3 +84,11 @@ def test_an_exact_rule_that_cannot_apply_says_so(call):
         assert tensorhaul.dumps(tensors, dtype={"w": "f32"}) == tensorhaul.dumps(tensors)
     assert len(caught) == 2
     assert_same(got, tensors)
+
+
+def test_the_caches_scales_are_told_from_learnt_ones_by_their_pair():
+    cache = dict.fromkeys(["a.k_scale", "a.v_scale"], floats(1))
+    learnt = dict.fromkeys(["b.q_scale", "b.k_scale"], floats(1))
+    with pytest.warns(RuntimeWarning, match="quantised"):
+        got = tensorhaul.load(tensorhaul.dumps(cache | learnt), dtype="f16")
+    assert_same(got, cache | {name: array.astype("f2") for name, array in learnt.items()})

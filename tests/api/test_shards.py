@@ -359,3 +359,15 @@ def test_a_full_disk_under_any_of_the_writers_keeps_the_old_shards(folder, monke
         tensorhaul.save({str(i): floats(1 << 20) for i in range(8)}, folder, max_shard_size="9MB")
     assert sorted(os.listdir(folder)) == [*SHARDS, INDEX]
     assert_same(tensorhaul.load(folder), ARRAYS)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("form", ["{:05d}-of-000003", "{:06d}-of-000003"])
+def test_shards_with_padded_numbers_and_no_index(form, first, tmp_path):
+    files = [tmp_path / f"model-{form.format(first + i)}.safetensors" for i in range(3)]
+    for file, name in zip(files, "abc", strict=True):
+        file.write_bytes(tensorhaul.dumps({name: floats(1)}))
+    assert list(tensorhaul.load(tmp_path)) == ["a", "b", "c"]
+    files[1].unlink()
+    with pytest.raises(FileNotFoundError, match=files[1].name):
+        tensorhaul.load(tmp_path)

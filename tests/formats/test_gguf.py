@@ -191,3 +191,22 @@ def test_inspect_counts_values_and_bits(tmp_path):
     }
     assert found["quantization"]["parameters"] == 2304
     assert "4.50 bits per weight" in run("inspect", file)
+
+
+def test_comfyuis_record_gives_a_tensor_its_shape(tmp_path):
+    shapes = {"conv": [8, 4, 4, 4], "half": [2, 3], "wrong": [7]}
+
+    def describe(writer):
+        for name, shape in shapes.items():
+            writer.add_array(f"comfy.gguf.orig_shape.{name}", shape)
+
+    blocks = "Q4_K", random_blocks("Q4_K", (2,), 1)
+    tensors = {"conv": blocks, "half": floats(6), "wrong": floats(6)}
+    file = write_gguf(tmp_path / "m.gguf", tensors, describe)
+    expected = {name: gguf_values(file)[name].reshape(shapes[name]) for name in ("conv", "half")}
+    assert_same(tensorhaul.load(file, select=["conv", "half"]), expected)
+    with tensorhaul.open(file) as checkpoint:
+        assert_same({"w": checkpoint.slice("conv")[3:6, 1]}, {"w": expected["conv"][3:6, 1]})
+        with pytest.raises(UnsupportedError, match=r"'wrong' has a comfy\.gguf\.orig_shape"):
+            checkpoint["wrong"]
+    assert_same(tensorhaul.load(file, select="conv", dequantize=False), {"conv": blocks[1]})

@@ -73,6 +73,22 @@ class Case(NamedTuple):
         return folder
 
 
+def write_model(folder, tensors, settings=None, **config):
+    """A folder with one file of weights, and a config if there is anything to put in it."""
+    folder.mkdir(exist_ok=True)
+    stored = {name: torch.as_tensor(t).contiguous().clone() for name, t in tensors.items()}
+    safetensors.torch.save_file(stored, folder / "model.safetensors")
+    if settings is not None:
+        config["quantization_config"] = settings
+    if config:
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def fp8_codes(*shape):
+    return (torch.tensor(floats(*shape)) * 50).to(torch.float8_e4m3fn)
+
+
 def _random(shape, dtype=torch.int32):
     data = np.random.default_rng(len(shape)).bytes(int(np.prod(shape)) * dtype.itemsize)
     return torch.frombuffer(bytearray(data), dtype=dtype).reshape(shape)

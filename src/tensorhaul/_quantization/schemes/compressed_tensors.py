@@ -164,15 +164,16 @@ def _decode(parts: Parts, weights: _Weights) -> Decoded:
     is_float = weights.type == "float"
     label = f"FP{bits}" if is_float else f"INT{bits}"
     scale = parts.factor("weight_scale")
-    if weights.strategy == "tensor_group":
-        scale = Elementwise(np.divide, [scale, parts.single_factor("weight_global_scale")])
     if "weight_packed" not in parts:
         codes = one_to_a_byte(parts.take("weight", FLOAT8 if is_float else {DType.I8}))
     elif not is_float:
         codes = _integers(parts, bits)
     elif bits == 4:
         codes = e2m1_pairs(parts.take("weight_packed", {DType.U8}))
-        label = "NVFP4" if weights.strategy == "tensor_group" else "MXFP4"
+        label = "MXFP4"
+        if weights.strategy == "tensor_group":
+            label = "NVFP4"
+            scale = Elementwise(np.divide, [scale, parts.single_factor("weight_global_scale")])
     else:
         raise parts.misfit()
     factors = [scale]
