@@ -79,6 +79,7 @@ ORDINARY = {
     "observer.zero_point": integers(torch.int32, 1),
     "sample_weight": integers(torch.int32, 5),
     "loss": integers(torch.int32),
+    "loss_weight_scale": torch.tensor(0.5),
     "loss_scale": torch.tensor(1024.0),
     "rng": integers(torch.uint8, 16),
 }

@@ -96,12 +96,8 @@ def _is_mistrals_scheme(value: object) -> bool:
 
 def _in_own_file(folder: Folder) -> Settings | None:
     for name, method in FILES.items():
-        own = _read(folder, name)
-        if own is None:
-            continue
-        if method == "modelopt" and isinstance(own.get("quantization"), dict):
-            own.update(own.pop("quantization"))
-        return {"quant_method": method} | own
+        if (own := _read(folder, name)) is not None:
+            return {"quant_method": method} | own
     return None
 
 

@@ -20,7 +20,7 @@ _OTHER_PART = re.compile(r"(?s)(.*\.|)(g_idx|weight_\w+|weight\..+)")
 _QUANT_STATE = re.compile(r"(?s)(.+)\.quant_state\.\w+")
 _IN_THE_PLACE_OF_A_WEIGHT = re.compile(r"(?s)(.*\.|)(qweight|weight_packed)")
 _BLOCKS = re.compile(r"(?s)(.+)[._]blocks")
-_LIKE_A_WEIGHT = re.compile(r"weight|proj|packed|blocks|^w\d+$")
+_LIKE_A_PART = re.compile(r"weight|proj|packed|blocks|scale|zero|^w\d+$")
 
 
 class Described(Protocol):
@@ -105,9 +105,9 @@ def _are_codes(name: str, tensor: Described, has_config: bool) -> bool:
     if tensor.dtype in scales.NOT_QUANTISED or len(tensor.shape) < 2:
         return False
     part = name.rpartition(".")[2]
-    return part.endswith(("weight", "weight_packed")) or (
-        has_config and _LIKE_A_WEIGHT.search(part) is not None
-    )
+    if has_config:
+        return _LIKE_A_PART.search(part) is not None
+    return part in ("weight", "qweight", "weight_packed", "quant_weight")
 
 
 def _is_stray_scale(name: str, dtype_of: scales.DTypeOf, has_config: bool) -> bool:

@@ -24,7 +24,7 @@ _SURELY_A_SCALE = re.compile(
     r"|(.*_)?weight_(global_scale|scale_2|zero_point)"
 )
 # These may be a layer's own, but only if it has a weight of floats.
-_LIKELY_A_SCALE = re.compile(r"(.*_)?weight_scale.*|scale_weight")
+_LIKELY_A_SCALE = re.compile(r"(_|.*proj_|w\d+_)?weight_scale.*|scale_weight")
 _OF_THE_CACHE = re.compile(r"(q|k|v|kv)_(scale|zero_point)")
 # What follows the name of a weight that is no layer's `weight`, as in `up_proj_input_scale`.
 _SUFFIX = re.compile(

@@ -35,6 +35,9 @@ def from_settings(settings: Settings) -> Scheme:
     if method not in METHODS:
         found = f"its quant_method is {quote(settings.get('quant_method'))}"
         raise MisfitError(f"{found}, and those that are read are {', '.join(METHODS)}")
+    if METHODS[method] is ModelOpt and isinstance(settings.get("quantization"), dict):
+        settings = dict(settings)
+        settings.update(settings.pop("quantization"))  # as its own file nests them
     try:
         return parse(settings, METHODS[method])
     except MisfitError as error:

@@ -1,7 +1,7 @@
 """8-bit floats with a scale for each block, row or tensor."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 from tensorhaul._common.dtypes import DType
 from tensorhaul._quantization.parts import FLOAT8, Parts
@@ -15,11 +15,11 @@ _SCALES = ("weight_scale", "weight_scale_inv", "qscale_weight", "scale")
 class Fp8(Scheme, frozen=True):
     HARMLESS = Scheme.HARMLESS | names(
         "activation_scheme activation_scale_ub fmt scale_fmt expert_dtype weight_per_tensor"
-        " act_per_tensor provider autoround_version"
+        " act_per_tensor provider autoround_version is_checkpoint_fp8_serialized"
     )
 
     weight_block_size: tuple[Size, Size] | None = None
-    kv_cache_scheme: Literal["static"] | None = None
+    kv_cache_scheme: str | dict[str, Any] | None = None
 
     def decode(self, parts: Parts) -> Decoded:
         weight = parts.take("weight", FLOAT8 | {DType.I8})

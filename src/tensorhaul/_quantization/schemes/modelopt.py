@@ -18,7 +18,7 @@ class ModelOpt(Scheme, frozen=True):
     # Its `config_groups` say again what `quant_algo` says.
     HARMLESS = Scheme.HARMLESS | names(
         "producer exclude_modules config_groups kv_cache_quantized_layers kv_cache_schema_version"
-        " kv_cache_deployment_supported"
+        " kv_cache_deployment_supported quant_library"
     )
     TRANSPOSES_CONV1D = True
 
