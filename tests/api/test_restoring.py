@@ -152,6 +152,30 @@ def test_other_parameters_or_groups_are_refused(tmp_path):
         load_state(tmp_path, into=new_run("b", "a"))
 
 
+@pytest.mark.parametrize("writer", ["tensorhaul", "dcp"])
+def test_the_optimizer_of_another_layer_is_refused(tmp_path, writer):
+    def new_run(name):
+        model = layers("ab")["model"]
+        return {"model": model, "optim": torch.optim.SGD(model[name].parameters(), momentum=0.9)}
+
+    write(writer, stepped(new_run("a")), tmp_path)
+    with pytest.raises(ValueError, match=r"'optim'.*none of its.*a\.weight'"):
+        load_state(tmp_path, into=new_run("b"))
+
+
+def test_a_moment_of_another_shape_is_refused(tmp_path):
+    save_state({"optim": stepped(layers("a"))["optim"]}, tmp_path)
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(3))])
+    with pytest.raises(ValueError, match=r"'optim'.*shape \(3,\), and its saved momentum_buffer"):
+        load_state(tmp_path, into={"optim": optimizer})
+
+
+def test_a_model_of_the_other_framework_is_noticed(tmp_path):
+    tensorhaul.save(paddle.nn.Linear(4, 4), tmp_path)
+    with pytest.warns(UserWarning, match='convention="paddle"'):
+        load_state(tmp_path, into=torch.nn.Linear(4, 4))
+
+
 def paddle_layers(order):
     with paddle.utils.unique_name.guard():  # as in a new process
         model = paddle.nn.LayerDict([(name, paddle.nn.Embedding(2, 2)) for name in order])

@@ -246,11 +246,11 @@ def test_a_misfit_changes_nothing(tmp_path):
     save_state(run.state | {"step": 1}, tmp_path)
     before = copy.deepcopy(other.model.state_dict())
     few = torch.optim.AdamW(other.model[0].parameters())
-    strangers = torch.optim.AdamW([*TorchRun(2).model.parameters()][::-1])
+    strangers = torch.optim.AdamW(TorchRun(2).model.parameters())
     for extra, error, phrase in (
         ({"optimizer": few}, ValueError, "'optimizer' of `into`.*groups"),
         ({"optimizer": torch.optim.SGD(other.model.parameters())}, ValueError, "another kind"),
-        ({"optimizer": strangers}, ValueError, "its saved exp_avg"),
+        ({"optimizer": strangers}, ValueError, "none of its parameters"),
         ({"step": torch.ones(1)}, ValueError, "'step' of `into`"),
         ({"steps": 0}, NoMatchError, "lacks 'steps'"),
     ):

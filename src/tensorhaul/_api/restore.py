@@ -1,12 +1,13 @@
 """Puts a saved state together again, in the caller's objects where there are some."""
 
 import collections
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Container, Mapping, MutableMapping
 from typing import Any
 
-from tensorhaul._api.fill import Fill
+from tensorhaul._api.fill import Fill, prepare_all
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.host_memory import paused_collector
 from tensorhaul._common.messages import printable, quote
 from tensorhaul._common.progress import Meter
 from tensorhaul._formats import structure
@@ -34,7 +35,7 @@ from tensorhaul._state.steps import Step, Steps
 
 
 class Restore:
-    """One call of `load_state`: `plan`, `begin` and `finish`, or `undo` in the place of the last.
+    """One call of `load_state`: `plan`, `check` and `begin`, and then `finish` or `undo`.
 
     A node is private inside an object's state. There the target is only `containers.examples`.
     """
@@ -58,13 +59,20 @@ class Restore:
         self._result: Result = lambda: None
 
     def plan(self, target: Any) -> None:
-        self._result = self._node(self._catalog.structure(), target, "", is_private=False)
-        while self._postponed:
-            self._postponed.popleft()()
-        for framework, tensors in self._loose.items():
-            holder = framework.holder(tensors, tensors)
-            assert holder is not None
-            self._fills.append(Fill(holder, self._new.session(framework), self._loose_sources))
+        with paused_collector(worthwhile=len(self._catalog.tensors) > 1000):
+            self._result = self._node(self._catalog.structure(), target, "", is_private=False)
+            while self._postponed:
+                self._postponed.popleft()()
+            for framework, tensors in self._loose.items():
+                holder = framework.holder(tensors, tensors)
+                assert holder is not None
+                self._fills.append(Fill(holder, self._new.session(framework), self._loose_sources))
+
+    def check(self, strict: bool, claimed_elsewhere: Container[str]) -> None:
+        """Raise or warn of what does not fit. A pipeline's other stages may hold some tensors."""
+        causes = (fill.likely_cause() for fill in self._fills)
+        self.findings.report(strict, claimed_elsewhere, likely_causes=filter(None, causes))
+        prepare_all(self._fills)
 
     def requests(self) -> list[TensorRequest]:
         return [request for fill in self._fills for request in fill.requests] + self._new.requests()

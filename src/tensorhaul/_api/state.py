@@ -187,7 +187,7 @@ def load_state(
         if any(ranks.share(bool(restore.findings.unexpected))):
             claimed.update(*ranks.share(restore.claimed))
         with ranks.together():
-            restore.findings.report(strict, claimed)
+            restore.check(strict, claimed)
             meter = cleanup.enter_context(loading_meter(progress, restore.requests(), catalog.name))
             restore.begin(meter)
         undoing.pop_all()

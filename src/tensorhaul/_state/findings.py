@@ -22,8 +22,10 @@ class Findings:
             f"{plural(count, 'rank')}, so leave it out of `into`"
         )
 
-    def report(self, strict: bool, claimed_elsewhere: Container[str]) -> None:
-        """Raise or warn. A pipeline's other stages may hold what this rank's model lacks."""
+    def report(
+        self, strict: bool, claimed_elsewhere: Container[str], likely_causes: Iterator[str]
+    ) -> None:
+        """Raise if `strict`, or else warn. What is `claimed_elsewhere` is not unexpected."""
         if self.unbuilt:
             cause = "are objects that are never built from a file, and keep their present values"
             warn(f"{self._source}: {listing(self.unbuilt)} {cause}", UserWarning)
@@ -46,6 +48,8 @@ class Findings:
         text = f"{self._source} does not fit `into`: {'; '.join(faults)}."
         if self.missing:
             text += near(self.missing[0], unexpected)
+        if (self.missing or unexpected) and (cause := next(likely_causes, None)):
+            text += f" {cause}"
         if strict:
             raise NoMatchError(
                 f"{text} Nothing was changed; pass strict=False to restore the rest."

@@ -64,8 +64,10 @@ def match(
     """
     own = _OwnParameters(optimizer, known)
     candidates = [own.called(p.name, stored) for p, stored in zip(saved, stored_names, strict=True)]
-    has_own_names = any(optimizer.names) and any(parameter.name for parameter in saved)
-    if not any(candidates) and not has_own_names:
+    given_names = {plain_name(parameter.name) for parameter in saved if parameter.name}
+    is_of_a_model = any(given_names.intersection(names) for names in known.names.values())
+    has_names = is_of_a_model or (given_names and any(optimizer.names))
+    if not any(candidates) and not has_names:
         return _without_names(optimizer, saved, known)
 
     positions: dict[int, int] = {}
@@ -118,8 +120,9 @@ class _OwnParameters:
         """The positions of the parameters that a saved one may be, by the surest of its names."""
         if stored_name in self._known.by_stored_name:
             position = self._by_id.get(self._known.by_stored_name[stored_name])
-            if position is not None:
-                return [position]
+            if position is None:
+                raise _unknown(stored_name)
+            return [position]
         if given_name and plain_name(given_name) in self._by_given_name:
             return self._by_given_name[plain_name(given_name)]
         # One side's names may have a prefix: that of a wrapper, or of the model that holds a layer.
