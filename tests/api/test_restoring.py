@@ -1,6 +1,7 @@
 """What `load_state` matches by name, takes as torch does, and refuses without changing anything."""
 
 import argparse
+import collections
 import copy
 import dataclasses
 import enum
@@ -117,6 +118,15 @@ def test_parameters_outside_models_and_in_wrapped_ones_have_names(tmp_path):
     load_state(tmp_path, into=(new := new_run("cab")))
     assert owners(new) == {"a": "a", "b": "b"}
     assert new["optim"].state[new["extra"]]["momentum_buffer"][0, 0] == 7
+
+
+@pytest.mark.parametrize("is_into_a_model", [True, False])
+def test_a_models_state_dict_names_its_parameters_too(tmp_path, is_into_a_model):
+    old, new = stepped(layers("ab")), layers("ba")
+    save_state(old | {"model": old["model"].state_dict()}, tmp_path)
+    model = new["model"] if is_into_a_model else new["model"].state_dict()
+    load_state(tmp_path, into=new | {"model": model})
+    assert owners(new) == {"a": "a", "b": "b"}
 
 
 def test_without_names_another_order_of_layers_is_not_guessed_at(tmp_path):
@@ -261,6 +271,21 @@ def test_an_object_never_gets_a_dict_for_an_object(tmp_path):
     save_state({"sched": Delayed(optimizer, lr_scheduler.StepLR(optimizer, 1))}, tmp_path)
     with pytest.raises(NoMatchError, match=r"no object at 'sched\.inner'"):
         load_state(tmp_path, into={"sched": Delayed(optimizer, None)})
+
+
+def test_an_object_gets_the_types_of_container_that_it_has(tmp_path):
+    def new_scheduler():
+        scheduler = lr_scheduler.StepLR(layers("a")["optim"], 1)
+        scheduler.recent = collections.deque(maxlen=2)
+        scheduler.counts = collections.defaultdict(int)
+        return scheduler
+
+    old, new = new_scheduler(), new_scheduler()
+    old.recent += [1, 2]
+    old.counts["a"] += 1
+    save_state(old, tmp_path)
+    load_state(tmp_path, into=new)
+    assert repr((new.recent, new.counts)) == repr((old.recent, old.counts))
 
 
 class WithExtra(torch.nn.Linear):

@@ -161,7 +161,7 @@ class Restore:
         def result() -> Any:
             values = {key: make() for key, make in results.items()}
             if is_new:
-                return structure.rebuilt(saved, values)
+                return containers.made_anew(saved, values, target)
             return containers.put_back(saved, values, target, role)
 
         return result
@@ -244,7 +244,7 @@ class Restore:
             tensors = self._loose[framework]
             tensors[key] = target
             self._loose_sources[key] = stored
-            self._parameters.add_tensor(path, target, saved)
+            self._parameters.loose[saved.name] = target
             return lambda: tensors[key]  # a placeholder is replaced there
         if isinstance(role, Template):
             if role.shape != stored.shape:

@@ -1,7 +1,7 @@
 """What an object in a training state is to a save and a restore."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import msgspec
@@ -98,6 +98,10 @@ class Optimizer(Stateful, abc.ABC):
     parameters: list[Any]
     names: list[str | None]  # that the optimizer itself has for them
     groups: list[int]  # the number of each one's group
+
+    def key(self, tensor: Any) -> Hashable:
+        """Equal for a parameter and for what a state dict has in its place."""
+        return id(tensor)
 
     @abc.abstractmethod
     def saved_parameters(self, saved: Any, notes: Mapping[str, Any]) -> list[SavedParameter]: ...

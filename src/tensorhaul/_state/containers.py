@@ -13,8 +13,16 @@ from tensorhaul._frameworks.roles import Branch, Convertible, Role
 NOTHING: Any = object()  # in the place of a target, where the caller has none
 
 
+class _Examples(dict[Any, Any]):
+    """The examples in a container whose type a checkpoint does not record."""
+
+    def __init__(self, items: dict[Any, Any], container: Any) -> None:
+        super().__init__(items)
+        self.container = container
+
+
 def role_of(target: Any) -> Role | None:
-    if target is NOTHING or type(target) in (*structure.SCALARS, dict, list, tuple):
+    if target is NOTHING or type(target) in (*structure.SCALARS, dict, list, tuple, _Examples):
         return None
     return None if structure.is_named_tuple(target) else frameworks.role_of(target)
 
@@ -47,18 +55,35 @@ def holds_state(target: Any) -> bool:
 def examples(state: Any) -> Any:
     """Of an object's present state, what a restore has to go by; the rest is made anew.
 
-    That is the objects nested in it, and the tensors whose place over devices has to stay.
+    That is the objects nested in it, the types of its containers, and the tensors whose place
+    over devices has to stay.
     """
     if type(state) in structure.SCALARS:
         return NOTHING
-    if items := parts(state):
-        found = {key: examples(item) for key, item in items.items()}
-        return {key: item for key, item in found.items() if item is not NOTHING} or NOTHING
+    found = {key: examples(item) for key, item in parts(state).items()}
+    found = {key: item for key, item in found.items() if item is not NOTHING}
+    if type(state) in (collections.deque, collections.defaultdict) or structure.is_named_tuple(
+        state
+    ):
+        return _Examples(found, state)
+    if structure.parts(state) is not None:
+        return found or NOTHING
     framework = frameworks.of(state)
     if framework is not None:
         return state if framework.spread(state) or not framework.writable else NOTHING
-    is_object = structure.parts(state) is None and role_of(state) is not None
-    return state if is_object else NOTHING
+    return NOTHING if role_of(state) is None else state
+
+
+def made_anew(saved: Any, values: dict[Any, Any], target: Any) -> Any:
+    """A container for an object's state, of the type that the object has there now."""
+    own = target.container if isinstance(target, _Examples) else None
+    if isinstance(own, collections.deque) and type(saved) is list:
+        return collections.deque(values.values(), own.maxlen)
+    if isinstance(own, collections.defaultdict) and type(saved) is dict:
+        return collections.defaultdict(own.default_factory, values)
+    if structure.is_named_tuple(own) and list(parts(own)) == list(values):
+        return structure.rebuilt(own, values)
+    return structure.rebuilt(saved, values)
 
 
 def grouped(items: Mapping[Any, Any], wanted: Mapping[Any, Any]) -> dict[Any, Any]:

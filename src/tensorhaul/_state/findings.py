@@ -48,8 +48,8 @@ class Findings:
         text = f"{self._source} does not fit `into`: {'; '.join(faults)}."
         if self.missing:
             text += near(self.missing[0], unexpected)
-        if (self.missing or unexpected) and (cause := next(likely_causes, None)):
-            text += f" {cause}"
+        if (self.missing or unexpected) and (likely := next(likely_causes, None)):
+            text += f" {likely}"
         if strict:
             raise NoMatchError(
                 f"{text} Nothing was changed; pass strict=False to restore the rest."

@@ -1,7 +1,7 @@
 """Finds which of an optimizer's parameters each saved one is."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorhaul._common.messages import listing, quote
@@ -18,18 +18,14 @@ class _Place(NamedTuple):
 
 
 class KnownParameters:
-    """What the models and tensors in `into` say of their parameters, which are known by id."""
+    """What the models in `into` say of their parameters, which are known by their ids."""
 
     def __init__(self) -> None:
         self.by_stored_name: dict[str, int] = {}
         self.names: dict[int, list[str]] = defaultdict(list)
         self.places: dict[int, _Place] = {}
+        self.loose: dict[str, Any] = {}  # the tensors outside models, by their stored names
         self._alive: list[Any] = []  # so that no id is used again
-
-    def add_tensor(self, path: str, tensor: Any, saved: TensorRef) -> None:
-        self._alive.append(tensor)
-        self.by_stored_name[saved.name] = id(tensor)
-        self.names[id(tensor)].append(path)
 
     def add_model(self, path: str, parameters: Mapping[str, Any], saved: Mapping[Any, Any]) -> None:
         """`saved` is its state dict in the checkpoint."""
@@ -101,11 +97,14 @@ class _OwnParameters:
     def __init__(self, optimizer: Optimizer, known: KnownParameters) -> None:
         self._known = known
         self._by_id = {id(p): position for position, p in enumerate(optimizer.parameters)}
+        self._by_key: dict[Hashable, list[int]] = defaultdict(list)
+        self._key = optimizer.key
         self._by_given_name: dict[str, list[int]] = defaultdict(list)
         self._by_name: dict[str, list[int]] = defaultdict(list)
         self._by_ending: dict[str, list[int]] = defaultdict(list)
         self.names: list[set[str]] = []
         for position, parameter in enumerate(optimizer.parameters):
+            self._by_key[optimizer.key(parameter)].append(position)
             names = set(known.names.get(id(parameter), ()))
             if given := optimizer.names[position]:
                 self._by_given_name[plain_name(given)].append(position)
@@ -123,6 +122,10 @@ class _OwnParameters:
             if position is None:
                 raise _unknown(stored_name)
             return [position]
+        if stored_name in self._known.loose:
+            key = self._key(self._known.loose[stored_name])
+            if key in self._by_key:
+                return self._by_key[key]
         if given_name and plain_name(given_name) in self._by_given_name:
             return self._by_given_name[plain_name(given_name)]
         # One side's names may have a prefix: that of a wrapper, or of the model that holds a layer.

@@ -40,10 +40,13 @@ class _Walk:
 
     def name_parameters(self) -> None:
         """Note for each optimizer which tensors store its parameters, once all are known."""
-        names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
-        names |= self._stored_names
         for optimizer, notes in self._optimizers:
-            stored_names = [names.get(id(parameter)) for parameter in optimizer.parameters]
+            stored_names = [self._stored_names.get(id(p)) for p in optimizer.parameters]
+            if None in stored_names:  # they may be in the state by themselves, or in a state dict
+                names = {optimizer.key(t): name for name, t in reversed(self.tensors.items())}
+                for position, parameter in enumerate(optimizer.parameters):
+                    if stored_names[position] is None:
+                        stored_names[position] = names.get(optimizer.key(parameter))
             if any(stored_names):
                 notes[structure.STORED_NAMES] = stored_names
 

@@ -236,10 +236,6 @@ class _LookAhead(_PaddleOptimizer):
 class _LBFGS(_PaddleOptimizer):
     """Its state is vectors over all its parameters, which `set_state_dict` ignores."""
 
-    def __init__(self, optimizer: Any) -> None:
-        super().__init__(optimizer)
-        self._scheduler = None
-
     def prepare(self, saved: Any, notes: Mapping[str, Any], positions: list[int]) -> Any:
         if positions != sorted(positions):
             raise ValueError("its state is one vector, so its parameters need the saved order")

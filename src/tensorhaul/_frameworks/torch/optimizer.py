@@ -1,6 +1,6 @@
 """torch's optimizers in a training state."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -42,6 +42,12 @@ class TorchOptimizer(Optimizer):
 
     def notes(self) -> dict[str, Any]:
         return {KIND: self._kind()}
+
+    def key(self, tensor: Any) -> Hashable:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        if is_plain and tensor.layout is torch.strided and tensor.data_ptr():
+            return tensor.device, tensor.data_ptr(), tensor.shape
+        return id(tensor)
 
     def _kind(self) -> str:
         kind = library_class(self._unwrapped, "torch", torch.optim.Optimizer)
