@@ -80,7 +80,7 @@ def plan(
     for before, after in zip(originals, results, strict=True):
         catalog = catalogs[before.path]
         quantized_warnings.of_lost_scales(catalog, before.tensors, after.tensors)
-        if catalog.quantized and not parts:
+        if catalog.is_dequantized and not parts:
             quantized_warnings.of_stale_config(where)
         own_target = target
         if where.is_folder:
@@ -90,7 +90,7 @@ def plan(
             outputs.append(output)
         dtype = None if options.dtype is None else side_files.main_dtype(output.tensors.values())
         changes[before.path] = side_files.changes(
-            before.tensors, after.tensors, dtype, bool(catalog.quantized)
+            before.tensors, after.tensors, dtype, catalog.is_dequantized
         )
 
     files = side_files.planned(
@@ -116,7 +116,8 @@ def _target_and_parts(
     parts = []
     if folder is not None and not _names_a_file(target):
         parts = model_folder.parts_of(folder)
-    is_model = len(parts) > 1 or any(side_files.CONFIG in part.side_files for part in parts)
+    has_config = any(name in side_files.CONFIGS for part in parts for name in part.side_files)
+    is_model = has_config or len(parts) > 1
     prefers_folder = is_model or (bool(parts) and source.prefers_folder)
     options = msgspec.structs.replace(options, overwrite=True)  # each output is checked by itself
     where = SaveTarget(target, options, prefers_folder or options.group is not None)

@@ -14,7 +14,6 @@ from tensorhaul._catalog.model_folder import Part, read_config
 from tensorhaul._common.dtypes import CASTABLE, LABELS, DType
 from tensorhaul._common.tensors import Shape
 from tensorhaul._quantization import config as quantization
-from tensorhaul._quantization import is_dequantized
 from tensorhaul._read.lazy import Tensors
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.buffer import BufferStore
@@ -22,6 +21,7 @@ from tensorhaul._storage.folder import Folder
 from tensorhaul._write.target import SaveTarget
 
 CONFIG = quantization.CONFIG
+CONFIGS = (CONFIG, quantization.PARAMS)  # a folder that has one of these is a model
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
@@ -88,12 +88,11 @@ def planned(
     files = []
     for part in parts:
         catalog = catalogs.get(part.path)
-        dequantizes = catalog is not None and is_dequantized(catalog)
+        dequantizes = catalog is not None and catalog.is_dequantized
         edits: dict[str, bytes | None] = {}
         # In place, a variant's config is also that of the other weights.
         if catalog is not None and not (is_in_place and is_variant):
-            its_changes = changes[part.path]._replace(dequantizes=dequantizes)
-            edits = _edits(part, catalog, its_changes, is_in_place)
+            edits = _edits(part, catalog, changes[part.path], is_in_place)
         names = part.side_files
         if dequantizes:
             names = [name for name in names if name not in quantization.FILES]

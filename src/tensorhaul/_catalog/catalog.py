@@ -62,6 +62,7 @@ class Catalog:
         self.ties: dict[str, str] = {}  # each alias, and the name whose bytes it shares
         self.lost_ties: list[tuple[str, annotations.Tie]] = []  # aliases of what is not here
         self.quantized: Mapping[str, Quantized] = {}
+        self.is_dequantized = False  # whether it is known to show only plain values
         self.stored_names: Mapping[str, str] = {}  # of the tensors that a view has renamed
         self._decoded: dict[Codec, Store] = {}
         self._behind: Catalog | None = None

@@ -6,15 +6,6 @@ from tensorhaul._quantization.layers import possible_plain_names
 from tensorhaul._read.scales import is_scale
 
 
-class DecodedWeights(dict[str, Quantized]):
-    """The `quantized` of a catalog that shows no codes. It is empty if it had none to decode."""
-
-
-def is_dequantized(catalog: Catalog) -> bool:
-    """Whether it is known to show only plain values, so that no quantiser's config holds of it."""
-    return isinstance(catalog.quantized, DecodedWeights)
-
-
 def with_their_parts(select: Select) -> Select:
     """From a choice among plain names to one among stored names."""
     if select is None:
@@ -35,7 +26,7 @@ def stored_scales(catalog: Catalog) -> list[str]:
 def dequantized(catalog: Catalog, wanted: bool | None, io: str = "read") -> Catalog:
     """By default, only GGUF's blocks are decoded."""
     has_blocks = any(file.table.blocks for file in catalog.files)
-    if is_dequantized(catalog) or not (wanted or (wanted is None and has_blocks)):
+    if catalog.is_dequantized or not (wanted or (wanted is None and has_blocks)):
         return catalog
     from tensorhaul._quantization import config, view
 

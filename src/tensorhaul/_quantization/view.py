@@ -18,7 +18,7 @@ from tensorhaul._compute.reshape import reshape
 from tensorhaul._formats.base import damaged_tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._kernels.blocks import UNPACKERS
-from tensorhaul._quantization import DecodedWeights, config, layers, schemes
+from tensorhaul._quantization import config, layers, schemes
 from tensorhaul._quantization.parts import MisfitError, Parts
 from tensorhaul._quantization.schemes.base import Decoded, Scheme
 from tensorhaul._quantization.schemes.codes import swapped
@@ -37,7 +37,7 @@ _LINEAR_MODELS_WITH_OWN_CODE = frozenset({"qwen", "exaone"})
 def of_blocks(catalog: Catalog, io: str) -> Catalog:
     """With GGUF's blocks decoded."""
     tensors = dict(catalog.tensors)
-    quantized = DecodedWeights()
+    quantized = {}
     for file in catalog.files:
         for name, kind in file.table.blocks.items():
             stored = catalog.tensors[name]
@@ -51,6 +51,7 @@ def of_blocks(catalog: Catalog, io: str) -> Catalog:
                 tensors[name] = _refused(listed, f"it is {kind.name}, which is not decoded")
     view = catalog.showing(tensors, catalog.ties)
     view.quantized = quantized
+    view.is_dequantized = True
     return view
 
 
@@ -78,7 +79,8 @@ def of_scheme(catalog: Catalog, model: config.Model, io: str) -> Catalog:
     unchanged = kept.keys() - plain_names.keys()
     ties = {alias: name for alias, name in catalog.ties.items() if {alias, name} <= unchanged}
     view = catalog.showing(tensors, ties)
-    view.quantized = DecodedWeights({**catalog.quantized, **weights.quantized})
+    view.quantized = {**catalog.quantized, **weights.quantized}
+    view.is_dequantized = True
     return view
 
 
