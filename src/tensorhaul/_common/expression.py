@@ -50,7 +50,10 @@ class Expression(abc.ABC):
     stretch = 1
 
     def __init__(self, dtype: DType, shape: Shape, inputs: Sequence["Expression"] = ()) -> None:
-        self.dtype, self.shape = dtype, shape
+        for source in inputs:
+            source.check_as_input()
+        self.dtype = dtype
+        self.shape = shape
         self.depth: int = 1 + max((source.depth for source in inputs), default=0)
         self.any_thread: bool = all(source.any_thread for source in inputs)
         self.is_live: bool = any(source.is_live for source in inputs)  # on a caller's own memory
@@ -63,6 +66,9 @@ class Expression(abc.ABC):
     @abc.abstractmethod
     def step(self, grid: Grid) -> Step:
         """Reads nothing, and is quick for a grid of any size. Only one within a tile is run."""
+
+    def check_as_input(self) -> None:  # noqa: B027 (most have nothing to check)
+        """Raise if it cannot be read, and no step would ever find that out."""
 
     def identity(self) -> Hashable:
         """Equal for tied tensors."""

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tensorhaul._catalog.catalog import Catalog
@@ -28,7 +29,7 @@ from tensorhaul._compute.reshape import reshape
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._read.indexing import resolve
-from tensorhaul._read.leaves import InMemory, expression_of
+from tensorhaul._read.leaves import InMemory, Stored, expression_of
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.session import LoadSession
 from tensorhaul._read.slices import Slice
@@ -233,6 +234,8 @@ def catalog_of(tensors: Mapping[str, Any]) -> Catalog:
         except (TypeError, UnsupportedError) as error:
             raise type(error)(f"the source's {quote(key)}: {error}") from None
         stored[key] = StoredTensor.computed(key, expression, name)
+        if isinstance(expression, Stored) and expression.tensor.refusal is not None:
+            stored[key] = msgspec.structs.replace(expression.tensor, name=key)
         if (first := firsts.setdefault(expression.identity(), key)) != key:
             ties[key] = first
     return Catalog(name, []).showing(stored, ties)

@@ -51,6 +51,10 @@ class Stored(Expression):
         name = self.catalog.ties.get(self.tensor.name, self.tensor.name)
         return id(self.catalog), name, self.dtype, self.shape
 
+    def check_as_input(self) -> None:
+        if 0 in self.shape:
+            self.tensor.check()
+
     def reshaped(self, shape: Shape) -> Expression | None:
         tensor = self.tensor
         if not tensor.is_plain:

@@ -15,7 +15,7 @@ from tensorhaul._formats import assembly, shard_index, structure
 from tensorhaul._formats.base import Context, Siblings, Table, bad_file, damaged_tensor
 from tensorhaul._formats.paddle import pdparams
 from tensorhaul._formats.pickle.stand_ins import COMMON, sizes
-from tensorhaul._formats.pickle.unpickler import Unpickler
+from tensorhaul._formats.pickle.unpickler import Unpickler, storable
 from tensorhaul._formats.safetensors import header
 from tensorhaul._formats.stored_tensor import ByteSource, Chunk, StoredTensor
 from tensorhaul._formats.structure import TensorRef
@@ -48,23 +48,23 @@ def parse(source: ByteSource, folder: Siblings) -> Table:
             paths.setdefault(_key(fields["tensor_key"], fields), str.__str__(path))
         for path in set(paths.values()):
             shard_index.inside(path, source.name)
-        described = state["state_dict_metadata"]
+        described = {storable(key): item for key, item in state["state_dict_metadata"].items()}
         files = _Files(folder, list(dict.fromkeys(paths.values())), set(described))
         tensors = {
             name: files.tensor(name, [piece.state for piece in pieces], paths, source.name)
             for name, pieces in described.items()
         }
-        paths_of_names = dict(state.get("flat_mapping") or {})
+        paths_of_names = {
+            storable(key): at for key, at in (state.get("flat_mapping") or {}).items()
+        }
     flat = {name: TensorRef(name, "paddle") for name in tensors}
     nesting = functools.partial(structure.from_paths, flat, paths_of_names)
     return Table(tensors, None, source.size or 0, nesting=nesting)
 
 
 def _key(name: Any, fields: Any) -> tuple[str, Shape, Shape | None]:
-    if not isinstance(name, str):
-        raise TypeError("a name is not text")
     flat = sizes(fields["flattened_range"], False) if fields.get("is_flattened") else None
-    return name, sizes(fields["global_offset"], False), flat
+    return storable(name), sizes(fields["global_offset"], False), flat
 
 
 class _Files:

@@ -16,7 +16,7 @@ from tensorhaul._formats.base import Table, bad_file, damaged_tensor, unsupporte
 from tensorhaul._formats.pickle.graph import Children, Graph, children
 from tensorhaul._formats.pickle.nesting import Nesting
 from tensorhaul._formats.pickle.stand_ins import Array, Bytestring, Data, Scalar
-from tensorhaul._formats.pickle.unpickler import Blob, Global, OddKey, Placeholder
+from tensorhaul._formats.pickle.unpickler import Blob, Global, OddKey, Placeholder, storable
 from tensorhaul._formats.stored_tensor import ByteSource, Chunk, Codec, Crc, StoredTensor
 from tensorhaul._formats.structure import TensorRef
 
@@ -130,6 +130,7 @@ class _Flattener:
 
     def _enter(self, name: str, parts: Children, depth: int, seen: set[int] | None) -> None:
         for key, item in self._named(parts, depth):
+            key = storable(key)
             self._walk(f"{name}.{key}" if name else key, item, depth + 1, seen)
 
     def _named(self, parts: Children, depth: int) -> Iterable[tuple[str, Any]]:
@@ -142,7 +143,7 @@ class _Flattener:
 
     def _keep(self, name: str, value: Any, depth: int) -> None:
         if (plain := self._plain(value, depth)) != [] or name:
-            text = plain if isinstance(plain, str) else json.dumps(plain)
+            text = storable(plain) if isinstance(plain, str) else json.dumps(plain)
             name = name or "value"
             self._values[f"{name} ({self._visits})" if name in self._values else name] = text
 
@@ -163,7 +164,7 @@ class _Flattener:
             return [value.real, value.imag]
         if isinstance(value, Blob) and value.text and value.length < 1 << 20:
             self._count(depth, value.length)
-            return self._reader.read(value.offset, value.length).decode(errors="replace")
+            return value.read_text(self._reader)
         if isinstance(value, Blob):
             return f"<{value.length} bytes>"
         if isinstance(value, Global | Placeholder):

@@ -25,6 +25,7 @@ _AHEAD = 260  # the longest opcode that is taken straight from the window
 _PADDING = b"\xff" * 2 * _AHEAD  # after the end; it is no opcode
 _LONGEST_INTEGER = 1024  # bytes; Python refuses to print much longer ones
 _LONGEST_LINE = 4000
+_AS_PICKLED = "surrogatepass"  # Python keeps the odd bytes of a file's name as lone surrogates
 _SIMPLE = (str, float, bool, type(None))
 
 
@@ -34,6 +35,13 @@ class Blob(msgspec.Struct, frozen=True):
     offset: int
     length: int
     text: bool = False
+
+    def read_text(self, reader: ByteSource) -> str:
+        data = reader.read(self.offset, self.length)
+        try:
+            return data.decode(errors=_AS_PICKLED)
+        except UnicodeDecodeError:
+            return data.decode(errors="replace")
 
 
 class Global(msgspec.Struct, frozen=True):
@@ -164,7 +172,7 @@ class Unpickler:
     def _text(self, length: int, encoding: str) -> str | Blob:
         if length >= LONG_TEXT and not self._inline:
             return Blob(self._skip(length), length, encoding == "utf-8")
-        return self._take(length).decode(encoding)
+        return self._take(length).decode(encoding, _AS_PICKLED)
 
     def _global(self, module: Any, name: Any) -> Global:
         if not isinstance(module, str) or not isinstance(name, str):
@@ -241,7 +249,7 @@ class Unpickler:
                     stack.append(_signed(data, at - 4)[0])
                 elif code == _SHORT_BINUNICODE:
                     start, at = at + 1, at + 1 + data[at]
-                    stack.append(data[start:at].decode())
+                    stack.append(data[start:at].decode("utf-8", _AS_PICKLED))
                 elif code == _LONG_BINPUT:
                     at += 4
                     memo[_unsigned(data, at - 4)[0]] = stack[-1]
@@ -371,6 +379,13 @@ _CONSTANTS: dict[bytes, Callable[[], Any]] = {
     op.EMPTY_LIST: list,
     op.EMPTY_SET: list,  # a set's members are never hashed
 }
+
+
+def storable(text: object) -> str:
+    """The text with its lone surrogates spelled out, since no other format can hold them."""
+    if not isinstance(text, str):
+        raise TypeError("a name is not text")
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def _extend(target: Any, items: list[Any]) -> None:

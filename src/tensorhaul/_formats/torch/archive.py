@@ -17,7 +17,7 @@ from tensorhaul._formats.pickle.flatten import Dialect, Unpickled, flatten
 from tensorhaul._formats.pickle.stand_ins import Data, allow
 from tensorhaul._formats.pickle.unpickler import Blob, Unpickler
 from tensorhaul._formats.stored_tensor import ByteSource
-from tensorhaul._formats.torch import MAGIC, modules, zip_file
+from tensorhaul._formats.torch import MAGIC, deepspeed, modules, zip_file
 from tensorhaul._formats.torch.stand_ins import ALLOWED, Storages, as_tensor
 from tensorhaul._formats.torch.zip_file import ZipFile
 
@@ -49,7 +49,8 @@ def parse(reader: ByteSource) -> Table:
         raise bad_file(reader.name, cause + ".")
     if start.startswith(b"PK"):
         return parse_zip(reader, 0, size)
-    return flatten(reader, _read_pickles(reader, size), _DIALECT)
+    state = _read_pickles(reader, size)
+    return deepspeed.refusing_placeholders(flatten(reader, state, _DIALECT), state.root)
 
 
 def _read_pickles(reader: ByteSource, size: int) -> Unpickled:
@@ -169,7 +170,7 @@ def parse_zip(reader: ByteSource, start: int, end: int, name: str = "") -> Table
             constants = {"TorchScript's constants": _unpickle(reader, archive, "constants").root}
             unknown = [name for name in state.unknown if not modules.is_scripted(name)]
             state = Unpickled(state.root, unknown, [*state.nameless, constants])
-        return flatten(reader, state, dialect, name)
+        return deepspeed.refusing_placeholders(flatten(reader, state, dialect, name), state.root)
 
 
 @contextlib.contextmanager

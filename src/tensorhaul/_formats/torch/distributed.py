@@ -16,7 +16,7 @@ from tensorhaul._common.tensors import Shape
 from tensorhaul._formats import assembly, shard_index, structure
 from tensorhaul._formats.base import Siblings, Table, bad_file, damaged_tensor, unsupported_tensor
 from tensorhaul._formats.pickle.stand_ins import sizes
-from tensorhaul._formats.pickle.unpickler import Unpickler
+from tensorhaul._formats.pickle.unpickler import Unpickler, storable
 from tensorhaul._formats.stored_tensor import ByteSource, Chunk, StoredTensor
 from tensorhaul._formats.structure import TensorRef
 from tensorhaul._formats.torch import archive
@@ -62,7 +62,7 @@ def parse(first: ByteSource, others: Sequence[str], folder: Siblings) -> Table:
         except (Error, FileNotFoundError) as error:
             faults = faults or [f"{quote(name)}, and perhaps more values, are left out: {error}"]
             continue
-        tensors = {**tensors, **table.tensors} if table.tensors else tensors
+        tensors.update(table.tensors)
         values |= table.metadata or {}
         notes += table.notes
         nestings[name] = table.nesting or (lambda: None)
@@ -92,10 +92,9 @@ class _Contents:
         paths = state.get("planner_data")
         for path in self.ends:
             shard_index.inside(path, source.name)
-        for name, item in state["state_dict_metadata"].items():
-            if not isinstance(name, str):
-                raise TypeError("a name is not text")
-            self.paths[name] = paths.get(name) if type(paths) is dict else None
+        for key, item in state["state_dict_metadata"].items():
+            name = storable(key)
+            self.paths[name] = paths.get(key) if type(paths) is dict else None
             if item.name.endswith("BytesStorageMetadata"):
                 if (name, None) in archives:
                     self.values.setdefault(name, archives[name, None])
@@ -111,9 +110,8 @@ class _Contents:
                 found.pieces.append((origin, sizes(size, False), archives.get((name, origin))))
 
     def _key(self, key: Any) -> tuple[str, Shape | None]:
-        name, origin = key.value.state["fqn"], key.value.state.get("offset")
-        if not isinstance(name, str):
-            raise TypeError("a name is not text")
+        name = storable(key.value.state["fqn"])
+        origin = key.value.state.get("offset")
         return name, None if origin is None else sizes(origin, False)
 
     def _archive(self, place: Any) -> _Archive:
