@@ -124,7 +124,7 @@ def test_a_long_axis_takes_a_few_passes(tall, work, path, case, route):
     assert sum(work.multiplications) < 16 * tall.array.size
     assert sum(work.planned) < 20 * len(work.steps)
     result = result if route == "read" else tensorhaul.load(path)["x"]
-    assert_close(result, build(tall.array))
+    assert_close(result, build(tall.array.astype("f8")))
 
 
 @pytest.mark.parametrize("adapters", [1, 12])
