@@ -17,9 +17,10 @@ from packaging.requirements import Requirement
 
 import tensorhaul
 from tensorhaul._common import cancellation
+from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._storage.remote import clients, objects, upload
 
-from support import floats
+from support import floats, simulated_gpu
 from support.servers import Server
 
 OLD, NEW, RIVAL = ({name: floats(50, seed=seed) for name in "ab"} for seed in (0, 1, 2))
@@ -168,6 +169,18 @@ def test_an_upload_in_parts_starts_again(bucket, is_chosen, options):
     assert not due and tensorhaul.diff(bucket.root, LARGE)
     assert bucket.objects() == ["model.safetensors"] and not bucket.unfinished()
     assert told[-1] == (LARGE["a"].nbytes,) * 2
+
+
+def test_a_group_starts_again_only_from_its_temporary_file(bucket, monkeypatch):
+    monkeypatch.setattr(frameworks, "process_group", lambda group: group)
+    group = simulated_gpu.Group(simulated_gpu.Adapter(), simulated_gpu.Network(1), 0)
+    answer_once(bucket, is_part, reply(400, "RequestTimeout"))
+    with pytest.raises(tensorhaul.GroupError, match="400 RequestTimeout"):
+        tensorhaul.save(LARGE, bucket.root, group=group)
+    assert bucket.objects() == bucket.unfinished() == []
+    due = answer_once(bucket, is_part, reply(400, "RequestTimeout"))
+    tensorhaul.save(LARGE, bucket.root, group=group, checksums=True)
+    assert not due and tensorhaul.diff(bucket.root, LARGE)
 
 
 def test_a_shard_that_fails_early_starts_again_but_not_for_ever(bucket):
