@@ -239,8 +239,8 @@ class _LBFGS(_PaddleOptimizer):
     def prepare(self, saved: Any, notes: Mapping[str, Any], positions: list[int]) -> Any:
         if positions != sorted(positions):
             raise ValueError("its state is one vector, so its parameters need the saved order")
-        if not isinstance(saved[_VECTORS], Mapping):
-            raise ValueError("what is saved there is not the state of an LBFGS")
+        if len(saved) > 1 or not isinstance(saved[_VECTORS], Mapping):
+            raise another_kind("only one of them is an LBFGS")
         direction = saved[_VECTORS].get("d")
         size = sum(int(parameter.size) for parameter in self._optimizer._params)
         if direction is not None and direction.shape != (size,):
