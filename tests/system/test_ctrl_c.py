@@ -13,7 +13,7 @@ import time
 import pytest
 
 import tensorhaul
-from tensorhaul._common import cancellation, interrupts, threads
+from tensorhaul._common import cancellation, threads
 from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._storage import pending
 from tensorhaul._storage.local.local_store import LocalStore
@@ -133,7 +133,6 @@ def test_an_interrupt_while_a_stream_ends(path, monkeypatch, press, how):
     tensorhaul.save(dict.fromkeys("ab", TENSORS["a"]), path, dedupe=False)
     monkeypatch.setattr(LocalStore, "read_into", read_until_interrupted)
     stream = tensorhaul.stream(path, max_memory="5MB", io="read")
-    stream = interrupts.safe_to_drop(stream) if how == "dropped" else stream
     next(stream)
     assert reading.wait(60)
     monkeypatch.setattr(threads._Thread, "finish", lambda *a: is_awaited.set() or finish(*a))

@@ -10,6 +10,7 @@ from tensorhaul._api.checkpoint import Checkpoint
 from tensorhaul._api.sources import narrowed, open_source
 from tensorhaul._api.types import LoadOptions, OpenOptions, Source, Split, StreamOptions
 from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._common.interrupts import safe_to_drop
 from tensorhaul._common.messages import listing, parse_size, printable, warn
 from tensorhaul._common.patterns import Select, settled
 from tensorhaul._common.progress import ProgressOption, check_progress
@@ -304,7 +305,7 @@ def stream(
         )
         for request in requests:
             request.check(options.framework)
-    return _closing(session.catalog, session.stream(requests, budget, progress))
+    return safe_to_drop(_closing(session.catalog, session.stream(requests, budget, progress)))
 
 
 def _closing(

@@ -3,7 +3,6 @@
 import functools
 import os
 import threading
-import weakref
 from typing import IO
 
 import numpy as np
@@ -19,6 +18,7 @@ from tensorhaul._common.expression import (
     shape_of,
     size_of,
 )
+from tensorhaul._common.interrupts import Finalizer
 from tensorhaul._common.recycling import scratch
 from tensorhaul._common.tensors import Bytes, Shape, flat_bytes
 from tensorhaul._kernels.copying import copy_values
@@ -50,7 +50,7 @@ class Spool:
         import tempfile
 
         file = tempfile.TemporaryFile()  # noqa: SIM115 (it is closed with the spool)
-        weakref.finalize(self, file.close)
+        self._closer = Finalizer(file.close)
         return file
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 from tensorhaul._common import cancellation
+from tensorhaul._common.interrupts import Thread
 from tensorhaul._common.process import ProcessLock
 from tensorhaul._storage import pending
 from tensorhaul._write.snapshot import Buffers
@@ -34,12 +35,9 @@ class Turn:
             write()
 
         # Not a daemon, so that a normal exit waits for it.
-        thread = threading.Thread(
-            target=saving.run, args=[in_order], name="tensorhaul", daemon=False
-        )
+        thread = Thread(lambda: saving.run(in_order), daemon=False)
         if threading.main_thread().is_alive():
-            with contextlib.suppress(RuntimeError):
-                thread.start()
+            thread.try_to_start()
         pending.announce(saving)
         if thread.ident is None:  # as in an `atexit` handler, where nothing would wait for it
             saving.run(in_order)
