@@ -72,10 +72,9 @@ class Evaluation:
             self._stage_for(bands)
         if len(bands) > 2:
             tiler = self._tiler(self._whole, self._staged, band_size)
-            cost = sum(map(tiler.cost, bands))
-            if cost > _TOLERATED * tiler.least_cost:
+            if tiler.exceeds(bands, _TOLERATED * tiler.least_cost):
                 tiles = tiler.tiles()
-                if cost > _TOLERATED * sum(map(tiler.cost, tiles)):
+                if tiler.exceeds(bands, _TOLERATED * sum(map(tiler.cost, tiles))):
                     return in_row_major_order(self.values, tiles, bands, self._item)
         return map(flat_bytes, map(self.values, bands))
 
@@ -85,7 +84,7 @@ class Evaluation:
         if not self._staged.lacks_any(tiler.nodes):
             return
         budget = _TOLERATED * tiler.least_cost
-        if sum(map(tiler.cost, bands)) > budget or not tiler.tiles(budget):
+        if tiler.exceeds(bands, budget) or not tiler.tiles(budget):
             self._staged = self._stage(self._whole)
 
     def _plan(self, box: Box, limit: int) -> tuple[list[Box], Staged]:

@@ -1,6 +1,7 @@
 """Cuts a part of an expression into tiles that bound its memory, and are cheap to make."""
 
 import collections
+import itertools
 import math
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -56,6 +57,10 @@ class Tiler:
 
     def cost(self, box: Box) -> int:
         return self._survey(box).cost
+
+    def exceeds(self, boxes: list[Box], budget: int) -> bool:
+        """Whether the boxes cost more. It stops at the first that shows so."""
+        return any(total > budget for total in itertools.accumulate(map(self.cost, boxes)))
 
     def tiles(self, budget: float = math.inf) -> list[Box]:
         """The tiles. With a budget, none if they would cost more, or would not fit the limit."""
