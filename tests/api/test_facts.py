@@ -1,5 +1,6 @@
 """Every route to a save keeps what is known of the tensors, or says what it drops."""
 
+import argparse
 import itertools
 import json
 import random
@@ -318,6 +319,29 @@ def test_the_nesting_follows_the_names(tmp_path, options, changes):
     tensorhaul.convert(tmp_path / "a", tmp_path / "b", **options)
     expected = {key: item for key, item in (outline(NESTED) | changes).items() if item is not None}
     assert outline(tensorhaul.load_state(tmp_path / "b")) == expected
+
+
+def test_a_namespace_is_a_container_like_another(tmp_path):
+    tensorhaul.save_state(argparse.Namespace(**torch_run(steps=3)), tmp_path / "a")
+    tensorhaul.convert(tmp_path / "a", tmp_path / "b", select="net.*", rename={"net": "model"})
+    assert vars(tensorhaul.load_state(tmp_path / "b")).keys() == {"model", "step"}
+    tensorhaul.convert(tmp_path / "b", tmp_path / "c", rename={r"^model\.": ""})
+    tensorhaul.load_state(tmp_path / "c", into=(model := Tied()))
+    torch.testing.assert_close(model.state_dict(), torch_run(steps=1)["net"].state_dict())
+
+
+def test_an_objects_keys_are_its_own(tmp_path):
+    tensorhaul.save_state(torch_run(steps=3)["optim"], tmp_path / "a")
+    tensorhaul.convert(tmp_path / "a", tmp_path / "b", rename={"exp_avg_sq": "v"})
+    tensorhaul.load_state(tmp_path / "b", into=(optimizer := torch_run()["optim"]))
+    want = torch_run(steps=3)["optim"].state_dict()["state"]
+    torch.testing.assert_close(optimizer.state_dict()["state"], want)
+
+
+def test_a_generator_that_is_left_out_is_left_out_whole(tmp_path):
+    tensorhaul.save_state({"w": numbered(1), "rng": np.random.RandomState(0)}, tmp_path / "a")
+    tensorhaul.convert(tmp_path / "a", tmp_path / "b", select="w")
+    assert outline(tensorhaul.load_state(tmp_path / "b")) == {"w": 1}
 
 
 def values_in(node):

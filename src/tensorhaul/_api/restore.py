@@ -60,7 +60,11 @@ class Restore:
 
     def plan(self, target: Any) -> None:
         with paused_collector(worthwhile=len(self._catalog.tensors) > 1000):
-            self._result = self._node(self._catalog.structure(), target, "", is_private=False)
+            saved = self._catalog.structure()
+            is_model = isinstance(self._role_of(target, ""), Model)
+            if self._is_foreign and (is_model or containers.parts(target)):
+                saved = conforming.without_unwanted_wrapper(saved, containers.parts(target))
+            self._result = self._node(saved, target, "", is_private=False)
             while self._postponed:
                 self._postponed.popleft()()
             for framework, tensors in self._loose.items():
@@ -256,6 +260,8 @@ class Restore:
         return self._new.as_saved(saved, is_private)
 
     def _model(self, saved: Any, model: Model, target: Any, path: str) -> Result:
+        if isinstance(saved, Converted):  # a namespace, once a conversion has taken its model out
+            saved = saved.value
         if not isinstance(saved, Mapping):
             cause = "it is a model, and what is saved there is no state dict"
             raise self.findings.misfit(path, cause)

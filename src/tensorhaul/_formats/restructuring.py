@@ -44,8 +44,10 @@ def restructured(root: Any, new_names: Mapping[str, str], added: Iterable[str]) 
 
 def is_object(node: Any) -> bool:
     """Whether it is the state of one object, whose keys mean something to that object."""
-    if isinstance(node, Noted | Converted):
-        return True
+    if isinstance(node, Noted):
+        return node.notes.keys() != {structure.RANKS} or is_object(node.value)
+    if isinstance(node, Converted):
+        return not isinstance(node.value, Mapping)  # which a namespace is
     return isinstance(node, Mapping) and any(key in node for key in _OF_AN_OPTIMIZER)
 
 
@@ -89,7 +91,8 @@ class _Editor:
             self.incomplete.append(_dotted(path) or "the state")
             is_in_object = True
         if isinstance(node, Noted | Converted):
-            return msgspec.structs.replace(node, value=self.pruned(node.value, path, True))
+            value = self.pruned(node.value, path, is_in_object)
+            return _GONE if value is _GONE else msgspec.structs.replace(node, value=value)
 
         items = {}
         for key, item in (structure.parts(node) or {}).items():
@@ -113,8 +116,14 @@ class _Editor:
         home = self._common_home(node, path)
         if home is not None:
             return [_Placed(home, node)]
-        if is_object(node) and path:
+        if is_object(node):
             return [_Placed(path, node)]
+        if isinstance(node, Noted | Converted):
+            placements = self._placements(node.value, path)
+            if placements[0].path == path:
+                wrapped = msgspec.structs.replace(node, value=placements[0].node)
+                placements[0] = _Placed(path, wrapped)
+            return placements
         items = structure.parts(node) or {}
         placements = []
         for key, item in items.items():
@@ -191,6 +200,8 @@ def _opened(placements: list[_Placed], path: Path) -> Iterator[_Placed]:
             yield placed
         elif isinstance(placed.node, Mapping):
             yield from (_Placed((*path, key), item) for key, item in placed.node.items())
+        elif isinstance(placed.node, Noted | Converted) and not is_object(placed.node):
+            yield from _opened([_Placed(path, placed.node.value)], path)
         else:
             yield _Placed((*path, "value"), placed.node)
 
@@ -217,6 +228,8 @@ def _new_path(path: Path, old: str, new: str) -> Path:
 
 def _with_tensor(root: Any, name: str) -> Any:
     """Put a new tensor into the deepest dict whose path its name begins with."""
+    if isinstance(root, Noted | Converted) and isinstance(root.value, dict):
+        return msgspec.structs.replace(root, value=_with_tensor(root.value, name))
     if not isinstance(root, dict):
         root = {"value": root}
     node = root

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorhaul._formats import structure
-from tensorhaul._formats.structure import Unbuilt, joined
+from tensorhaul._formats.structure import TensorRef, Unbuilt, joined
 from tensorhaul._frameworks.roles import Stateful
 from tensorhaul._state import containers
 
@@ -67,6 +67,22 @@ def without_other_attributes(saved: Any, own: Any) -> Any:
     if not isinstance(saved, Mapping) or not isinstance(own, Mapping):
         return saved
     return {key: item for key, item in saved.items() if key in own}
+
+
+def without_unwanted_wrapper(saved: Any, wanted: Mapping[Any, Any]) -> Any:
+    """A torch file's names leave out a key such as `state_dict`, and so may the caller's state."""
+    if not isinstance(saved, Mapping):
+        return saved
+    for key, item in saved.items():
+        if key in wanted or not isinstance(item, Mapping):
+            continue
+        tensors = [(name, ref) for name, ref in item.items() if isinstance(ref, TensorRef)]
+        if not tensors or any(name != ref.name for name, ref in tensors):
+            continue
+        firsts = {name.partition(".")[0] for name, _ in tensors} | item.keys()
+        if not wanted or not firsts.isdisjoint(wanted.keys() - saved.keys()):
+            return {other: value for other, value in saved.items() if other != key} | dict(item)
+    return saved
 
 
 def by_models_names(saved: Mapping[Any, Any], names: Mapping[str, Any]) -> dict[Any, Any]:

@@ -100,7 +100,8 @@ class _Walk:
             state = self.node(role.state(), path, depth + 1)
             notes |= role.notes()
         self._open_objects -= 1
-        if not notes:
+        # Even empty notes mark an object's tensors as belonging together.
+        if not notes and (isinstance(role, Model) or not structure.tensor_names(state)):
             return state
         noted = structure.with_notes(state, notes)
         if isinstance(role, Optimizer):
