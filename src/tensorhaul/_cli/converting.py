@@ -77,10 +77,12 @@ def _rule(text: str) -> tuple[str, str]:
 
 
 def _check_rules(names: list[str], rules: list[tuple[str, str]]) -> None:
-    for rule in rules:
-        before, names = names, list(map(in_order([rule]), names))
-        if names == before:
-            raise ValueError(f"--rename {rule[0]!r} changes no name; `inspect` lists the names")
+    rename = in_order(rules)
+    for name in names:
+        rename(name)
+    for position, (old, _) in enumerate(rules):
+        if position not in rename.used:
+            raise ValueError(f"--rename {old!r} changes no name; `inspect` lists the names")
 
 
 def _to_transpose(

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from tensorhaul._common.messages import check_text, option, printable, quote
+from tensorhaul._common.regexes import Substitutions
 
 Rename = Mapping[str, str] | Callable[[str], str | None] | None
 Renamer = Callable[[str], str | None]
@@ -19,7 +20,7 @@ def renamer(rename: object) -> Renamer | None:
     return in_order(list(rename.items()))
 
 
-def in_order(rules: Sequence[tuple[str, str]]) -> Callable[[str], str]:
+def in_order(rules: Sequence[tuple[str, str]]) -> Substitutions:
     compiled = []
     for old, new in rules:
         try:
@@ -29,12 +30,7 @@ def in_order(rules: Sequence[tuple[str, str]]) -> Callable[[str], str]:
             raise ValueError(option("rename") + cause) from None
         compiled.append((pattern, new))
 
-    def rename(name: str) -> str:
-        for pattern, new in compiled:
-            name = pattern.sub(new, name)
-        return name
-
-    return rename
+    return Substitutions(compiled)
 
 
 def renamed(names: Iterable[str], rename: Renamer | None, source: str) -> dict[str, str]:

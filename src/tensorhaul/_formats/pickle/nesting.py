@@ -75,8 +75,9 @@ class Nesting:
             text = self._leaf(value.payload)
             return text.encode("latin-1", "replace") if isinstance(text, str) else text
         if isinstance(value, Blob):
-            data = self._reader.read(value.offset, value.length)
-            return data.decode(errors="replace") if value.text else data
+            if value.text:
+                return value.read_text(self._reader)
+            return self._reader.read(value.offset, value.length)
         if isinstance(value, Global):
             return Unbuilt(value.name)
         is_plain = value is None or isinstance(value, str | int | float | complex)
