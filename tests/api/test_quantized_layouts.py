@@ -188,8 +188,10 @@ def test_gptqmodels_dynamic(tmp_path):
 def test_conv1d_comes_as_the_plain_model_has_it(name, tmp_path):
     made = CASES[name]()
     tensors, key = within("h.0.c_attn", made.parts), "h.0.c_attn.weight"
-    for config in ({"model_type": "gpt2"}, {"model_type": "x", "decoder": {"model_type": "gpt2"}}):
-        write_model(tmp_path, tensors, made.settings, **config)
+    write_model(tmp_path, tensors, made.settings, model_type="gpt2")
+    assert_same(values_of(tmp_path), {key: made.values.T})
+    write_model(tmp_path, tensors, made.settings, model_type="x", decoder={"model_type": "gpt2"})
+    with pytest.warns(RuntimeWarning, match="does not say which part it is in"):
         assert_same(values_of(tmp_path), {key: made.values.T})
     write_model(tmp_path, tensors, made.settings, model_type="gpt_bigcode")
     assert_same(values_of(tmp_path), {key: made.values})

@@ -19,7 +19,7 @@ from transformers.utils.quantization_config import AwqFormat, QuantizationMethod
 
 import tensorhaul
 from tensorhaul import UnsupportedError
-from tensorhaul._quantization.view import CONV1D_LAYERS, CONV1D_MODELS
+from tensorhaul._quantization.conv1d import CONV1D_LAYERS, CONV1D_MODELS
 
 from support import FIND_SUPPORT, run_python
 from support.quantized import CASES, ORACLES, compressed

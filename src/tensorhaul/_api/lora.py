@@ -134,6 +134,10 @@ class _Merge:
             "that model, its library renames the tensor, so use PEFT's merge_and_unload."
         )
 
+    def _holds_codes(self, name: str) -> bool:
+        """Whether a weight is quantised. bitsandbytes may keep its codes in a float dtype."""
+        return self._result[name].dtype not in CASTABLE or f"{name}.absmax" in self._base
+
     def _quantised(self, name: str) -> Exception:
         return UnsupportedError(
             f"{self._where}: the base's {quote(name)} is quantised; open the base with "
@@ -156,6 +160,8 @@ class _Merge:
     def _replace(self, given: str, tensor: LazyTensor) -> None:
         is_copy = self._adapter.is_own_copy(given)
         name = self._renamed(self._in_base(given) if is_copy else self._stored_as(given), tensor)
+        if name in self._base and tensor.dtype in CASTABLE and self._holds_codes(name):
+            raise self._quantised(name)  # its scales would stay, and be applied to the new values
         old = self._base.get(name, self._base.get(self._stored_as(given)))
         if old is not None and {old.dtype, tensor.dtype} <= CASTABLE:
             tensor = tensor.astype(old.dtype)
@@ -173,7 +179,7 @@ class _Merge:
         return name
 
     def _update(self, name: str, module: str, update: Update) -> None:
-        if self._result[name].dtype not in CASTABLE:
+        if self._holds_codes(name):
             raise self._quantised(name)
         factor = self._scale * update.scaling
         self._result.set_with_ties(name, self._merged(name, module, update, factor))

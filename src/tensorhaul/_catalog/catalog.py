@@ -176,9 +176,12 @@ class Catalog:
         return dict(structure.plain_values(self.structure()))
 
     def dtype_of(self, name: str) -> DType | None:
+        """Also of a tensor that a selection hides, but not of a decoded weight's parts."""
         if name in self.tensors:
             return self.tensors[name].dtype
-        return None if self._behind is None else self._behind.dtype_of(name)
+        if self._behind is None or self._behind.is_dequantized != self.is_dequantized:
+            return None
+        return self._behind.dtype_of(name)
 
     def store_of(self, chunk: Chunk) -> Store:
         """The store in which the chunk's offset counts."""

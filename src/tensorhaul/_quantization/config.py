@@ -1,7 +1,7 @@
 """Finds what a model's folder says of its quantisation."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tensorhaul._catalog.catalog import Catalog
@@ -24,13 +24,20 @@ FILES = {
 }
 
 
+class Tower(NamedTuple):
+    """A model, or a part of one that has a config of its own."""
+
+    model_type: str | None = None
+    has_own_code: bool = False
+    towers: Mapping[str, "Tower"] = {}  # by their keys in its config
+
+
 class Model(NamedTuple):
     """What a folder says of its model."""
 
     settings: Settings | None = None  # the quantiser's
     dtype: DType = DType.F32
-    types: frozenset[str] = frozenset()  # each `model_type`, with those of its towers
-    has_own_code: bool = False
+    architecture: Tower = Tower()
 
 
 def read(catalog: Catalog) -> Model:
@@ -57,13 +64,7 @@ def in_folder(folder: Folder, *, prefers_params: bool = False) -> Model:
         settings = _in_own_file(folder)
     if settings is None and not prefers_params:
         settings = _in_params(folder)
-    towers = [config, *_objects(list(config.values()))]
-    return Model(
-        settings=settings,
-        dtype=_dtype(levels),
-        types=frozenset(str(tower["model_type"]) for tower in towers if "model_type" in tower),
-        has_own_code="auto_map" in config,
-    )
+    return Model(settings=settings, dtype=_dtype(levels), architecture=_tower(config))
 
 
 def read_params(folder: Folder) -> Settings:
@@ -81,6 +82,20 @@ def without_settings(config: Settings) -> Settings:
         for key, value in config.items()
         if key not in KEYS and not (key == "quantization" and _is_mistrals_scheme(value))
     }
+
+
+def _tower(config: Settings, depth: int = 4) -> Tower:
+    towers = {}
+    for key, value in config.items():
+        if depth and isinstance(value, dict):
+            inner = _tower(value, depth - 1)
+            if inner.model_type or inner.towers:
+                towers[key] = inner
+    return Tower(
+        model_type=str(config["model_type"]) if config.get("model_type") else None,
+        has_own_code="auto_map" in config,
+        towers=towers,
+    )
 
 
 def _in_params(folder: Folder) -> Settings | None:

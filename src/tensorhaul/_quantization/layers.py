@@ -10,6 +10,7 @@ from typing import Protocol
 
 from tensorhaul._common.dtypes import CASTABLE, DType
 from tensorhaul._common.tensors import Shape
+from tensorhaul._quantization import fused_scales
 from tensorhaul._read import scales
 
 # A weight's stored tensors by their parts' names, among which its own name counts as `weight`.
@@ -73,7 +74,8 @@ def plain_name(codes: str) -> str:
 
 def possible_plain_names(name: str) -> set[str]:
     """The names under which a stored tensor may be shown, as itself or as part of a weight."""
-    return {name, *map(plain_name, [name, *_possible_owners(name)])}
+    owners = [name, *_possible_owners(name)]
+    return {name, *map(plain_name, owners), *fused_scales.possible_weights(name)}
 
 
 def _possible_owners(name: str) -> list[str]:

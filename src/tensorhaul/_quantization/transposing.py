@@ -7,7 +7,7 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.errors import UnsupportedError
 from tensorhaul._common.messages import Advice, printable, quote
 from tensorhaul._compute.decoding import Scaled
-from tensorhaul._quantization import config, layers, schemes
+from tensorhaul._quantization import config, fused_scales, layers, schemes
 from tensorhaul._quantization.parts import FLOAT8, MisfitError, Parts
 from tensorhaul._read.lazy import LazyTensor, Tensors
 from tensorhaul._read.leaves import Stored
@@ -22,6 +22,8 @@ def transposed(tensors: Tensors, names: Collection[str], source: str) -> Tensors
     for name in names:
         if _holds_blocks(tensors[name]):
             raise _refusal(source, name, "its bytes are blocks that run along its rows")
+        if scale := fused_scales.scale_of(name, tensors):
+            raise _refusal(source, name, f"it shares {quote(scale)} with other experts")
     model = None
     for plain, layer in layers.find(tensors, has_config=False).items():
         asked = [name for name in layer.values() if name in chosen]

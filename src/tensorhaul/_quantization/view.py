@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+from collections.abc import Mapping
 
 import msgspec
 
@@ -18,20 +19,15 @@ from tensorhaul._compute.reshape import reshape
 from tensorhaul._formats.base import damaged_tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._kernels.blocks import UNPACKERS
-from tensorhaul._quantization import config, layers, schemes
+from tensorhaul._quantization import config, fused_scales, layers, schemes
+from tensorhaul._quantization.conv1d import is_conv1d
 from tensorhaul._quantization.parts import MisfitError, Parts
 from tensorhaul._quantization.schemes.base import Decoded, Scheme
 from tensorhaul._quantization.schemes.codes import swapped
+from tensorhaul._quantization.schemes.fp8 import Fp8
 from tensorhaul._read.leaves import expression_of
 
 _AS_STORED = Advice("dequantize=False", "--no-dequantize")
-
-# transformers' Conv1D holds its weight as (in, out). Other models give these names to a Linear.
-CONV1D_LAYERS = frozenset({"c_attn", "c_fc", "c_proj", "q_attn"})
-CONV1D_MODELS = frozenset(
-    {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"}
-)
-_LINEAR_MODELS_WITH_OWN_CODE = frozenset({"qwen", "exaone"})
 
 
 def of_blocks(catalog: Catalog, io: str) -> Catalog:
@@ -63,8 +59,11 @@ def of_scheme(catalog: Catalog, model: config.Model, io: str) -> Catalog:
         for name, tensor in catalog.tensors.items()
         if scheme is None or not _is_runtime_scale(tensor, scheme)
     }
+    if isinstance(scheme, Fp8):
+        block_rows = scheme.weight_block_size[0] if scheme.weight_block_size else None
+        kept = fused_scales.taken_apart(catalog, kept, block_rows, io)
     found = layers.find(kept, has_config=scheme is not None)
-    weights = _Weights(catalog, model, scheme, found, io)
+    weights = _Weights(catalog, kept, model, scheme, found, io)
     # Some schemes store a weight's shape as a tensor, which takes a request to a server.
     threads = min((store.tuning().threads for store in catalog.stores.values()), default=1)
     for_each(list(found), lambda: weights.make, threads if threads > 8 else 1)
@@ -96,7 +95,9 @@ def _scheme_of(catalog: Catalog, model: config.Model) -> Scheme | None:
 
 
 def _is_runtime_scale(tensor: StoredTensor, scheme: Scheme) -> bool:
-    """Whether the config says that it scales what the model computes, and its shape agrees."""
+    """Whether the config says that it is for what the model computes, and its shape agrees."""
+    if tensor.name.endswith(scheme.cache_offsets):  # as (batch, heads, tokens, channels)
+        return len(tensor.shape) == 4 or math.prod(tensor.shape) == 1
     if tensor.name.rpartition(".")[2] not in scheme.runtime_scales:
         return False
     is_for_each_head = tensor.shape[1:] == (1, 1)
@@ -109,6 +110,7 @@ class _Weights:
     def __init__(
         self,
         catalog: Catalog,
+        tensors: Mapping[str, StoredTensor],
         model: config.Model,
         scheme: Scheme | None,
         found: dict[str, layers.Layer],
@@ -117,6 +119,7 @@ class _Weights:
         self.made: dict[str, StoredTensor] = {}
         self.quantized: dict[str, Quantized] = {}
         self._catalog = catalog
+        self._tensors = tensors
         self._model = model
         self._scheme = scheme
         self._layers = found
@@ -124,7 +127,7 @@ class _Weights:
         self._doubts = _Doubts(catalog.name)
 
     def make(self, name: str) -> None:
-        stored = {part: self._catalog.tensors[own] for part, own in self._layers[name].items()}
+        stored = {part: self._tensors[own] for part, own in self._layers[name].items()}
         largest = max(stored.values(), key=lambda tensor: tensor.nbytes)
         if len(stored) == 1 and largest.refusal is not None:  # it has a reason of its own
             self.made[name] = msgspec.structs.replace(largest, name=name)
@@ -134,7 +137,10 @@ class _Weights:
         try:
             label, values = self._decode(parts)
         except MisfitError as error:
-            self.made[name] = _refused(msgspec.structs.replace(largest, name=name), str(error))
+            cause = str(error)
+            if isinstance(self._scheme, Fp8) and len(stored) == 1:
+                cause = fused_scales.cause_of_refusal(name, self._tensors) or cause
+            self.made[name] = _refused(msgspec.structs.replace(largest, name=name), cause)
             return
         values = rounded(values, self._model.dtype)
         self.made[name] = StoredTensor.computed(name, values, largest.file, largest.offset)
@@ -151,22 +157,10 @@ class _Weights:
             )
         label, values = scheme.decode(parts)
         parts.check_all_used(scheme.activation_scales, values.shape)
-        if scheme.TRANSPOSES_CONV1D and len(values.shape) == 2 and self._is_conv1d(parts):
+        may_be_transposed = scheme.TRANSPOSES_CONV1D and len(values.shape) == 2
+        if may_be_transposed and is_conv1d(parts.layer, self._model.architecture, parts.warn):
             values = swapped(values)
         return Decoded(label, values)
-
-    def _is_conv1d(self, parts: Parts) -> bool:
-        if parts.layer.rpartition(".")[2] not in CONV1D_LAYERS:
-            return False
-        types = self._model.types
-        if types & CONV1D_MODELS:
-            return True
-        if not types or (self._model.has_own_code and not types & _LINEAR_MODELS_WITH_OWN_CODE):
-            parts.warn(
-                "it is named like GPT-2's Conv1D, and no config.json says whether it is one. It "
-                "comes as a Linear's weight, (out, in); transpose such weights for a Conv1D"
-            )
-        return False
 
 
 class _Doubts:

@@ -3,7 +3,7 @@
 from tensorhaul._common.messages import quote
 from tensorhaul._quantization.config import Settings
 from tensorhaul._quantization.parts import MisfitError, Parts
-from tensorhaul._quantization.schemes.auto_round import AutoRound
+from tensorhaul._quantization.schemes.auto_round import AutoRound, AutoRoundFp8
 from tensorhaul._quantization.schemes.awq import Awq
 from tensorhaul._quantization.schemes.base import Scheme, parse
 from tensorhaul._quantization.schemes.bitsandbytes import Bitsandbytes
@@ -39,11 +39,20 @@ def from_settings(settings: Settings) -> Scheme:
         settings = dict(settings)
         settings.update(settings.pop("quantization"))  # as its own file nests them
     try:
-        return parse(settings, METHODS[method])
+        return parse(settings, _kind_of(method, settings))
     except MisfitError as error:
         raise MisfitError(
             f"its {method} settings are not among those that are read: {error}"
         ) from None
+
+
+def _kind_of(method: str, settings: Settings) -> type[Scheme]:
+    """auto-round writes the same FP8 under either method's name."""
+    if method == "fp8" and "autoround_version" in settings and "bits" in settings:
+        return AutoRoundFp8
+    if method == "auto-round" and settings.get("packing_format") == "auto_round:fp8":
+        return AutoRoundFp8
+    return METHODS[method]
 
 
 def from_parts(parts: Parts) -> Scheme | None:

@@ -1,4 +1,4 @@
-"""Intel's auto-round, which stores integers in GPTQ's or AWQ's packing."""
+"""Intel's auto-round, which stores integers in GPTQ's or AWQ's packing, and FP8 in blocks."""
 
 import functools
 import re
@@ -6,16 +6,19 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from tensorhaul._common.messages import quote
 from tensorhaul._quantization.parts import MisfitError, Parts
 from tensorhaul._quantization.schemes import awq, gptq
 from tensorhaul._quantization.schemes.base import (
     Decoded,
     GroupSize,
     Scheme,
+    Size,
     Understood,
     compiled,
     names,
 )
+from tensorhaul._quantization.schemes.fp8 import Fp8
 
 _Packing = Literal[
     "auto_round",
@@ -91,3 +94,40 @@ class AutoRound(Scheme, frozen=True):
     def _patterns(self) -> list[tuple[re.Pattern[str], _Override]]:
         entries = (self.extra_config or {}).items()
         return [(compiled(key), own) for key, own in entries if _LIKE_A_PATTERN.search(key)]
+
+
+class _Fp8Override(Understood, frozen=True):
+    """An entry of `extra_config`. With more than 8 bits, the layer is not quantised."""
+
+    HARMLESS = _OF_ACTIVATIONS | {"act_bits"}
+
+    bits: Literal[8, 16, 32] | None = None
+    # msgspec 0.23 crashes on a union of a tuple with a bounded int, so these have no bounds.
+    group_size: tuple[int, ...] | int | None = None
+    sym: bool | None = None
+    data_type: str | None = None
+
+
+class AutoRoundFp8(Fp8, frozen=True):
+    """Its own settings say again what `weight_block_size` says, and must agree with it."""
+
+    HARMLESS = Fp8.HARMLESS | gptq.OF_THE_FAMILY | _Fp8Override.HARMLESS
+
+    packing_format: Literal["auto_round:fp8"] | None = None
+    bits: Literal[8] = 8
+    group_size: tuple[Size, Size] | None = None
+    sym: bool = True
+    data_type: Literal["fp"] = "fp"
+    extra_config: dict[str, _Fp8Override] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.sym or self.group_size not in (None, self.weight_block_size):
+            raise MisfitError("its sym and group_size do not describe its weight_block_size")
+        for layer, own in (self.extra_config or {}).items():
+            is_like_the_others = (
+                own.group_size in (None, self.weight_block_size)
+                and own.data_type in (None, self.data_type)
+                and own.sym is not False
+            )
+            if own.bits in (None, 8) and not is_like_the_others:
+                raise MisfitError(f"its extra_config gives {quote(layer)} a scheme of its own")

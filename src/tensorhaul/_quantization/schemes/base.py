@@ -2,7 +2,17 @@
 
 import functools
 import re
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 import msgspec
 
@@ -58,6 +68,11 @@ class Scheme(Understood, frozen=True):
         """The last parts of the names of scales that belong to no weight, as the KV cache's."""
         return frozenset()
 
+    @functools.cached_property
+    def cache_offsets(self) -> tuple[str, ...]:
+        """How the names end of what is taken from the KV cache's values, and added back."""
+        return ()
+
 
 KV_CACHE_SCALES = names("k_scale v_scale kv_scale k_zero_point v_zero_point")
 
@@ -69,10 +84,35 @@ def parse(settings: dict[str, Any], kind: type[_Kind]) -> _Kind:
     try:
         parsed = msgspec.convert(settings, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise MisfitError(printable(str(error)[:300])) from None
+        raise MisfitError(_in_plain_words(str(error), kind)) from None
     if unknown := _unknown_keys(settings, parsed):
         raise MisfitError(f"it is not known what {listing(unknown)} would change")
     return parsed
+
+
+def _in_plain_words(complaint: str, kind: type[Understood]) -> str:
+    """What msgspec says of a setting, for someone who knows only the config."""
+    fault, _, place = complaint.partition(" - at `$.")
+    setting = place.removesuffix("`")
+    value = fault.removeprefix("Invalid enum value ")
+    if value != fault:
+        text = f"its {setting} is {value[:100]}"
+        if known := _values_of(setting, kind):
+            text += f", and those that are read are {', '.join(known)}"
+    else:
+        detail = fault.replace("`", "").replace("Object missing required field", "it has no")
+        text = detail[:1].lower() + detail[1:]
+        if setting:
+            text = f"its {setting} is not understood ({text})"
+    return printable(text[:300])
+
+
+def _values_of(setting: str, kind: type[Understood]) -> list[str]:
+    """The values that a setting's annotation lists."""
+    annotation = get_type_hints(kind).get(setting)
+    choices = [annotation, *get_args(annotation)]
+    literals = [choice for choice in choices if get_origin(choice) is Literal]
+    return [str(value) for literal in literals for value in get_args(literal)]
 
 
 def _unknown_keys(given: Any, parsed: object) -> list[str]:

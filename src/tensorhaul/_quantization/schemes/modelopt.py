@@ -44,6 +44,10 @@ class ModelOpt(Scheme, frozen=True):
         has_cache = self.kv_cache_quant_algo or self.kv_cache_scheme
         return KV_CACHE_SCALES if has_cache else frozenset()
 
+    @functools.cached_property
+    def cache_offsets(self) -> tuple[str, ...]:
+        return ("k_proj.k_bias", "v_proj.v_bias") if self.runtime_scales else ()
+
 
 def _fp8(parts: Parts) -> Expression:
     weight = parts.take("weight", FLOAT8)
