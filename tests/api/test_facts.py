@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import random
+import re
 import warnings
 
 import numpy as np
@@ -236,18 +237,19 @@ def test_a_wrapper_that_names_leave_out(tmp_path, wrapper):
         torch.testing.assert_close(got.state_dict(), want)
 
 
+@pytest.mark.parametrize("kind", ["Adam", "Adamax", "NAdam", "RAdam"])
 @pytest.mark.parametrize("has_scheduler", [False, True])
-def test_paddles_optimizer_file_resumes_after_a_cast(tmp_path, has_scheduler):
+def test_paddles_optimizer_file_resumes_after_a_cast(tmp_path, has_scheduler, kind):
     layer = paddle.nn.Linear(2, 2)
     rate = paddle.optimizer.lr.StepDecay(0.1, 1) if has_scheduler else 0.1
-    optimizer = paddle.optimizer.Adam(rate, parameters=layer.parameters())
+    optimizer = getattr(paddle.optimizer, kind)(rate, parameters=layer.parameters())
     layer(paddle.ones([2])).sum().backward()
     optimizer.step()
     paddle.save(saved := optimizer.state_dict(), str(tmp_path / "a.pdopt"))
     tensorhaul.convert(tmp_path / "a.pdopt", tmp_path / "b.safetensors", dtype="bfloat16")
     state = tensorhaul.load_state(tmp_path / "b.safetensors", framework="numpy")
-    powers = [name for name in saved if "pow_acc" in name]
-    assert powers and all(state[name] == saved[name].numpy() for name in powers)
+    powers = [name for name in saved if re.search("pow|rho|mu_product", name)]
+    assert powers and all(np.array_equal(state[name], saved[name]) for name in powers)
     assert state.get("LR_Scheduler") == saved.get("LR_Scheduler")
 
 
@@ -290,6 +292,7 @@ def numbered(number):
     return np.full(2, number)
 
 
+PLAIN_OF_A = {"y": {"n": "n"}, "k": "k"}
 NESTED = {
     "a": {"x": numbered(1), "y": {"z": numbered(2), "n": "n"}, "k": "k"},
     "list": [numbered(3), {"w": numbered(4)}],
@@ -306,7 +309,9 @@ NESTED = {
         ({"rename": {r"^a\.": ""}}, {"a": None, "x": 1, "y": {"z": 2, "n": "n"}, "k": "k"}),
         ({"rename": {"w": "v"}}, {"list": [3, {"v": 4}]}),
         ({"rename": {"list": "row"}}, {"list": None, "row": [3, {"w": 4}]}),
-        ({"rename": {r"list\.0": "first"}}, {}),  # positions count, so only its name changes
+        ({"rename": {r"list\.0": "first"}}, {"first": 3, "list": [None, {"w": 4}]}),
+        ({"rename": {r"t\.0": "t.2"}}, {"list": [None, {"w": 4}, 3]}),
+        ({"select": "list.1.*", "rename": {"1": "0"}}, {"list": [{"w": 4}], "a": PLAIN_OF_A}),
         (
             {"select": ["a.x", "list.1.*"]},
             {"a": {"x": 1, "y": {"n": "n"}, "k": "k"}, "list": [None, {"w": 4}]},
@@ -342,6 +347,81 @@ def test_a_generator_that_is_left_out_is_left_out_whole(tmp_path):
     tensorhaul.save_state({"w": numbered(1), "rng": np.random.RandomState(0)}, tmp_path / "a")
     tensorhaul.convert(tmp_path / "a", tmp_path / "b", select="w")
     assert outline(tensorhaul.load_state(tmp_path / "b")) == {"w": 1}
+
+
+def weights_equal(a, b):
+    return all(map(np.array_equal, a.state_dict().values(), b.state_dict().values()))
+
+
+@pytest.mark.parametrize("kind", [list, lambda models: dict(enumerate(models))])
+def test_positions_may_be_swapped(tmp_path, kind):
+    a, b, c, d = (Tied() for _ in range(4))
+    tensorhaul.save_state({"m": kind([a, b])}, tmp_path / "a")
+    tensorhaul.convert(tmp_path / "a", tmp_path / "b", rename={"0": "x", "1": "0", r"\.x": ".1"})
+    tensorhaul.load_state(tmp_path / "b", into={"m": kind([c, d])})
+    assert weights_equal(a, d) and weights_equal(b, c)
+
+
+@pytest.mark.parametrize("prefix", ["net", "model"])
+@pytest.mark.parametrize("write", [torch.save, tensorhaul.save_state])
+def test_a_prefix_may_be_added(tmp_path, prefix, write):
+    write({"model": (model := Tied()).state_dict(), "step": 1}, tmp_path / "a")
+    tensorhaul.convert(tmp_path / "a", f"{tmp_path}/b/", rename={r"^(model\.)?": f"{prefix}."})
+    for container in (dict, torch.nn.ModuleDict):
+        tensorhaul.load_state(tmp_path / "b", into=(into := container({prefix: Tied()})))
+        assert weights_equal(into[prefix], model)
+
+
+def test_a_pickle_that_holds_one_tensor_twice(tmp_path):
+    paddle.save({"model": (saved := paddle.nn.LSTM(2, 2)).state_dict()}, str(tmp_path / "a"))
+    tensorhaul.convert(tmp_path / "a", f"{tmp_path}/b/", rename={"^model": "net"})
+    tensorhaul.load_state(tmp_path / "b", into={"net": (layer := paddle.nn.LSTM(2, 2))})
+    assert weights_equal(layer, saved)
+    torch.save({"last": (state := Tied().state_dict()), "best": state}, tmp_path / "c")
+    tensorhaul.convert(tmp_path / "c", f"{tmp_path}/d/", select="best.*")
+    assert {k: list(v) for k, v in tensorhaul.load_state(tmp_path / "d").items()} == {
+        "best": list(state)
+    }
+
+
+def test_single_values_that_are_learnt_are_averaged(tmp_path):
+    for value in (0.0, 1.0):
+        one = torch.tensor([value])
+        state = {"net": {"bias": one, "gain": one + 0}, "log_alpha": one + 0, "step": one + 0}
+        tensorhaul.save_state(state, tmp_path / str(value))
+    run("merge", tmp_path / "0.0", tmp_path / "1.0", f"{tmp_path}/out/", "--dtype", "float16")
+    got = {name: (t[0], t.itemsize) for name, t in tensorhaul.load(tmp_path / "out").items()}
+    assert got == {
+        "net.bias": (0.5, 2),
+        "net.gain": (0.5, 2),
+        "log_alpha": (0.5, 4),
+        "step": (0, 4),
+    }
+
+
+def test_optimizers_in_different_orders_are_not_averaged(tmp_path):
+    for order in ("ab", "ba"):
+        model = torch.nn.ModuleDict([(key, torch.nn.Linear(2, 2)) for key in order])
+        state = {"net": model, "optim": torch.optim.SGD(model.parameters())}
+        tensorhaul.save_state(state, tmp_path / order)
+    said = run("merge", tmp_path / "ab", tmp_path / "ba", f"{tmp_path}/out/", status=2)
+    assert "list their parameters differently" in said
+
+
+def test_each_model_of_a_state_has_its_own_convention(tmp_path):
+    tensorhaul.save_state({"net": paddle.nn.Linear(4, 4), "rng": torch.Generator()}, tmp_path)
+    with pytest.warns(UserWarning, match="It is paddle's"):
+        tensorhaul.load_state(tmp_path, into={"net": torch.nn.Linear(4, 4)})
+
+
+def test_a_distributed_state_that_is_saved_again_keeps_its_milestones(tmp_path):
+    def scheduler(milestone):
+        return torch.optim.lr_scheduler.MultiStepLR(torch_run()["optim"], [milestone])
+
+    dcp.save({"sched": scheduler(2).state_dict()}, checkpoint_id=tmp_path / "a")
+    tensorhaul.save_state(tensorhaul.load_state(tmp_path / "a"), tmp_path / "b")
+    restored = tensorhaul.load_state(tmp_path / "b", into={"sched": scheduler(9)})
+    assert list(restored["sched"].milestones.elements()) == [2]
 
 
 def values_in(node):

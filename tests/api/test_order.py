@@ -63,11 +63,17 @@ READS = {
 @pytest.mark.parametrize("read", READS)
 @pytest.mark.parametrize(
     ("target", "source"),
-    [("run/", "run"), ("run/", "run/model.safetensors"), ("a.safetensors", "link.safetensors")],
+    [
+        ("run/", "run"),
+        ("run/", "run/model.safetensors"),
+        ("a.safetensors", "link.safetensors"),
+        ("run/", "latest.safetensors"),
+    ],
 )
 def test_a_read_waits_for_a_background_save(tmp_path, monkeypatch, slowly, read, target, source):
     monkeypatch.chdir(tmp_path)
     os.symlink("a.safetensors", "link.safetensors")
+    os.symlink("run/model.safetensors", "latest.safetensors")
     tensorhaul.save({"w": np.full(2, 1.0)}, target)
     saving = tensorhaul.save({"w": np.full(2, 2.0)}, target, background=True, progress=slowly)
     assert list(READS[read](source)["w"]) == [2, 2]
@@ -187,10 +193,12 @@ def test_a_fill_across_frameworks_that_share_memory():
     assert memory.tolist() == [5, 4, 3, 0, 1, 2]
 
 
-def test_a_fill_from_a_file_in_the_targets_memory():
+@pytest.mark.usefixtures("one_at_a_time")
+@pytest.mark.parametrize("through", [lambda file: file, lambda file: tensorhaul.open(file).lazy()])
+def test_a_fill_from_a_file_in_the_targets_memory(through):
     file = bytearray(tensorhaul.dumps({"a": np.zeros(8), "b": np.ones(8)}))
     a, b = np.frombuffer(file, offset=len(file) - 128).reshape(2, 8)
-    tensorhaul.load_into({"b": a, "a": b}, file)
+    tensorhaul.load_into({"b": a, "a": b}, through(file))
     assert a.all() and not b.any()
 
 

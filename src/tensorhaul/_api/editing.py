@@ -32,7 +32,7 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, tensors=tensors, facts=facts)
 
     def counters(self) -> set[str]:
-        return {name for name, t in self.tensors.items() if self.facts.is_counter(name, t.shape)}
+        return {name for name, t in self.tensors.items() if self.facts.counts_steps(name, t.shape)}
 
 
 # Gives what to write. It takes all of a model's checkpoints at once.

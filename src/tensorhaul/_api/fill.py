@@ -48,17 +48,15 @@ class Fill:
         session: LoadSession,
         stored: Mapping[str, StoredTensor],
         *,
+        convention: str | None,
         cures: suspicions.Cures = _CURES_FOR_A_STATE,
-        knows_layout: bool = False,
     ) -> None:
-        """`stored` is by the target's names. `knows_layout` if the caller named a convention."""
+        """`stored` is by the target's names. `convention` is its layout, if that is known."""
         self.holder = holder
         self._session = session
         self._stored = stored
         self._cures = cures
-        self._layout_warning = ""
-        if not knows_layout:
-            self._layout_warning = suspicions.of_layout(session.catalog, holder, stored, cures)
+        self._layout_warning = suspicions.of_layout(convention, holder, stored, cures)
         holder.adapt(stored, lambda name: session.request(stored[name]).shape)
         tied: dict[object, list[str]] = defaultdict(list)
         for name in holder.tensors:

@@ -125,12 +125,11 @@ def load_into(
             catalog = _by_targets_names(catalog, {name for h in holders for name in h.tensors})
             catalog, not_stored = _ported(catalog, holders, convention)
             stored = catalog.tensors
+            layout = catalog.convention() if convention is None else None  # or it is ported
             fills = []
             for holder, its_options in zip(holders, options, strict=True):
                 session = LoadSession(catalog, its_options, ranks)
-                fills.append(
-                    Fill(holder, session, stored, cures=_CURES, knows_layout=convention is not None)
-                )
+                fills.append(Fill(holder, session, stored, cures=_CURES, convention=layout))
             known = {name for holder in holders for name in holder.tensors}  # a fill may add some
             report = LoadReport(
                 [name for fill in fills for name in fill.missing if name not in not_stored],

@@ -14,7 +14,7 @@ from tensorhaul._common.host_memory import address_of
 from tensorhaul._common.tensors import Tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import Framework, GpuFramework
-from tensorhaul._read.leaves import InMemory
+from tensorhaul._read.leaves import InMemory, Stored
 from tensorhaul._storage.buffer import BufferStore
 
 
@@ -76,18 +76,22 @@ def is_overwritten(
 ) -> bool:
     """Whether a fill could change the source `tensor` before it has been read."""
     if tensor.expression is None:
-        store = catalog.stores[tensor.file]
-        assert isinstance(store, BufferStore)
-        file = _span_of_array(store.peek(0, store.size or 0))
+        file = _span_of_file(catalog, tensor)
         return file is not None and targets.count_in(file) > 0
     # A computed tensor is made whole before its own target changes.
     own = Targets([own_target])
-    spans = (span_of(leaf._framework, leaf._tensor) for leaf in _tensors_in(tensor.expression))
+    spans = _spans_in(tensor.expression)
     return any(targets.count_in(span) > own.count_in(span) for span in spans if span is not None)
 
 
-def _tensors_in(root: Expression) -> Iterator[InMemory]:
-    """The caller's tensors that an expression reads."""
+def _span_of_file(catalog: Catalog, tensor: StoredTensor) -> Span | None:
+    store = catalog.stores[tensor.file]
+    assert isinstance(store, BufferStore)
+    return _span_of_array(store.peek(0, store.size or 0))
+
+
+def _spans_in(root: Expression) -> Iterator[Span | None]:
+    """The caller's memory that an expression reads."""
     waiting: list[tuple[Expression, Grid]] = [(root, tuple(map(range, root.shape)))]
     seen = {}
     while waiting:
@@ -98,6 +102,8 @@ def _tensors_in(root: Expression) -> Iterator[InMemory]:
             continue
         seen[key] = expression  # which keeps its id from being used again
         if isinstance(expression, InMemory):
-            yield expression
+            yield span_of(expression._framework, expression._tensor)
+        elif isinstance(expression, Stored):
+            yield _span_of_file(expression.catalog, expression.tensor)
         else:
             waiting += expression.step(grid).inputs

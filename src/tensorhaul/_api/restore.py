@@ -70,7 +70,10 @@ class Restore:
             for framework, tensors in self._loose.items():
                 holder = framework.holder(tensors, tensors)
                 assert holder is not None
-                self._fills.append(Fill(holder, self._new.session(framework), self._loose_sources))
+                session = self._new.session(framework)
+                convention = self._catalog.convention()
+                fill = Fill(holder, session, self._loose_sources, convention=convention)
+                self._fills.append(fill)
 
     def check(self, strict: bool, claimed_elsewhere: Container[str]) -> None:
         """Raise or warn of what does not fit. A pipeline's other stages may hold some tensors."""
@@ -269,6 +272,8 @@ class Restore:
         assert holder is not None
         extras = holder.extras
         saved = {key: structure.without_notes(item)[0] for key, item in saved.items()}
+        if any(structure.parts(item) for item in saved.values()):
+            saved = conforming.flattened(saved, {**holder.tensors, **extras})
         saved = conforming.by_models_names(saved, {**holder.tensors, **extras})
         saved = containers.grouped(saved, extras)
         self._parameters.add_model(path, model.parameters(), saved)
@@ -279,7 +284,8 @@ class Restore:
             for key, item in saved.items()
             if isinstance(item, TensorRef) and key not in extras
         }
-        fill = Fill(holder, self._new.session(holder.framework), stored)
+        session = self._new.session(holder.framework)
+        fill = Fill(holder, session, stored, convention=self._convention_of(saved))
         self._fills.append(fill)
         self.findings.missing += [joined(path, name) for name in fill.missing if name not in extras]
         for key, item in saved.items():
@@ -290,6 +296,13 @@ class Restore:
         if extras:
             self._extras({key: saved[key] for key in extras if key in saved}, holder, path)
         return lambda: target
+
+    def _convention_of(self, saved: Mapping[Any, Any]) -> str | None:
+        """Whose layout a model has. A state may hold models of both frameworks."""
+        origins = {item.framework for item in saved.values() if isinstance(item, TensorRef)}
+        if not self._is_foreign and origins in ({"torch"}, {"paddle"}):
+            return origins.pop()
+        return self._catalog.convention()
 
     def _extras(self, saved: dict[str, Any], holder: FillTarget, path: str) -> None:
         """Plan the entries of a model's state dict that only the model can put back."""
@@ -310,6 +323,8 @@ class Restore:
             if is_nested:
                 saved = conforming.without_other_attributes(saved, own)
             saved = self._conformed(saved, own, path)
+        else:
+            saved = conforming.with_own_keys(saved, own)
         outline = structure.with_tensors(saved, lambda ref: self._catalog.find(ref.name).info())
         with self.findings.misfits(path):
             role.check(outline, notes)

@@ -18,11 +18,11 @@ class Cures(NamedTuple):
 
 
 def of_layout(
-    catalog: Catalog, holder: FillTarget, stored: Mapping[str, StoredTensor], cures: Cures
+    theirs: str | None, holder: FillTarget, stored: Mapping[str, StoredTensor], cures: Cures
 ) -> str:
     """A sentence if the checkpoint is the other framework's, and that matters to the target."""
     own = holder.framework.name
-    if own not in ("torch", "paddle") or (theirs := catalog.convention()) in (None, own):
+    if own not in ("torch", "paddle") or theirs in (None, own):
         return ""
     cure = cures.for_layout.format(theirs=theirs, own=own)
     if not hasattr(holder.target, "state_dict"):

@@ -160,6 +160,14 @@ def _averaged(models: "list[Weights]", shares: list[float]) -> "Weights":
     if len(layouts) > 1:
         sides = " and ".join(f"{printable(name)} is {own}'s" for own, name in layouts.items())
         warn(f"{sides}, and their Linear weights are transposed, unless one was converted already")
+    orders = first.facts.optimizers_orders()
+    for other in models[1:]:
+        theirs = other.facts.optimizers_orders()
+        if len(theirs) == len(orders) and theirs != orders:
+            raise ValueError(
+                f"the optimizers of {printable(first.name)} and {printable(other.name)} list their "
+                "parameters differently; take the models out of the runs, and average those"
+            )
     named = [(model.name, model.tensors) for model in models]
     return first.with_tensors(average(named, shares, keep=first.counters()))
 

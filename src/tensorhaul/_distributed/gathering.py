@@ -12,6 +12,7 @@ from tensorhaul._common.messages import quote
 from tensorhaul._common.tensors import Bytes, Shape
 from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._distributed.save_schedule import Delivery
+from tensorhaul._frameworks.groups import Group
 from tensorhaul._write.tensor_source import TensorSource
 
 PartKey = tuple[int, Shape]  # a tensor's number, and the origin of a box of it
@@ -54,10 +55,14 @@ class Gathering:
     def __init__(
         self,
         ranks: Coordinator,
+        group: Group,
         rounds: Iterator[list[Delivery]],
         mine: Mapping[PartKey, TensorSource],
     ) -> None:
-        self._ranks, self._group, self._rounds = ranks, ranks.group, rounds
+        """The ranks vote through `ranks`, and send their data through `group`."""
+        self._ranks = ranks
+        self._group = group
+        self._rounds = rounds
         self._streams = {key: _Stream(part) for key, part in mine.items()}
         # Blocks for this rank, with the bytes of each part; None where it holds them itself.
         self._arrived = collections.deque[tuple[Delivery, list[Bytes | None]]]()

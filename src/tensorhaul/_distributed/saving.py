@@ -104,7 +104,11 @@ class GroupSave:
         items: Sequence[TensorSource | Alias],
         in_background: bool,
     ) -> None:
-        self._ranks, self._session, self._me = ranks, session, ranks.group.index
+        self._session = session
+        self._me = ranks.group.index
+        # Any rank may be late to any vote, since it hashes, writes and syncs in between.
+        self._carrier = ranks  # of the tensors' data
+        self._ranks = ranks = ranks.for_long_waits()
         target, planner = session.target, session.planner
         state = session.facts.state
         roots = [] if state is None else [state.root]
@@ -150,7 +154,7 @@ class GroupSave:
     def snapshot(self, buffers: Buffers, copies: bool) -> None:
         """After this, `write` may run on another thread while the caller goes on."""
         with self._ranks.together():
-            if self._ranks.group.sends_data_beside:
+            if self._carrier.group.sends_data_beside:
                 mine = list(self._mine.values())
                 self._mine = dict(
                     zip(self._mine, buffers.copy(mine) if copies else mine, strict=True)
@@ -163,17 +167,17 @@ class GroupSave:
                 finish()
                 self._mine = {}
             self._session.inputs.report()
-        self._ranks = self._ranks.beside("background")
+        self._ranks = self._carrier = self._carrier.beside("background")
 
     def _sources(self) -> tuple[dict[str, TensorSource], Callable[[], None]]:
         """The tensors that this rank writes, in order, and what to call after reading them."""
         if self._gathered is not None:
             return self._gathered, lambda: None
-        plan, group, budget = self._plan, self._ranks.group, save_schedule.BUDGET
+        plan, group, budget = self._plan, self._carrier.group, save_schedule.BUDGET
         if group.pads:
             budget = min(budget, max(256 << 10, _PADDED_ROOM // group.size))
         rounds = save_schedule.rounds(plan.queues, plan.holdings, budget)
-        gathering = Gathering(self._ranks, rounds, self._mine)
+        gathering = Gathering(self._ranks, group, rounds, self._mine)
         outlines = {plan.numbers[outline.name]: outline for outline in plan.outlines}
         sources = [gathering.source(outlines[number]) for number in plan.queues[self._me]]
         return {source.name: source for source in sources}, gathering.finish
@@ -181,11 +185,10 @@ class GroupSave:
     def write(self, afterwards: Callable[[], None] | None = None) -> None:
         ranks, plan, target = self._ranks, self._plan, self._session.target
         files = [number for number, writer in enumerate(plan.writers) if writer == self._me]
-        waiting = ranks.for_long_waits()
         with contextlib.ExitStack() as cleanup:
             destination: Destination | None = None
             invitation = None
-            with waiting.together(), waiting.busy():
+            with ranks.together(), ranks.busy():
                 if self._me == 0:
                     destination = cleanup.enter_context(contextlib.closing(target.open()))
                     invitation = destination.invitation() if any(plan.writers) else None
@@ -204,7 +207,7 @@ class GroupSave:
             receipts = ranks.share(
                 destination.receipts() if isinstance(destination, Guest) else None
             )
-            with waiting.together(), waiting.busy():
+            with ranks.together(), ranks.busy():
                 if destination is not None and self._me == 0:
                     for theirs in filter(None, receipts):
                         destination.adopt(theirs)

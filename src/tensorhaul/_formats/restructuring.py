@@ -5,6 +5,7 @@ by dots, so a new name gives a new path.
 """
 
 import itertools
+import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,8 +16,18 @@ from tensorhaul._formats.structure import Converted, Noted, TensorRef
 
 Path = tuple[Any, ...]
 _GONE: Any = object()
+_POSITION = re.compile(r"0|[1-9][0-9]{0,17}")
+_LONGEST_LIST = 1 << 20
 # The keys by which an optimizer's state dict is known in torch's and Paddle's own files.
 _OF_AN_OPTIMIZER = ("param_groups", "LR_Scheduler", "master_weights")
+
+
+class _List(dict[Any, Any]):
+    """A list while it is being edited, so that its positions may have gaps, and may move."""
+
+
+class _Tuple(_List):
+    pass
 
 
 class Restructured(NamedTuple):
@@ -31,11 +42,9 @@ def restructured(root: Any, new_names: Mapping[str, str], added: Iterable[str]) 
     Plain values stay, except those of an object, such as an optimizer, that loses every tensor.
     """
     editor = _Editor(new_names)
-    pruned = editor.pruned(root, ())
-    if pruned is _GONE:
-        pruned = {}
-    pruned = structure.with_renamed_parameters(pruned, new_names)
-    moved = editor.moved(pruned)
+    noted = structure.with_renamed_parameters(root, new_names)
+    pruned = editor.pruned(noted, ())
+    moved = {} if pruned is _GONE else _finished(editor.moved(pruned))
     renamed = structure.with_tensors(moved, editor.renamed)
     for name in added:
         renamed = _with_tensor(renamed, name)
@@ -60,6 +69,21 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, TensorRef]]:
     else:
         for key, item in (structure.parts(node) or {}).items():
             yield from leaves(item, (*path, key))
+
+
+def with_own_names(node: Any, ties: Mapping[str, str], path: Path = ()) -> Any:
+    """A pickle's tensor that stands in several places, under the name that it has in each."""
+    if isinstance(node, TensorRef):
+        first = ties.get(node.name, node.name)
+        names = (_dotted(path[start:]) for start in (0, 1))  # with a wrapper, or without
+        own = next((name for name in names if ties.get(name, name) == first), node.name)
+        return msgspec.structs.replace(node, name=own)
+    if isinstance(node, Noted | Converted):
+        return msgspec.structs.replace(node, value=with_own_names(node.value, ties, path))
+    if (parts := structure.parts(node)) is None:
+        return node
+    items = {key: with_own_names(item, ties, (*path, key)) for key, item in parts.items()}
+    return structure.rebuilt(node, items)
 
 
 def _dotted(path: Path) -> str:
@@ -100,9 +124,7 @@ class _Editor:
         left = {key: item for key, item in items.items() if item is not _GONE}
         if not left:
             return _GONE
-        if isinstance(node, Mapping):
-            return structure.rebuilt(node, left)
-        return structure.rebuilt(node, {key: left.get(key) for key in items})  # positions count
+        return structure.rebuilt(_as_mapping(node), left)
 
     def moved(self, root: Any) -> Any:
         """The root, with each node at the path that its tensors' new names spell."""
@@ -129,16 +151,11 @@ class _Editor:
         for key, item in items.items():
             placements += self._placements(item, (*path, key))
 
-        if not isinstance(node, Mapping):
-            if [placed.path for placed in placements] != [(*path, key) for key in items]:
-                return [_Placed(path, node)]
-            inner = {placed.path[-1]: placed.node for placed in placements}
-            return [_Placed(path, structure.rebuilt(node, inner))]
         inside = [placed for placed in placements if placed.path[: len(path)] == path]
         outside = [placed for placed in placements if placed.path[: len(path)] != path]
         if not inside:
             return outside
-        return [_Placed(path, self._assembled(node, path, inside)), *outside]
+        return [_Placed(path, self._assembled(_as_mapping(node), path, inside)), *outside]
 
     def _common_home(self, node: Any, path: Path) -> Path | None:
         """The path to which the node moves whole, if its tensors agree on one."""
@@ -184,6 +201,30 @@ class _Editor:
         return sorted(nodes, key=lambda node: not any(leaves(node)))
 
 
+def _as_mapping(container: Any) -> Any:
+    """An example of the mapping that holds a container's parts while they are edited."""
+    if isinstance(container, Mapping):
+        return container
+    if structure.is_named_tuple(container):
+        return {}
+    return _Tuple() if isinstance(container, tuple) else _List()
+
+
+def _finished(node: Any) -> Any:
+    """With lists and tuples as themselves again, and None in their gaps."""
+    if isinstance(node, Noted | Converted):
+        return msgspec.structs.replace(node, value=_finished(node.value))
+    if (parts := structure.parts(node)) is None:
+        return node
+    items = {key: _finished(item) for key, item in parts.items()}
+    if not isinstance(node, _List):
+        return structure.rebuilt(node, items)
+    if not all(type(key) is int and 0 <= key < _LONGEST_LIST for key in items):
+        return items
+    members = [items.get(position) for position in range(max(items) + 1)]
+    return tuple(members) if isinstance(node, _Tuple) else members
+
+
 def _is_plain_dict(node: Any) -> bool:
     return isinstance(node, Mapping) and not is_object(node)
 
@@ -214,6 +255,8 @@ def _new_path(path: Path, old: str, new: str) -> Path:
     start = next((n for n in range(len(path)) if _dotted(path[n:]) == old), None)
     if start is None:
         return path
+    if start and new.startswith(f"{path[0]}.") and not old.startswith(f"{path[0]}."):
+        start = 0  # the new name spells the wrapper out
     end = len(path)
     while start < end - 1 and new.startswith(f"{path[start]}."):
         new = new.removeprefix(f"{path[start]}.")
@@ -223,7 +266,8 @@ def _new_path(path: Path, old: str, new: str) -> Path:
         end -= 1
     if start < end and new == str(path[end - 1]):
         return (*path[:start], *path[end - 1 :])
-    return (*path[:start], new, *path[end:])
+    is_position = end - start == 1 and type(path[start]) is int and _POSITION.fullmatch(new)
+    return (*path[:start], int(new) if is_position else new, *path[end:])
 
 
 def _with_tensor(root: Any, name: str) -> Any:

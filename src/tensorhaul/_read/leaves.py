@@ -29,6 +29,7 @@ from tensorhaul._frameworks.base import Framework
 from tensorhaul._read.request import Ranges, TensorRequest
 from tensorhaul._read.selection import select, select_grid
 from tensorhaul._read.transfer import Transfer
+from tensorhaul._storage.buffer import BufferStore
 
 
 def expression_of(catalog: Catalog, tensor: StoredTensor, io: str = "read") -> Expression:
@@ -45,6 +46,7 @@ class Stored(Expression):
         if (store := catalog.stores.get(tensor.file)) is not None:
             tuning = store.tuning()
             self.any_thread, self._gap = store.any_thread, tuning.gap
+            self.is_live = isinstance(store, BufferStore)
             self.threads = 0 if store.is_local() else tuning.threads
 
     def identity(self) -> Hashable:

@@ -1,11 +1,11 @@
 """Mends what other formats lose of a state, by the example of the object that will take it."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from tensorhaul._formats import structure
-from tensorhaul._formats.structure import TensorRef, Unbuilt, joined
+from tensorhaul._formats import restructuring, structure
+from tensorhaul._formats.structure import Unbuilt, joined
 from tensorhaul._frameworks.roles import Stateful
 from tensorhaul._state import containers
 
@@ -76,13 +76,40 @@ def without_unwanted_wrapper(saved: Any, wanted: Mapping[Any, Any]) -> Any:
     for key, item in saved.items():
         if key in wanted or not isinstance(item, Mapping):
             continue
-        tensors = [(name, ref) for name, ref in item.items() if isinstance(ref, TensorRef)]
-        if not tensors or any(name != ref.name for name, ref in tensors):
+        names = {".".join(map(str, path)): ref.name for path, ref in restructuring.leaves(item)}
+        if not names or any(spelt != stored for spelt, stored in names.items()):
             continue
-        firsts = {name.partition(".")[0] for name, _ in tensors} | item.keys()
+        firsts = {name.partition(".")[0] for name in names} | item.keys()
         if not wanted or not firsts.isdisjoint(wanted.keys() - saved.keys()):
             return {other: value for other, value in saved.items() if other != key} | dict(item)
     return saved
+
+
+def with_own_keys(saved: Any, own: Any) -> Any:
+    """With numbers as keys where `own` has them. A distributed checkpoint turns them into text."""
+    if not isinstance(saved, Mapping) or not isinstance(own, Mapping):
+        return saved
+    has_numbers = bool(own) and all(type(key) is int for key in own)
+    if has_numbers and saved and all(isinstance(key, str) and key.isdecimal() for key in saved):
+        like = own if type(own) is collections.Counter else saved
+        return structure.rebuilt(like, {int(key): item for key, item in saved.items()})
+    items = {key: with_own_keys(item, own.get(key)) for key, item in saved.items()}
+    return structure.rebuilt(saved, items)
+
+
+def flattened(saved: Mapping[Any, Any], names: Collection[str]) -> dict[Any, Any]:
+    """With dotted keys in the place of nested parts that are layers of a model with these names."""
+    layers = {name[:cut] for name in names for cut, letter in enumerate(name) if letter == "."}
+    result = {}
+    waiting = list(saved.items())[::-1]
+    while waiting:
+        key, item = waiting.pop()
+        inner = structure.parts(item) if str(key) in layers and key not in names else None
+        if inner is None:
+            result[key] = item
+        else:
+            waiting += [(f"{key}.{own}", part) for own, part in reversed(inner.items())]
+    return result
 
 
 def by_models_names(saved: Mapping[Any, Any], names: Mapping[str, Any]) -> dict[Any, Any]:

@@ -75,6 +75,9 @@ class PendingSave(Future[None]):
             return True
         if self._file is not None and resolved == _resolved(os.path.join(self._folder, self._file)):
             return True
+        return self._is_own_file(path) or self._is_own_file(resolved)
+
+    def _is_own_file(self, path: str) -> bool:
         parent, name = os.path.split(path)
         if _resolved(parent or os.curdir) != self._folder:
             return False

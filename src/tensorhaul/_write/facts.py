@@ -15,11 +15,15 @@ from tensorhaul._common.errors import Error
 from tensorhaul._common.messages import listing, printable, warn
 from tensorhaul._common.tensors import Shape
 from tensorhaul._formats import annotations, restructuring, structure
-from tensorhaul._formats.structure import TensorRef
+from tensorhaul._formats.structure import Converted, Noted, TensorRef
 from tensorhaul._read.cast_rule import must_stay_exact
 
-# The powers of Adam's betas, which are how Paddle counts steps. In bfloat16, 0.999 is 1.
-_PADDLES_COUNTER = re.compile(r"(?s).*_pow_acc(_\d+)?")
+# Paddle counts steps as powers of the betas, and in bfloat16 0.999 is 1. NAdam and RAdam keep
+# theirs in the parameter's shape.
+_PADDLES_COUNTER = re.compile(
+    r"(?s).*[_./](beta[12]_pow(_acc)?(_\d+)?|(momentum_decay_pow|mu_product|\d+_rho)_\d+)"
+)
+_COUNTS_STEPS = re.compile(r"(?is)(.*[._])?(steps?|count|counter|epoch|iter|iteration|updates)")
 _OF_A_LAYER = ("weight", "bias")
 _LARGEST_FOREIGN_STATE = 32 << 20  # of JSON, so that the header stays well within its limit
 
@@ -42,11 +46,19 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
 
     def is_counter(self, name: str, shape: Shape) -> bool:
         """Whether a cast could ruin a run: in bfloat16, 300 + 1 is 300."""
-        if math.prod(shape) != 1:
-            return False
-        if self.state is None:
-            return _PADDLES_COUNTER.fullmatch(name) is not None
-        return name not in self.state.scalar_weights
+        is_single = math.prod(shape) == 1
+        if self.state is not None and is_single:
+            return name not in self.state.scalar_weights
+        return _PADDLES_COUNTER.fullmatch(name) is not None
+
+    def counts_steps(self, name: str, shape: Shape) -> bool:
+        """Whether it is surely a counter. A single value may also be a loose, learnt parameter."""
+        is_named_so = _COUNTS_STEPS.fullmatch(name) or _PADDLES_COUNTER.fullmatch(name)
+        return bool(is_named_so) and self.is_counter(name, shape)
+
+    def optimizers_orders(self) -> list[Any]:
+        """For each optimizer that records them, the names of its parameters."""
+        return [] if self.state is None else list(_parameter_names(self.state.root))
 
     def following(
         self, new_names: Mapping[str, str], source: str, added: Collection[str] = ()
@@ -91,7 +103,7 @@ def facts_of(catalog: Catalog) -> Facts:
         return facts
     # Dequantising, or another tool, may have added tensors or taken some away.
     nested = set(structure.tensor_names(facts.state.root))
-    added = [name for name in catalog.tensors if name not in nested]
+    added = [name for name in catalog.tensors if nested.isdisjoint((name, catalog.ties.get(name)))]
     return facts.following({name: name for name in catalog.tensors}, catalog.name, added)
 
 
@@ -118,10 +130,12 @@ def _root_following(
 def _state_of(catalog: Catalog) -> State | None:
     """None for a checkpoint that is only tensors by name."""
     if annotations.STATE in (catalog.metadata or ()):
+        root = catalog.structure()
+        recorded = annotations.scalar_weights(catalog.metadata, catalog.name)
         return State(
-            root=catalog.structure(),
+            root=root,
             is_foreign=structure.is_foreign(catalog.metadata, catalog.name),
-            scalar_weights=annotations.scalar_weights(catalog.metadata, catalog.name),
+            scalar_weights=recorded | _scalar_weights(root, catalog),
         )
     if not catalog.has_nesting():
         return None
@@ -132,16 +146,22 @@ def _state_of(catalog: Catalog) -> State | None:
         return None
     if _is_flat(root):
         return None
+    if catalog.ties:
+        root = restructuring.with_own_names(root, catalog.ties)
     if len(structure.dumps(root)) > _LARGEST_FOREIGN_STATE:
         warn(
             f"{printable(catalog.name)}: its plain values are too large for a header, so they and "
             "its nesting are left out; to keep them, store the large ones as tensors"
         )
         return None
+    return State(root=root, is_foreign=True, scalar_weights=_scalar_weights(root, catalog))
+
+
+def _scalar_weights(root: Any, catalog: Catalog) -> frozenset[str]:
     stored = catalog.tensors
-    weights = (name for name in _models_tensors(root) if name in stored)
-    scalar_weights = frozenset(name for name in weights if math.prod(stored[name].shape) == 1)
-    return State(root=root, is_foreign=True, scalar_weights=scalar_weights)
+    names = (name for name in _models_tensors(root) if name in stored)
+    single = (name for name in names if math.prod(stored[name].shape) == 1)
+    return frozenset(name for name in single if not _COUNTS_STEPS.fullmatch(name))
 
 
 def _is_flat(root: Any) -> bool:
@@ -153,12 +173,24 @@ def _is_flat(root: Any) -> bool:
 
 
 def _models_tensors(node: Any) -> Iterator[str]:
-    """Other libraries do not mark a model's state dict, so it is known by its layers' names."""
-    if restructuring.is_object(node):
-        return
+    """A state dict is not marked as a model's, so it is known by its layers' names."""
+    if isinstance(node, Noted | Converted):
+        node = node.value
     items = structure.parts(node) or {}
-    if _is_flat(items) and any(key.rpartition(".")[2] in _OF_A_LAYER for key in items):
-        yield from (tensor.name for tensor in items.values())
-        return
+    tensors = {str(key): item for key, item in items.items() if isinstance(item, TensorRef)}
+    if any(key.rpartition(".")[2].lstrip("_") in _OF_A_LAYER for key in tensors):
+        yield from (tensor.name for tensor in tensors.values())
     for item in items.values():
         yield from _models_tensors(item)
+
+
+def _parameter_names(node: Any) -> Iterator[Any]:
+    node, notes = structure.without_notes(node)
+    if structure.STORED_NAMES in notes:
+        yield notes[structure.STORED_NAMES]
+        return
+    items = structure.parts(node) or {}
+    if "param_names" in items:
+        yield items["param_names"]
+    for item in items.values():
+        yield from _parameter_names(item)
