@@ -143,3 +143,12 @@ def test_weight_deltas_are_refused(tmp_path):
         tensorhaul.load(tmp_path)
     assert "weight deltas" in run("convert", tmp_path, tmp_path / "out", status=2)
     assert list(tensorhaul.load(sorted(tmp_path.glob("*.safetensors")))) == ["a", "b"]
+
+
+def test_a_scale_of_bytes_is_an_exponent_only_in_the_mx_formats(tmp_path):
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    groups = {"g": {"targets": ["Linear"], "weights": weights}}
+    tensors = {"x.weight": CODES, "x.weight_scale": integers(torch.uint8, 4, 1)}
+    write_model(tmp_path, tensors, {"quant_method": "compressed-tensors", "config_groups": groups})
+    with pytest.raises(UnsupportedError, match="weight_scale"):
+        values_of(tmp_path)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from tensorhaul._common.dtypes import DType
+from tensorhaul._common.dtypes import CASTABLE, DType
 from tensorhaul._common.expression import Expression
 from tensorhaul._common.tensors import Shape
 from tensorhaul._compute.arithmetic import Elementwise, converted
@@ -163,6 +163,10 @@ def _decode(parts: Parts, weights: _Weights) -> Decoded:
     bits = weights.num_bits
     is_float = weights.type == "float"
     label = f"FP{bits}" if is_float else f"INT{bits}"
+    # Only the MX formats store exponents. Elsewhere a scale of bytes would be a rounded number.
+    is_microscaled = is_float and weights.strategy == "group" and weights.group_size == 32
+    if not is_microscaled:
+        parts.take("weight_scale", CASTABLE | FLOAT8)
     scale = parts.factor("weight_scale")
     if "weight_packed" not in parts:
         codes = one_to_a_byte(parts.take("weight", FLOAT8 if is_float else {DType.I8}))
