@@ -21,7 +21,7 @@ if not torch.cuda.is_available():
     sys.exit("torch sees no CUDA device")
 print(*map(torch.cuda.get_device_name, range(torch.cuda.device_count())), sep="\\n")
 """
-TESTS = ["-m", "pytest", "-q", "-rP", "--tb=short", "-m", "cuda", "tests/system/test_gpu.py"]
+TESTS = ["-m", "pytest", "-q", "-rP", "--tb=short", "-m", "cuda", "tests/gpu/test_gpu.py"]
 # Each step's title, arguments and seconds. Together they stay under eight minutes.
 BUILD = ("Kernels", ["setup.py", "--quiet", "build_ext", "--inplace"], 30)
 PROBE = ("Machine", ["-c", MACHINE], 40)

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tensorhaul._common import host_memory
+from tensorhaul._common.runtime import host_memory
 from tensorhaul._kernels import cast
 from tensorhaul._storage.local import atomic_file, local_store
 

@@ -7,8 +7,8 @@ import typing
 from tensorhaul import errors as errors
 from tensorhaul._api.checkpoint import Checkpoint
 from tensorhaul._api.load import load, open, stream
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.errors import (
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.text.errors import (
     CastOverflowWarning,
     Error,
     FormatError,
@@ -16,7 +16,7 @@ from tensorhaul._common.errors import (
     NoMatchError,
     UnsupportedError,
 )
-from tensorhaul._common.tensors import RawTensor, TensorInfo
+from tensorhaul._common.values.tensors import RawTensor, TensorInfo
 from tensorhaul._frameworks.registry import register_framework
 from tensorhaul._kernels.cast import cast_kernel
 from tensorhaul._read.partition import Rank
@@ -66,12 +66,12 @@ if typing.TYPE_CHECKING:
     from tensorhaul._api.convert import convert
     from tensorhaul._api.diff import DiffReport, diff
     from tensorhaul._api.load_into import LoadReport, load_into
-    from tensorhaul._api.lora import merge_lora
+    from tensorhaul._convert.adapters.lora import merge_lora
     from tensorhaul._api.save import Writer, dumps, save, update_metadata
     from tensorhaul._api.state import load_state, save_state
     from tensorhaul._api.verify import VerifyReport, verify
     from tensorhaul._integrations.install import install, uninstall
-    from tensorhaul._read.lazy import LazyTensor, concatenate, stack
+    from tensorhaul._lazy.tensor import LazyTensor, concatenate, stack
 else:
     # A program that only loads does not wait for these.
     _ON_FIRST_USE = {
@@ -81,9 +81,9 @@ else:
         **dict.fromkeys(("load_state", "save_state"), "_api.state"),
         **dict.fromkeys(("VerifyReport", "verify"), "_api.verify"),
         **dict.fromkeys(("install", "uninstall"), "_integrations.install"),
-        **dict.fromkeys(("LazyTensor", "concatenate", "stack"), "_read.lazy"),
+        **dict.fromkeys(("LazyTensor", "concatenate", "stack"), "_lazy.tensor"),
         "convert": "_api.convert",
-        "merge_lora": "_api.lora",
+        "merge_lora": "_convert.adapters.lora",
     }
 
     def __getattr__(name: str) -> object:

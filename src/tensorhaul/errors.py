@@ -1,6 +1,6 @@
 """What tensorhaul raises and warns. Failures of the system stay `OSError`."""
 
-from tensorhaul._common.errors import (
+from tensorhaul._common.text.errors import (
     CastOverflowWarning,
     Error,
     FormatError,

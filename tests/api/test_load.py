@@ -279,7 +279,7 @@ def test_import_loads_no_framework():
 def test_ctrl_c_waits_for_the_work_in_hand():
     code = """
         import signal, threading, time
-        from tensorhaul._common.threads import for_each
+        from tensorhaul._common.runtime.threads import for_each
         signal.signal(signal.SIGINT, signal.default_int_handler)
         started, finished = threading.Event(), []
         def work(item):

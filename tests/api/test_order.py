@@ -166,7 +166,7 @@ def test_a_conversion_that_failed_can_be_run_again(model, monkeypatch, target, f
 @pytest.fixture
 def one_at_a_time(monkeypatch):
     """So that small tensors are read in batches of their own, as large ones are."""
-    monkeypatch.setattr("tensorhaul._api.fill._IN_TRANSIT", 1)
+    monkeypatch.setattr("tensorhaul._fill.fill._IN_TRANSIT", 1)
 
 
 def lazy(tensor):

@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as hnp
 
 import tensorhaul
 from tensorhaul import DType, UnsupportedError
-from tensorhaul._common.dtypes import NUMPY
+from tensorhaul._common.values.dtypes import NUMPY
 
 import support
 from support import assert_same, floats, handmade, sample, summary

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from tensorhaul._common.block_types import BLOCK_TYPES
-from tensorhaul._common.dtypes import NUMPY
+from tensorhaul._common.values.block_types import BLOCK_TYPES
+from tensorhaul._common.values.dtypes import NUMPY
 from tensorhaul._kernels import blocks, cast, scaled
 
 from support import emulated, floats, sample

@@ -8,7 +8,7 @@ import pytest
 
 import tensorhaul
 from tensorhaul import FormatError
-from tensorhaul._common import host_memory
+from tensorhaul._common.runtime import host_memory
 from tensorhaul._storage import opening
 from tensorhaul._storage.decoded import DecodedStore, LastDecoded
 from tensorhaul._storage.folder import locate

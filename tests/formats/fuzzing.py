@@ -33,7 +33,7 @@ import numpy as np
 import safetensors
 
 import tensorhaul
-from tensorhaul._common.block_types import BLOCK_TYPES
+from tensorhaul._common.values.block_types import BLOCK_TYPES
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.paddle import paddle_program
 from tensorhaul._kernels import cast, scaled

@@ -11,7 +11,7 @@ import pytest
 
 import tensorhaul
 from tensorhaul import FormatError, UnsupportedError
-from tensorhaul._common.block_types import BLOCK_TYPES
+from tensorhaul._common.values.block_types import BLOCK_TYPES
 from tensorhaul._formats.gguf import fields
 
 import support

@@ -14,7 +14,7 @@ import ml_dtypes  # noqa: F401 (gives NumPy the names of its dtypes)
 import numpy as np
 
 from tensorhaul import DType, RawTensor
-from tensorhaul._common.dtypes import NUMPY
+from tensorhaul._common.values.dtypes import NUMPY
 
 ALL = "numpy,torch,paddle,jax,tensorflow,mlx,raw"
 # An environment that holds only some frameworks names them; a missing one is a failure.

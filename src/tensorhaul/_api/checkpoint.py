@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.messages import listing, plural
-from tensorhaul._common.tensors import TensorInfo
+from tensorhaul._common.text.messages import listing, plural
+from tensorhaul._common.values.tensors import TensorInfo
 from tensorhaul._read.session import LoadSession
 from tensorhaul._read.slices import Slice
 
 if TYPE_CHECKING:
-    from tensorhaul._read.lazy import LazyTensor
+    from tensorhaul._lazy.tensor import LazyTensor
 
 T = TypeVar("T")
 _ROWS_IN_A_NOTEBOOK = 300
@@ -69,7 +69,7 @@ class Checkpoint(_ByName[T]):
 
         They are valid while the checkpoint is open. A mapping of them can be saved or loaded.
         """
-        from tensorhaul._read.lazy import lazy_of
+        from tensorhaul._lazy.tensor import lazy_of
 
         self._catalog.check_open()
         lazy = {name: lazy_of(self._session, t) for name, t in self._catalog.tensors.items()}
@@ -117,7 +117,7 @@ class Checkpoint(_ByName[T]):
         """For notebooks: the tree of names, in which repeated layers fold together."""
         import html
 
-        from tensorhaul._common import tree
+        from tensorhaul._common.values import tree
 
         rows = [row.cells() for row in tree.rows(self.info.values())]
         if (hidden := len(rows) - _ROWS_IN_A_NOTEBOOK) > 0:

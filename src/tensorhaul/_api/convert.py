@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Mapping
 from concurrent.futures import Future
 
-from tensorhaul._api import conversion
-from tensorhaul._api.editing import Edit, Weights, new_names
-from tensorhaul._api.model_source import ModelSource
+from tensorhaul._convert import job
+from tensorhaul._convert.edits import Edit, Weights, new_names
+from tensorhaul._convert.model_source import ModelSource
 from tensorhaul._api.types import Source, Target
-from tensorhaul._common.patterns import Select, selected, settled
-from tensorhaul._common.progress import ProgressOption
-from tensorhaul._common.renaming import Rename, renamer
+from tensorhaul._common.text.patterns import Select, selected, settled
+from tensorhaul._common.runtime.progress import ProgressOption
+from tensorhaul._common.text.renaming import Rename, renamer
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._storage.urls import StorageOptions, with_options
@@ -96,8 +96,8 @@ def convert(
     with contextlib.ExitStack() as cleanup:
         with ranks.together():
             model = ModelSource(given=source, variant=variant, dequantize=dequantize)
-            planned = conversion.plan(model, _choosing(select, rename), target, options, cleanup)
-        return conversion.run(planned, ranks, cleanup)
+            planned = job.plan(model, _choosing(select, rename), target, options, cleanup)
+        return job.run(planned, ranks, cleanup)
 
 
 def _choosing(select: Select, rules: Rename) -> Edit:

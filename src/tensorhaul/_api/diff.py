@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._api.sources import open_source
+from tensorhaul._calls.sources import open_source
 from tensorhaul._api.types import Source
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.patterns import Select, selected, settled
-from tensorhaul._common.progress import Meter, ProgressOption, metering
-from tensorhaul._common.tensors import flat_bytes
+from tensorhaul._common.text.patterns import Select, selected, settled
+from tensorhaul._common.runtime.progress import Meter, ProgressOption, metering
+from tensorhaul._common.values.tensors import flat_bytes
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._read.pieces import tensor_values
 from tensorhaul._storage.urls import StorageOptions, with_options

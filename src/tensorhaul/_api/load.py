@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 from numpy.typing import NDArray
 
 from tensorhaul._api.checkpoint import Checkpoint
-from tensorhaul._api.sources import narrowed, open_source
+from tensorhaul._calls.sources import narrowed, open_source
 from tensorhaul._api.types import LoadOptions, OpenOptions, Source, Split, StreamOptions
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.interrupts import safe_to_drop
-from tensorhaul._common.messages import listing, parse_size, printable, warn
-from tensorhaul._common.patterns import Select, settled
-from tensorhaul._common.progress import ProgressOption, check_progress
-from tensorhaul._common.renaming import Rename, renamer
-from tensorhaul._common.tensors import RawTensor
+from tensorhaul._common.runtime.interrupts import safe_to_drop
+from tensorhaul._common.text.messages import listing, parse_size, printable, warn
+from tensorhaul._common.text.patterns import Select, settled
+from tensorhaul._common.runtime.progress import ProgressOption, check_progress
+from tensorhaul._common.text.renaming import Rename, renamer
+from tensorhaul._common.values.tensors import RawTensor
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._read.executor import Ranks

@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorhaul._api.fill import Fill, prepare_all
-from tensorhaul._api.sources import narrowed, open_source
-from tensorhaul._api.suspicions import Cures
+from tensorhaul._fill.fill import Fill, prepare_all
+from tensorhaul._calls.sources import narrowed, open_source
+from tensorhaul._fill.suspicions import Cures
 from tensorhaul._api.types import Source, Split
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.errors import NoMatchError
-from tensorhaul._common.messages import listing, near, printable, quote, warn
-from tensorhaul._common.patterns import Select, settled
-from tensorhaul._common.progress import ProgressOption, check_progress
-from tensorhaul._common.renaming import Rename, renamer, suggestion
+from tensorhaul._common.text.errors import NoMatchError
+from tensorhaul._common.text.messages import listing, near, printable, quote, warn
+from tensorhaul._common.text.patterns import Select, settled
+from tensorhaul._common.runtime.progress import ProgressOption, check_progress
+from tensorhaul._common.text.renaming import Rename, renamer, suggestion
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._frameworks import registry as frameworks
@@ -196,7 +196,7 @@ def _ported(
         raise TypeError("convention looks at a model's layers; pass the module or the layer")
     if convention == holders[0].framework.name:
         return catalog, set()
-    from tensorhaul._api import porting
+    from tensorhaul._fill import porting
 
     counterparts = porting.counterparts_of(model, holders[0].tensors)
     not_stored = {name for own, other, *_ in counterparts if not other.names for name in own.names}

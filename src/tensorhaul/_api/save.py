@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Self, Unpack, overload
 
-from tensorhaul._api import saving
-from tensorhaul._api.describing import contents_of
+from tensorhaul._calls import save_sequence
+from tensorhaul._calls.save_contents import contents_of
 from tensorhaul._api.types import Path, SaveKeywords, Target, Tensors
 from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.sources import open_catalog
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.messages import check_text, printable, quote
-from tensorhaul._common.process import ProcessLock
-from tensorhaul._common.progress import Meter, ProgressOption
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import check_text, printable, quote
+from tensorhaul._common.runtime.process import ProcessLock
+from tensorhaul._common.runtime.progress import Meter, ProgressOption
 from tensorhaul._formats import annotations
 from tensorhaul._formats.base import FormatWriter
 from tensorhaul._formats.registry import FormatName
@@ -141,7 +141,7 @@ def save(
         group=group,
         background=background,
     )
-    return saving.run(lambda: contents_of(tensors, convention), target, options)
+    return save_sequence.run(lambda: contents_of(tensors, convention), target, options)
 
 
 def dumps(

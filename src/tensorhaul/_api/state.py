@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Unpack, overload
 
-from tensorhaul._api import saving
-from tensorhaul._api.restore import Restore
-from tensorhaul._api.sources import open_source
+from tensorhaul._calls import save_sequence
+from tensorhaul._state.restore import Restore
+from tensorhaul._calls.sources import open_source
 from tensorhaul._api.types import SaveStateKeywords, Source, Target
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.messages import printable
-from tensorhaul._common.progress import ProgressOption, check_progress
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import printable
+from tensorhaul._common.runtime.progress import ProgressOption, check_progress
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats.registry import FormatName
@@ -20,7 +20,7 @@ from tensorhaul._read.session import loading_meter
 from tensorhaul._state.containers import NOTHING
 from tensorhaul._storage import opening
 from tensorhaul._storage.urls import StorageOptions, with_options
-from tensorhaul._write.capture import capture
+from tensorhaul._state.capture import capture
 from tensorhaul._write.contents import Contents
 from tensorhaul._write.options import SaveOptions
 
@@ -121,7 +121,7 @@ def save_state(
         group=group,
         background=background,
     )
-    return saving.run(describe, target, options, prefers_folder=True)
+    return save_sequence.run(describe, target, options, prefers_folder=True)
 
 
 def load_state(

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypedDict
 
-from tensorhaul._common.patterns import Select
-from tensorhaul._common.progress import ProgressOption
-from tensorhaul._common.renaming import Rename
+from tensorhaul._common.text.patterns import Select
+from tensorhaul._common.runtime.progress import ProgressOption
+from tensorhaul._common.text.renaming import Rename
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._frameworks.conventions import Convention
 from tensorhaul._read.options import IoMode

@@ -9,15 +9,15 @@ from collections import defaultdict
 import numpy as np
 import xxhash
 
-from tensorhaul._api.sources import open_source
+from tensorhaul._calls.sources import open_source
 from tensorhaul._api.types import Source
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.files import MissingShardError
-from tensorhaul._common.dtypes import MAY_BE_NAN, NUMPY
-from tensorhaul._common.errors import Fault, FormatError, UnsupportedError
-from tensorhaul._common.messages import listing, printable, quote, warn
-from tensorhaul._common.progress import Meter, ProgressOption, metering
-from tensorhaul._common.threads import for_each
+from tensorhaul._common.values.dtypes import MAY_BE_NAN, NUMPY
+from tensorhaul._common.text.errors import Fault, FormatError, UnsupportedError
+from tensorhaul._common.text.messages import listing, printable, quote, warn
+from tensorhaul._common.runtime.progress import Meter, ProgressOption, metering
+from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._formats import annotations, shard_index
 from tensorhaul._formats.annotations import Checksum
 from tensorhaul._formats.base import Table

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from tensorhaul._catalog.metadata import DeferredMetadata
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.errors import Error
-from tensorhaul._common.messages import printable, quote, unknown_name, warn
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.text.errors import Error
+from tensorhaul._common.text.messages import printable, quote, unknown_name, warn
 from tensorhaul._formats import annotations
 from tensorhaul._formats.base import Format, Table, bad_file, wrong_size
 from tensorhaul._formats.stored_tensor import Chunk, Codec, StoredTensor

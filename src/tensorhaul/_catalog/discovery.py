@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from tensorhaul._catalog.files import MissingShardError
-from tensorhaul._common.errors import Fault
-from tensorhaul._common.messages import listing, quote
+from tensorhaul._common.text.errors import Fault
+from tensorhaul._common.text.messages import listing, quote
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import Format, bad_file

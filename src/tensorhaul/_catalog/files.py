@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import msgspec
 
 from tensorhaul._catalog.catalog import OpenFile
-from tensorhaul._common.messages import printable, quote, warn
-from tensorhaul._common.threads import for_each
+from tensorhaul._common.text.messages import printable, quote, warn
+from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats.base import Context, Format
 from tensorhaul._storage.base import Store

@@ -6,7 +6,7 @@ import posixpath
 import re
 from typing import Any, NamedTuple
 
-from tensorhaul._common.messages import printable
+from tensorhaul._common.text.messages import printable
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import bad_file

@@ -11,10 +11,10 @@ import msgspec
 from tensorhaul._catalog.catalog import OpenFile
 from tensorhaul._catalog.discovery import Choice, discover
 from tensorhaul._catalog.files import Hints, MissingShardError, missing_shard, read_table
-from tensorhaul._common.errors import FormatError, UnsupportedError
-from tensorhaul._common.messages import listing, printable, quote
-from tensorhaul._common.patterns import Select, selected
-from tensorhaul._common.threads import for_each
+from tensorhaul._common.text.errors import FormatError, UnsupportedError
+from tensorhaul._common.text.messages import listing, printable, quote
+from tensorhaul._common.text.patterns import Select, selected
+from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import Format, bad_file, damaged_tensor
 from tensorhaul._storage.base import Store

@@ -10,9 +10,9 @@ import msgspec
 from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.files import Hints, MissingShardError, read_table
 from tensorhaul._catalog.shards import open_folder
-from tensorhaul._common.messages import quote
-from tensorhaul._common.patterns import Select
-from tensorhaul._common.threads import for_each
+from tensorhaul._common.text.messages import quote
+from tensorhaul._common.text.patterns import Select
+from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._storage import opening, pending

@@ -8,7 +8,12 @@ from typing import Any
 import click
 
 import tensorhaul
-from tensorhaul._cli import bench, checking, converting, editing, inspecting, running
+from tensorhaul._cli import bench
+from tensorhaul._cli import diff
+from tensorhaul._cli import convert
+from tensorhaul._cli import meta
+from tensorhaul._cli import inspect
+from tensorhaul._cli import run
 from tensorhaul._cli.output import complain
 
 
@@ -37,14 +42,14 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        inspecting.inspect,
-        checking.verify,
-        checking.diff,
-        converting.convert,
-        converting.merge,
-        editing.meta,
+        inspect.inspect,
+        diff.verify,
+        diff.diff,
+        convert.convert,
+        convert.merge,
+        meta.meta,
         bench.bench,
-        running.run,
+        run.run,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

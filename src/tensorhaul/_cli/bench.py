@@ -13,7 +13,7 @@ import numpy as np
 import tensorhaul
 from tensorhaul._cli import options, output
 from tensorhaul._cli.options import files_of
-from tensorhaul._common.messages import amount, printable
+from tensorhaul._common.text.messages import amount, printable
 
 
 def _evict(files: set[str]) -> None:

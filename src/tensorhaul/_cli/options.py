@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from tensorhaul import TensorInfo
-from tensorhaul._common.patterns import matches
+from tensorhaul._common.text.patterns import matches
 from tensorhaul._storage.urls import with_options
 
 source = click.argument("source")

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from tensorhaul._common.messages import Advice, for_shell, printable
+from tensorhaul._common.text.messages import Advice, for_shell, printable
 
 
 def complain(kind: str, problem: object) -> None:

@@ -12,9 +12,9 @@ import tensorhaul
 from tensorhaul import TensorInfo
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._cli import output
-from tensorhaul._common.dtypes import OtherDType
-from tensorhaul._common.messages import count, for_shell, plural, printable, quote
-from tensorhaul._common.patterns import matches
+from tensorhaul._common.values.dtypes import OtherDType
+from tensorhaul._common.text.messages import count, for_shell, plural, printable, quote
+from tensorhaul._common.text.patterns import matches
 from tensorhaul._quantization import dequantized, stored_scales
 from tensorhaul._quantization.layers import possible_plain_names
 

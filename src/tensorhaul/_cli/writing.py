@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tensorhaul._cli import options, output
-from tensorhaul._common.dtypes import byte_size
-from tensorhaul._common.messages import amount, plural, printable
+from tensorhaul._common.values.dtypes import byte_size
+from tensorhaul._common.text.messages import amount, plural, printable
 
 if TYPE_CHECKING:
-    from tensorhaul._api.conversion import Conversion
-    from tensorhaul._api.editing import Edit
-    from tensorhaul._api.model_source import ModelSource
+    from tensorhaul._convert.job import Conversion
+    from tensorhaul._convert.edits import Edit
+    from tensorhaul._convert.model_source import ModelSource
 
 _OPTIONS = (
     click.option(
@@ -62,7 +62,7 @@ class Writing:
     json: bool
 
     def run(self, source: str, edit: "Edit") -> None:
-        from tensorhaul._api import conversion
+        from tensorhaul._convert import job
         from tensorhaul._distributed import ranks_of
         from tensorhaul._write.options import SaveOptions
 
@@ -83,11 +83,11 @@ class Writing:
             progress=True,
         )
         with contextlib.ExitStack() as cleanup:
-            planned = conversion.plan(self.source(source), edit, target, settings, cleanup)
+            planned = job.plan(self.source(source), edit, target, settings, cleanup)
             names = {name for result in planned.outputs for name in result.tensors}
             options.chosen(names, patterns, "--dtype")
             if not self.dry_run:
-                conversion.run(planned, ranks_of(None), cleanup)
+                job.run(planned, ranks_of(None), cleanup)
         report = {"target": self.target, **_totals(planned), "dry_run": self.dry_run}
         report["seconds"] = round(time.perf_counter() - started, 3)
         if self.json:
@@ -96,7 +96,7 @@ class Writing:
             output.show(_summary(report))
 
     def source(self, argument: str) -> "ModelSource":
-        from tensorhaul._api.model_source import ModelSource
+        from tensorhaul._convert.model_source import ModelSource
 
         return ModelSource(
             given=options.source_of(argument),
@@ -121,7 +121,7 @@ class Writing:
 
 def _totals(conversion: "Conversion") -> dict[str, Any]:
     dtypes: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for result in conversion.outputs:
+    for result in job.outputs:
         for name, (dtype, shape) in result.tensors.items():
             nbytes = 0 if name in result.aliases else byte_size(dtype, shape)
             dtypes[dtype.value].update(tensors=1, bytes=nbytes)
@@ -129,7 +129,7 @@ def _totals(conversion: "Conversion") -> dict[str, Any]:
         "tensors": sum(sums["tensors"] for sums in dtypes.values()),
         "bytes": sum(sums["bytes"] for sums in dtypes.values()),
         "dtypes": dtypes,
-        "side_files": [file.path for file in conversion.side_files],
+        "side_files": [file.path for file in job.side_files],
     }
 
 

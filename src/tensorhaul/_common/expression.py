@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.dtypes import CARRIERS, DType
-from tensorhaul._common.recycling import scratch
-from tensorhaul._common.tensors import Shape
+from tensorhaul._common.values.dtypes import CARRIERS, DType
+from tensorhaul._common.runtime.recycling import scratch
+from tensorhaul._common.values.tensors import Shape
 
 Positions = range | NDArray[np.int64]  # along one axis: ascending, and not empty
 Grid = tuple[Positions, ...]  # the part of a tensor that is the product of these

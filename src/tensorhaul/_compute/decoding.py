@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tensorhaul._common.block_types import BlockType
-from tensorhaul._common.dtypes import CARRIERS, DType
+from tensorhaul._common.values.block_types import BlockType
+from tensorhaul._common.values.dtypes import CARRIERS, DType
 from tensorhaul._common.expression import (
     Expression,
     Grid,
@@ -20,8 +20,8 @@ from tensorhaul._common.expression import (
     index_of,
     shape_of,
 )
-from tensorhaul._common.recycling import scratch
-from tensorhaul._common.tensors import Shape, flat_bytes
+from tensorhaul._common.runtime.recycling import scratch
+from tensorhaul._common.values.tensors import Shape, flat_bytes
 from tensorhaul._kernels.blocks import decode_blocks
 from tensorhaul._kernels.copying import contiguous
 from tensorhaul._kernels.scaled import Packing, ScaledRows, decode_scaled

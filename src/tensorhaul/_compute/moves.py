@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul._common.dtypes import DType
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.expression import (
     Expression,
     Grid,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.tensors import Box, Bytes, flat_bytes, index_in, overlap
+from tensorhaul._common.values.tensors import Box, Bytes, flat_bytes, index_in, overlap
 
 
 def in_row_major_order(

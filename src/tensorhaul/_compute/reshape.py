@@ -18,7 +18,7 @@ from tensorhaul._common.expression import (
     shape_of,
     size_of,
 )
-from tensorhaul._common.tensors import Shape, row_major
+from tensorhaul._common.values.tensors import Shape, row_major
 from tensorhaul._compute.moves import joining, moved
 
 _WASTE = 4096  # values that cost less to make in vain than another step

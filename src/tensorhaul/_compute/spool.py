@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from tensorhaul._common.dtypes import CARRIERS, DType
+from tensorhaul._common.values.dtypes import CARRIERS, DType
 from tensorhaul._common.expression import (
     Expression,
     Grid,
@@ -18,9 +18,9 @@ from tensorhaul._common.expression import (
     shape_of,
     size_of,
 )
-from tensorhaul._common.interrupts import Finalizer
-from tensorhaul._common.recycling import scratch
-from tensorhaul._common.tensors import Bytes, Shape, flat_bytes
+from tensorhaul._common.runtime.interrupts import Finalizer
+from tensorhaul._common.runtime.recycling import scratch
+from tensorhaul._common.values.tensors import Bytes, Shape, flat_bytes
 from tensorhaul._kernels.copying import copy_values
 
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tensorhaul._common.expression import Expression, size_of
-from tensorhaul._common.tensors import Box
+from tensorhaul._common.values.tensors import Box
 from tensorhaul._compute.unfolding import (
     Node,
     Nodes,

@@ -1,6 +1,6 @@
 """Reads and saves that the ranks of a process group share."""
 
-from tensorhaul._common.messages import quote
+from tensorhaul._common.text.messages import quote
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.partition import Rank

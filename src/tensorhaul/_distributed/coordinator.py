@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tensorhaul._common.errors import Error, GroupError
-from tensorhaul._common.interrupts import Thread
-from tensorhaul._common.messages import printable
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.text.errors import Error, GroupError
+from tensorhaul._common.runtime.interrupts import Thread
+from tensorhaul._common.text.messages import printable
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._frameworks.groups import Group
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.partition import Rank

@@ -7,8 +7,8 @@ import numpy as np
 import xxhash
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.progress import Meter
-from tensorhaul._common.tensors import Tensor
+from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._distributed.exchange import Exchange, as_shared, run_of
 from tensorhaul._gpu.gds import GdsSession

@@ -6,10 +6,10 @@ from collections.abc import Generator, Iterator, Mapping
 
 import numpy as np
 
-from tensorhaul._common import host_memory
-from tensorhaul._common.errors import Error
-from tensorhaul._common.messages import quote
-from tensorhaul._common.tensors import Bytes, Shape
+from tensorhaul._common.runtime import host_memory
+from tensorhaul._common.text.errors import Error
+from tensorhaul._common.text.messages import quote
+from tensorhaul._common.values.tensors import Bytes, Shape
 from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._distributed.save_schedule import Delivery
 from tensorhaul._frameworks.groups import Group

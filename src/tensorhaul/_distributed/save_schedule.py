@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.tensors import Box, Shape, blocks, box_of
+from tensorhaul._common.values.tensors import Box, Shape, blocks, box_of
 from tensorhaul._write.plan import Item
 
 Numbers = NDArray[np.int64]

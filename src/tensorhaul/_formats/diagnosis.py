@@ -2,7 +2,7 @@
 
 import re
 
-from tensorhaul._common.messages import option
+from tensorhaul._common.text.messages import option
 
 _AGAIN = "The download probably failed; check the address and your access, and fetch it again."
 UNKNOWN = (

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorhaul._common.tensors import MAX_RANK
+from tensorhaul._common.values.tensors import MAX_RANK
 
 LARGE = 8 << 20  # anything shorter decodes in little memory, whatever it holds
 _NO_MARK = bytes(set(range(256)) - set(b'"[]{},:'))

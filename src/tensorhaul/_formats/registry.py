@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from tensorhaul._common.errors import FormatError
-from tensorhaul._common.messages import printable, quote
+from tensorhaul._common.text.errors import FormatError
+from tensorhaul._common.text.messages import printable, quote
 from tensorhaul._formats import gguf, paddle, safetensors, torch
 from tensorhaul._formats.base import DistributedFormat, Format
 from tensorhaul._formats.stored_tensor import ByteSource

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.errors import FormatError
-from tensorhaul._common.messages import quote
+from tensorhaul._common.text.errors import FormatError
+from tensorhaul._common.text.messages import quote
 from tensorhaul._formats import annotations, json_outline
 from tensorhaul._formats.base import bad_file
 from tensorhaul._formats.diagnosis import diagnose

@@ -6,9 +6,9 @@ from typing import Protocol
 
 import msgspec
 
-from tensorhaul._common.dtypes import DType, OtherDType, byte_size
+from tensorhaul._common.values.dtypes import DType, OtherDType, byte_size
 from tensorhaul._common.expression import Expression
-from tensorhaul._common.tensors import Shape, TensorInfo
+from tensorhaul._common.values.tensors import Shape, TensorInfo
 
 
 class ByteSource(Protocol):

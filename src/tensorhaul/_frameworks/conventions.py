@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
-from tensorhaul._common.messages import quote
-from tensorhaul._common.tensors import Shape
+from tensorhaul._common.text.messages import quote
+from tensorhaul._common.values.tensors import Shape
 
 Convention = Literal["torch", "paddle"]
 _TORCH_STATISTICS, _PADDLE_STATISTICS = ("running_mean", "running_var"), ("_mean", "_variance")

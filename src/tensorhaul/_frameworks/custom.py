@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.tensors import Bytes, Shape, Tensor
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.values.tensors import Bytes, Shape, Tensor
 from tensorhaul._frameworks import numpy
 from tensorhaul._frameworks.base import Framework, as_numpy, numpy_dtype
 

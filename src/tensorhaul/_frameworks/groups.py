@@ -3,9 +3,9 @@
 import abc
 from collections.abc import Callable, Sequence
 
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.tensors import Bytes, Tensor
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import Device, Framework
 
 # Makes a collective call, and gives what came from each rank. That stays valid until the next.

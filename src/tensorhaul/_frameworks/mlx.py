@@ -8,10 +8,10 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common import host_memory
-from tensorhaul._common.dtypes import LABELS, NUMPY, DType
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.tensors import Bytes, Shape, Tensor, flat_bytes
+from tensorhaul._common.runtime import host_memory
+from tensorhaul._common.values.dtypes import LABELS, NUMPY, DType
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.tensors import Bytes, Shape, Tensor, flat_bytes
 from tensorhaul._frameworks.base import (
     Device,
     Framework,

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.messages import near, quote
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import near, quote
 from tensorhaul._frameworks.base import FillTarget, Framework
 from tensorhaul._frameworks.groups import Group
 from tensorhaul._frameworks.roles import Role

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.messages import quote
-from tensorhaul._common.tensors import Shape
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.text.messages import quote
+from tensorhaul._common.values.tensors import Shape
 from tensorhaul._frameworks.base import Device, Framework
 
 KIND = "kind"  # in the notes of an optimizer or a scheduler: its class

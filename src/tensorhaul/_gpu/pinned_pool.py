@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorhaul._common import host_memory
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.errors import Error
-from tensorhaul._common.host_memory import BLOCK
-from tensorhaul._common.interrupts import Finalizer
-from tensorhaul._common.messages import warn
-from tensorhaul._common.tensors import Bytes, Tensor
+from tensorhaul._common.runtime import host_memory
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.text.errors import Error
+from tensorhaul._common.runtime.host_memory import BLOCK
+from tensorhaul._common.runtime.interrupts import Finalizer
+from tensorhaul._common.text.messages import warn
+from tensorhaul._common.values.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import Framework, GpuFramework, GpuMemory
 from tensorhaul._gpu.driver import Driver, load_driver
 

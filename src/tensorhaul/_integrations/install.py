@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from tensorhaul._common.process import ProcessLock
+from tensorhaul._common.runtime.process import ProcessLock
 
 _PACKAGES = ("safetensors", "fastsafetensors")
 _PREFIX = "tensorhaul."

@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.text.errors import UnsupportedError
 
 _FORMAT = "tensorhaul"
 _REGISTRY = "vllm.model_executor.model_loader"

@@ -14,9 +14,9 @@ from typing import Any
 from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from tensorhaul._api.sources import open_source
-from tensorhaul._common.errors import FormatError, NoMatchError, UnsupportedError
-from tensorhaul._common.messages import parse_size
+from tensorhaul._calls.sources import open_source
+from tensorhaul._common.text.errors import FormatError, NoMatchError, UnsupportedError
+from tensorhaul._common.text.messages import parse_size
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._integrations.vllm import unfit
 from tensorhaul._read.options import ReadOptions

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul._common.block_types import BlockType
-from tensorhaul._common.dtypes import DType
+from tensorhaul._common.values.block_types import BlockType
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.expression import Values
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._kernels import cast
 
 _IQ4_VALUES = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])

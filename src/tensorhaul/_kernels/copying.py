@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorhaul._common.expression import Values
-from tensorhaul._common.recycling import scratch
+from tensorhaul._common.runtime.recycling import scratch
 from tensorhaul._kernels import cast
 
 _STRIP = 32  # rows that stay in cache while their columns are copied

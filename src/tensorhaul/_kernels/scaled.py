@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._kernels import cast
 
 

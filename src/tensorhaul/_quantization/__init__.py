@@ -1,7 +1,7 @@
 """Shows a quantised checkpoint's weights as their values. Its schemes are imported on first use."""
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.patterns import Globs, Select
+from tensorhaul._common.text.patterns import Globs, Select
 from tensorhaul._quantization.layers import possible_plain_names
 from tensorhaul._read.scales import is_scale
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Container, Mapping
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.messages import quote
+from tensorhaul._common.text.messages import quote
 from tensorhaul._compute.moves import Taken
 from tensorhaul._compute.reshape import reshape
 from tensorhaul._formats.stored_tensor import StoredTensor

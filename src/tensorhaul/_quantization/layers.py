@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Protocol
 
-from tensorhaul._common.dtypes import CASTABLE, DType
-from tensorhaul._common.tensors import Shape
+from tensorhaul._common.values.dtypes import CASTABLE, DType
+from tensorhaul._common.values.tensors import Shape
 from tensorhaul._quantization import fused_scales
 from tensorhaul._read import scales
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Collection
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.messages import Advice, printable, quote
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import Advice, printable, quote
 from tensorhaul._compute.decoding import Scaled
 from tensorhaul._quantization import config, fused_scales, layers, schemes
 from tensorhaul._quantization.parts import FLOAT8, MisfitError, Parts
-from tensorhaul._read.lazy import LazyTensor, Tensors
+from tensorhaul._lazy.tensor import LazyTensor, Tensors
 from tensorhaul._read.leaves import Stored
 
 

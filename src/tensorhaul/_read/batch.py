@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common import host_memory
-from tensorhaul._common.dtypes import ALIGNMENT
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.host_memory import BLOCK
-from tensorhaul._common.progress import Meter
-from tensorhaul._common.tensors import Bytes, Tensor
+from tensorhaul._common.runtime import host_memory
+from tensorhaul._common.values.dtypes import ALIGNMENT
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.runtime.host_memory import BLOCK
+from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.values.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import GpuFramework, GpuMemory, Sharding
 from tensorhaul._read.computing import Computed, compute
 from tensorhaul._read.options import ReadOptions

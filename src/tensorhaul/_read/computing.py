@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from tensorhaul._common.expression import Expression
-from tensorhaul._common.progress import Meter
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._read.request import TensorRequest
 
 Computed = tuple[TensorRequest, Expression, Bytes]  # the last is the memory to fill

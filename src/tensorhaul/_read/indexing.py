@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.tensors import Shape
+from tensorhaul._common.values.tensors import Shape
 
 _ALL, _BACKWARDS = slice(None), slice(None, None, -1)
 

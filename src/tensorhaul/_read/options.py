@@ -4,9 +4,9 @@ from typing import Literal, get_args
 
 import msgspec
 
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.messages import quote
-from tensorhaul._common.patterns import Rule
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.text.messages import quote
+from tensorhaul._common.text.patterns import Rule
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Device, Framework
 from tensorhaul._kernels.cast import cast_target

@@ -4,8 +4,8 @@ import dataclasses
 import operator
 from typing import Any
 
-from tensorhaul._common.messages import printable, quote
-from tensorhaul._common.patterns import Rule
+from tensorhaul._common.text.messages import printable, quote
+from tensorhaul._common.text.patterns import Rule
 from tensorhaul._formats.stored_tensor import StoredTensor
 
 

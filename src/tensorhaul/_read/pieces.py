@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.expression import Expression
-from tensorhaul._common.progress import Meter
-from tensorhaul._common.tensors import (
+from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.values.tensors import (
     Bytes,
 )
 from tensorhaul._compute.evaluation import Evaluation

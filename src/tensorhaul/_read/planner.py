@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.dtypes import DType
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._storage.base import ReadTuning, Store
 
 

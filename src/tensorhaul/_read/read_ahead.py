@@ -12,11 +12,12 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog, OpenFile
-from tensorhaul._common import cancellation, host_memory
-from tensorhaul._common.interrupts import Thread
-from tensorhaul._common.process import OneProcess
-from tensorhaul._common.progress import Meter
-from tensorhaul._common.tensors import Bytes, Tensor
+from tensorhaul._common.runtime import cancellation
+from tensorhaul._common.runtime import host_memory
+from tensorhaul._common.runtime.interrupts import Thread
+from tensorhaul._common.runtime.process import OneProcess
+from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.values.tensors import Bytes, Tensor
 from tensorhaul._formats.base import Table
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._read.batch import ReadBatch

@@ -3,10 +3,10 @@
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.messages import printable, quote
-from tensorhaul._common.tensors import Bytes, Shape
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import printable, quote
+from tensorhaul._common.values.tensors import Bytes, Shape
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import Device, Framework, GpuMemory
 from tensorhaul._read.planner import RangeRequest

@@ -7,7 +7,7 @@ import functools
 import re
 from collections.abc import Callable
 
-from tensorhaul._common.dtypes import CASTABLE, DType
+from tensorhaul._common.values.dtypes import CASTABLE, DType
 
 DTypeOf = Callable[[str], DType | None]  # None for a name that is not there
 

@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterable, Iterator
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common import host_memory
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.progress import Meter, ProgressOption, metering
-from tensorhaul._common.tensors import Tensor
+from tensorhaul._common.runtime import host_memory
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.runtime.progress import Meter, ProgressOption, metering
+from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._kernels.cast import warn_overflow
 from tensorhaul._read.cast_rule import CastRule, must_stay_exact

@@ -5,8 +5,8 @@ from typing import Any, Generic, TypeVar
 
 from numpy.typing import NDArray
 
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.tensors import Shape
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._read.pieces import tensor_values
 from tensorhaul._read.session import LoadSession

@@ -10,11 +10,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common import host_memory
-from tensorhaul._common.host_memory import BLOCK
-from tensorhaul._common.progress import Meter
-from tensorhaul._common.tensors import Bytes, flat_bytes
-from tensorhaul._common.threads import for_each
+from tensorhaul._common.runtime import host_memory
+from tensorhaul._common.runtime.host_memory import BLOCK
+from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.values.tensors import Bytes, flat_bytes
+from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._kernels.cast import cast
 from tensorhaul._read.planner import Picks, RangeRequest, ReadJob, plan
 from tensorhaul._read.request import Ranges

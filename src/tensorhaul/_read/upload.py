@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.host_memory import BLOCK
-from tensorhaul._common.progress import Meter
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.runtime.host_memory import BLOCK
+from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._gpu import pinned_pool
 from tensorhaul._gpu.gds import GdsSession
 from tensorhaul._read.planner import RangeRequest, ReadJob

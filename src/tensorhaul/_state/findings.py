@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Container, Iterator
 
-from tensorhaul._common.errors import NoMatchError
-from tensorhaul._common.messages import listing, near, plural, printable, quote, warn
+from tensorhaul._common.text.errors import NoMatchError
+from tensorhaul._common.text.messages import listing, near, plural, printable, quote, warn
 
 
 class Findings:

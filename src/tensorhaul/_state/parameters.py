@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorhaul._common.messages import listing, quote
+from tensorhaul._common.text.messages import listing, quote
 from tensorhaul._formats.structure import TensorRef, joined
 from tensorhaul._frameworks.roles import BY_HAND, Optimizer, SavedParameter, plain_name
 

@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from tensorhaul._common.messages import printable
+from tensorhaul._common.text.messages import printable
 from tensorhaul._formats import structure
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.roles import Optimizer, Stateful, Undo

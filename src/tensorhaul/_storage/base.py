@@ -5,9 +5,9 @@ import os
 
 import msgspec
 
-from tensorhaul._common.errors import FormatError
-from tensorhaul._common.messages import printable
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.text.errors import FormatError
+from tensorhaul._common.text.messages import printable
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._storage.depth import DepthTuner
 
 

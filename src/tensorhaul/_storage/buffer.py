@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorhaul._common.tensors import Bytes, byte_view
+from tensorhaul._common.values.tensors import Bytes, byte_view
 from tensorhaul._storage.base import ReadTuning, Store, cores
 
 

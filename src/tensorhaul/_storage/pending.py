@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from tensorhaul._common import cancellation
-from tensorhaul._common.messages import printable, warn
+from tensorhaul._common.runtime import cancellation
+from tensorhaul._common.text.messages import printable, warn
 from tensorhaul._storage.urls import is_url
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul._common.process import OneProcess, ProcessLock
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.runtime.process import OneProcess, ProcessLock
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.local.local_store import Descriptor, LocalStore
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
-from tensorhaul._common.messages import printable
+from tensorhaul._common.text.messages import printable
 
 T = TypeVar("T")
 StorageOptions = Mapping[str, Any] | None

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-from tensorhaul._common import cancellation
-from tensorhaul._common.interrupts import Thread
-from tensorhaul._common.process import ProcessLock
+from tensorhaul._common.runtime import cancellation
+from tensorhaul._common.runtime.interrupts import Thread
+from tensorhaul._common.runtime.process import ProcessLock
 from tensorhaul._storage import pending
 from tensorhaul._write.snapshot import Buffers
 from tensorhaul._write.target import SaveTarget

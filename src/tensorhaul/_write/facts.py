@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.errors import Error
-from tensorhaul._common.messages import listing, printable, warn
-from tensorhaul._common.tensors import Shape
+from tensorhaul._common.text.errors import Error
+from tensorhaul._common.text.messages import listing, printable, warn
+from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats import annotations, restructuring, structure
 from tensorhaul._formats.structure import Converted, Noted, TensorRef
 from tensorhaul._read.cast_rule import must_stay_exact

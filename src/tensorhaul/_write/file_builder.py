@@ -5,8 +5,8 @@ from collections.abc import Generator
 
 import xxhash
 
-from tensorhaul._common.progress import Meter
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._formats.annotations import Checksum
 from tensorhaul._formats.base import FormatWriter
 from tensorhaul._read.pieces import range_pieces

@@ -7,19 +7,19 @@ from typing import Any
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.errors import UnsupportedError
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.expression import Expression
-from tensorhaul._common.host_memory import address_of
-from tensorhaul._common.messages import check_text, listing, printable, quote, warn
-from tensorhaul._common.patterns import Rule
-from tensorhaul._common.tensors import Shape
+from tensorhaul._common.runtime.host_memory import address_of
+from tensorhaul._common.text.messages import check_text, listing, printable, quote, warn
+from tensorhaul._common.text.patterns import Rule
+from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats import annotations
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Spread
 from tensorhaul._kernels.cast import cast_target, warn_overflow
 from tensorhaul._read.cast_rule import CastRule
-from tensorhaul._read.lazy import LazyTensor
+from tensorhaul._lazy.tensor import LazyTensor
 from tensorhaul._read.leaves import Stored, expression_of
 from tensorhaul._read.scales import is_scale
 from tensorhaul._read.slices import Slice

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from tensorhaul._common.progress import ProgressOption
+from tensorhaul._common.runtime.progress import ProgressOption
 
 
 class SaveOptions(msgspec.Struct, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from tensorhaul._common.messages import option
+from tensorhaul._common.text.messages import option
 from tensorhaul._formats import annotations, shard_index
 from tensorhaul._formats.base import Layout, TensorOutline
 

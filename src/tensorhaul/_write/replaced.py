@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tensorhaul._catalog.discovery import candidates
 from tensorhaul._catalog.shards import indexed_files
-from tensorhaul._common.errors import Error
+from tensorhaul._common.text.errors import Error
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import Format

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.dtypes import CASTABLE
-from tensorhaul._common.tensors import Tensor
+from tensorhaul._common.values.dtypes import CASTABLE
+from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.prediction import Predictor

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.files import AS_SAFETENSORS, read_table
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.tensors import Tensor
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._read.session import ALONE

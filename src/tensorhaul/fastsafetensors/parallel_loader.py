@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-from tensorhaul._common.interrupts import safe_to_drop
+from tensorhaul._common.runtime.interrupts import safe_to_drop
 from tensorhaul.fastsafetensors._loader import SafeTensorsFileLoader
 
 __all__ = ["ParallelLoader"]

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 from typing import Any
 
-from tensorhaul._common import dtypes as _dtypes
+from tensorhaul._common.values import dtypes as _dtypes
 from tensorhaul._frameworks import base as _base
 
 __all__ = ["DType", "Device", "DeviceType"]

@@ -5,8 +5,8 @@ import os
 import sys
 from typing import Any
 
-from tensorhaul._common.errors import Fault, FormatError
-from tensorhaul._common.messages import printable
+from tensorhaul._common.text.errors import Fault, FormatError
+from tensorhaul._common.text.messages import printable
 
 _PHRASES = {
     Fault.HEADER_TOO_SMALL: "header too small",

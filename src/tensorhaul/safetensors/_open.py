@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeV
 
 from numpy.typing import NDArray
 
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.tensors import Tensor
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.session import LoadSession

@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Self
 
-from tensorhaul._common import cancellation
-from tensorhaul._common.interrupts import Thread
-from tensorhaul._common.process import OneProcess
-from tensorhaul._common.tensors import Tensor
+from tensorhaul._common.runtime import cancellation
+from tensorhaul._common.runtime.interrupts import Thread
+from tensorhaul._common.runtime.process import OneProcess
+from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._read.request import TensorRequest
 from tensorhaul._read.session import LoadSession
 from tensorhaul.safetensors._errors import failure

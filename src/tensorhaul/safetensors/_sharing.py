@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul._common import host_memory
+from tensorhaul._common.runtime import host_memory
 
 _DOCS = "https://huggingface.co/docs/safetensors/torch_shared_tensors"
 

@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from tensorhaul._common.tensors import Shape
+from tensorhaul._common.values.tensors import Shape
 from tensorhaul.safetensors._errors import failure
 
 _ALL = slice(None)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tensorhaul._common import host_memory as _host_memory
+from tensorhaul._common.runtime import host_memory as _host_memory
 from tensorhaul._frameworks.torch import adapter as _adapter
 from tensorhaul.safetensors import (
     TensorSpec,

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.dtypes import CARRIERS, CASTABLE, DType
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.messages import option, quote
-from tensorhaul._common.tensors import shape_overflows
+from tensorhaul._common.values.dtypes import CARRIERS, CASTABLE, DType
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import option, quote
+from tensorhaul._common.values.tensors import shape_overflows
 from tensorhaul._formats.base import (
     REPAIR,
     Context,

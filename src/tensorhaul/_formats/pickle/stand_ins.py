@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul._common.dtypes import BY_LABEL, NUMPY, DType
-from tensorhaul._common.tensors import MAX_RANK, Shape, row_major, shape_overflows
+from tensorhaul._common.values.dtypes import BY_LABEL, NUMPY, DType
+from tensorhaul._common.values.tensors import MAX_RANK, Shape, row_major, shape_overflows
 from tensorhaul._formats.pickle.unpickler import Blob, Buildable, Global, Placeholder, fill
 from tensorhaul._formats.stored_tensor import ByteSource
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.errors import Error, FormatError
-from tensorhaul._common.host_memory import paused_collector
-from tensorhaul._common.messages import quote
+from tensorhaul._common.text.errors import Error, FormatError
+from tensorhaul._common.runtime.host_memory import paused_collector
+from tensorhaul._common.text.messages import quote
 from tensorhaul._formats.base import bad_file
 from tensorhaul._formats.diagnosis import UNKNOWN, diagnose
 from tensorhaul._formats.stored_tensor import ByteSource

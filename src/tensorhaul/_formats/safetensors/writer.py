@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.messages import option, quote
-from tensorhaul._common.tensors import MAX_RANK
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import option, quote
+from tensorhaul._common.values.tensors import MAX_RANK
 from tensorhaul._formats.base import FormatWriter, Layout, TensorOutline
 from tensorhaul._formats.safetensors.header import MAX_HEADER, METADATA, Entry, overflows
 

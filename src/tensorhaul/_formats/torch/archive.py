@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.errors import Error, Fault, UnsupportedError
-from tensorhaul._common.messages import option, printable, quote
+from tensorhaul._common.text.errors import Error, Fault, UnsupportedError
+from tensorhaul._common.text.messages import option, printable, quote
 from tensorhaul._formats.base import Table, bad_file
 from tensorhaul._formats.pickle.flatten import Dialect, Unpickled, flatten
 from tensorhaul._formats.pickle.stand_ins import Data, allow

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.messages import printable, quote
-from tensorhaul._common.tensors import Shape
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import printable, quote
+from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats.base import Table, damaged_tensor
 from tensorhaul._formats.pickle.stand_ins import sizes
 from tensorhaul._formats.pickle.unpickler import storable

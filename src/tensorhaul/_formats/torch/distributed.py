@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.errors import Error, FormatError
-from tensorhaul._common.messages import quote
-from tensorhaul._common.tensors import Shape
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.text.errors import Error, FormatError
+from tensorhaul._common.text.messages import quote
+from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats import assembly, shard_index, structure
 from tensorhaul._formats.base import Siblings, Table, bad_file, damaged_tensor, unsupported_tensor
 from tensorhaul._formats.pickle.stand_ins import sizes

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul._common.dtypes import LABELS, NUMPY, DType
-from tensorhaul._common.tensors import row_major
+from tensorhaul._common.values.dtypes import LABELS, NUMPY, DType
+from tensorhaul._common.values.tensors import row_major
 from tensorhaul._formats.pickle.stand_ins import (
     COMMON,
     Array,

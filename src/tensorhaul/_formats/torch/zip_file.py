@@ -6,8 +6,8 @@ import struct
 import zipfile
 import zlib
 
-from tensorhaul._common.errors import Fault
-from tensorhaul._common.messages import quote
+from tensorhaul._common.text.errors import Fault
+from tensorhaul._common.text.messages import quote
 from tensorhaul._formats.base import bad_file
 from tensorhaul._formats.pickle.stand_ins import Data
 from tensorhaul._formats.stored_tensor import ByteSource

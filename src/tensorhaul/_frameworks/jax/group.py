@@ -12,7 +12,7 @@ import numpy as np
 from jax._src import distributed
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tensorhaul._common.tensors import Tensor
+from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._frameworks import numpy
 from tensorhaul._frameworks.base import Device
 from tensorhaul._frameworks.groups import Collective, Group

@@ -9,8 +9,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.tensors import Bytes, Tensor
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.values.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import Device, GpuFramework
 from tensorhaul._frameworks.groups import Collective, Group
 

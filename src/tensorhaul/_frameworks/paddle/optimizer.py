@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.messages import listing, quote
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import listing, quote
 from tensorhaul._frameworks.paddle.scheduler import Scheduler
 from tensorhaul._frameworks.roles import (
     KIND,

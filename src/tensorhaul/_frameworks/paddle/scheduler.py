@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle.optimizer import lr
 
-from tensorhaul._common.messages import listing
+from tensorhaul._common.text.messages import listing
 from tensorhaul._frameworks.roles import KIND, Stateful, another_kind, check_kind
 
 

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tensorhaul._common.tensors import Tensor
+from tensorhaul._common.values.tensors import Tensor
 
 _Path = tuple[Any, ...]  # modules, from the root down
 _Call = tuple[Any, ...]  # a method, and its arguments

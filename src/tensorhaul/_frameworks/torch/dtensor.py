@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorhaul._common.dtypes import DType
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.tensors import Shape, Tensor
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.tensors import Shape, Tensor
 from tensorhaul._frameworks.base import LocalShard, Sharding
 
 # Where DTensor is defined since torch 2.5, and in 2.4. Importing either would take seconds.

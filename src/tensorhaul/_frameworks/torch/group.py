@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tensorhaul._common.tensors import Tensor
+from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._frameworks.base import Device, Framework
 from tensorhaul._frameworks.groups import Collective, Group
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from tensorhaul._common.messages import listing, quote
-from tensorhaul._common.tensors import Shape, TensorInfo
+from tensorhaul._common.text.messages import listing, quote
+from tensorhaul._common.values.tensors import Shape, TensorInfo
 from tensorhaul._frameworks.roles import (
     KIND,
     Optimizer,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from tensorhaul._common.messages import listing
+from tensorhaul._common.text.messages import listing
 from tensorhaul._frameworks.roles import (
     KIND,
     Convertible,

@@ -1,6 +1,6 @@
 """The schemes of quantised safetensors, by the config's `quant_method`."""
 
-from tensorhaul._common.messages import quote
+from tensorhaul._common.text.messages import quote
 from tensorhaul._quantization.config import Settings
 from tensorhaul._quantization.parts import MisfitError, Parts
 from tensorhaul._quantization.schemes.auto_round import AutoRound, AutoRoundFp8

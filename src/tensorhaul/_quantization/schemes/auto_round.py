@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from tensorhaul._common.messages import quote
+from tensorhaul._common.text.messages import quote
 from tensorhaul._quantization.parts import MisfitError, Parts
 from tensorhaul._quantization.schemes import awq, gptq
 from tensorhaul._quantization.schemes.base import (

@@ -17,7 +17,7 @@ from typing import (
 import msgspec
 
 from tensorhaul._common.expression import Expression
-from tensorhaul._common.messages import listing, printable, quote
+from tensorhaul._common.text.messages import listing, printable, quote
 from tensorhaul._quantization.parts import MisfitError, Parts
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 40)]

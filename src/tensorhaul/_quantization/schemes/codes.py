@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tensorhaul._common.dtypes import DType
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.expression import Expression
-from tensorhaul._common.tensors import Shape
+from tensorhaul._common.values.tensors import Shape
 from tensorhaul._compute.decoding import Given, Unpacked
 from tensorhaul._compute.moves import Transposed
 from tensorhaul._kernels.scaled import Packing

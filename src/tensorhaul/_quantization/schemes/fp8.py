@@ -3,7 +3,7 @@
 import functools
 from typing import Any, Literal
 
-from tensorhaul._common.dtypes import DType
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._quantization.parts import FLOAT8, Parts
 from tensorhaul._quantization.schemes.base import KV_CACHE_SCALES, Decoded, Scheme, Size, names
 from tensorhaul._quantization.schemes.codes import e2m1_pairs, one_to_a_byte

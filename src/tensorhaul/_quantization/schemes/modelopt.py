@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorhaul._common.dtypes import DType
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.expression import Expression
 from tensorhaul._compute.arithmetic import Elementwise
 from tensorhaul._compute.reshape import reshape

@@ -1,6 +1,6 @@
 """gpt-oss's experts: 4-bit floats, with a power of two for each 32."""
 
-from tensorhaul._common.dtypes import DType
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.expression import Expression
 from tensorhaul._compute.reshape import reshape
 from tensorhaul._quantization.parts import Parts

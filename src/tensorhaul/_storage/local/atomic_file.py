@@ -9,7 +9,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 
-from tensorhaul._common import host_memory
+from tensorhaul._common.runtime import host_memory
 from tensorhaul._storage.local import mounts
 from tensorhaul._storage.local.disk import (
     copy_access,

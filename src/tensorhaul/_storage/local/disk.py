@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from tensorhaul._common.messages import Advice
+from tensorhaul._common.text.messages import Advice
 from tensorhaul._storage.local.local_store import Descriptor, with_filename
 
 if sys.platform != "win32":

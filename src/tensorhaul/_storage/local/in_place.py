@@ -5,7 +5,7 @@ import io
 import os
 import stat
 
-from tensorhaul._common import host_memory
+from tensorhaul._common.runtime import host_memory
 
 
 def _status(file: object) -> os.stat_result | None:

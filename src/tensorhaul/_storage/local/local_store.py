@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorhaul._common import host_memory
-from tensorhaul._common.errors import FormatError
-from tensorhaul._common.host_memory import BLOCK
-from tensorhaul._common.interrupts import Finalizer
-from tensorhaul._common.messages import printable
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.runtime import host_memory
+from tensorhaul._common.text.errors import FormatError
+from tensorhaul._common.runtime.host_memory import BLOCK
+from tensorhaul._common.runtime.interrupts import Finalizer
+from tensorhaul._common.text.messages import printable
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._storage import depth
 from tensorhaul._storage.base import ReadTuning, Store, cores
 from tensorhaul._storage.local import mounts

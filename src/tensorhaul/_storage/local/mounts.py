@@ -2,7 +2,7 @@
 
 import ctypes
 
-from tensorhaul._common import host_memory
+from tensorhaul._common.runtime import host_memory
 
 # statfs types on which a page fault is a round trip.
 _NETWORKED = {

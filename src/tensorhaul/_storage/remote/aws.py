@@ -13,7 +13,7 @@ import botocore.config
 import botocore.exceptions
 import botocore.session
 
-from tensorhaul._common.messages import printable
+from tensorhaul._common.text.messages import printable
 from tensorhaul._storage.remote.faults import BrokenError, OptionError, StatusError
 from tensorhaul._storage.remote.replies import Refusal
 

@@ -12,7 +12,7 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tensorhaul._common.messages import printable, warn
+from tensorhaul._common.text.messages import printable, warn
 from tensorhaul._storage.destination import (
     CheckpointFiles,
     Destination,

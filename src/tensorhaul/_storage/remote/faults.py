@@ -9,7 +9,7 @@ import http.client
 import re
 from collections.abc import Iterator
 
-from tensorhaul._common.messages import printable
+from tensorhaul._common.text.messages import printable
 from tensorhaul._storage.remote.replies import Refusal, refusal_in
 
 TRY_LATER = "try again later"

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from tensorhaul._common import cancellation
-from tensorhaul._common.errors import UnsupportedError
-from tensorhaul._common.messages import quote
+from tensorhaul._common.runtime import cancellation
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import quote
 from tensorhaul._storage import opening
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.folder import USUAL_SIDE_FILES, Folder

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorhaul._common import cancellation
-from tensorhaul._common.errors import FormatError
-from tensorhaul._common.messages import Advice, printable, quote, warn
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.runtime import cancellation
+from tensorhaul._common.text.errors import FormatError
+from tensorhaul._common.text.messages import Advice, printable, quote, warn
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._storage.base import ReadTuning, Store
 from tensorhaul._storage.folder import USUAL_SIDE_FILES, Folder
 from tensorhaul._storage.local.local_store import Descriptor, LocalStore

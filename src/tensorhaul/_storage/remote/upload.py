@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorhaul._common import cancellation
-from tensorhaul._common.interrupts import Thread
-from tensorhaul._common.tensors import Bytes
+from tensorhaul._common.runtime import cancellation
+from tensorhaul._common.runtime.interrupts import Thread
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._storage.remote import faults
 from tensorhaul._storage.remote.objects import Location
 from tensorhaul._storage.sinks import Sink

@@ -1,0 +1,1 @@
+"""Errors, the wording of messages, and patterns for names."""

@@ -1,0 +1,1 @@
+"""Dtypes, shapes, and plain descriptions of tensors."""

@@ -1,0 +1,1 @@
+"""Conversions and merges: the job, its edits, side files, averaging and adapters."""

@@ -1,0 +1,1 @@
+"""Low-rank adapters: a reader for each library, and the merge that serves them all."""

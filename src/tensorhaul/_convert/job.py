@@ -1,0 +1,251 @@
+"""A conversion: `plan` reads the headers and touches nothing, and `run` writes the result."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import msgspec
+
+from tensorhaul._convert import quantized_warnings
+from tensorhaul._calls import save_sequence
+from tensorhaul._convert import side_files
+from tensorhaul._convert.edits import Edit, Weights
+from tensorhaul._convert.model_source import ModelSource, weights_of
+from tensorhaul._convert.side_copies import SideCopies
+from tensorhaul._convert.side_files import SideFile
+from tensorhaul._catalog import model_folder
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._catalog.model_folder import Part
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.text.errors import NoMatchError, UnsupportedError
+from tensorhaul._common.text.messages import listing, printable
+from tensorhaul._common.text.patterns import Rule
+from tensorhaul._common.values.tensors import Shape
+from tensorhaul._formats import registry as formats
+from tensorhaul._kernels.cast import cast_target
+from tensorhaul._read.cast_rule import CastRule
+from tensorhaul._read.executor import Ranks
+from tensorhaul._lazy.tensor import catalog_of
+from tensorhaul._storage import opening, pending
+from tensorhaul._storage.folder import Folder
+from tensorhaul._write.contents import Contents
+from tensorhaul._write.inputs import stored_dtype
+from tensorhaul._write.options import SaveOptions
+from tensorhaul._write.target import SaveTarget
+
+
+class Output(msgspec.Struct, frozen=True, kw_only=True):
+    """One checkpoint of the result."""
+
+    path: str  # within the model
+    target: Any
+    contents: Contents
+    tensors: dict[str, tuple[DType, Shape]]  # as they will be stored
+    aliases: set[str]  # those of them that take no room
+
+
+class Conversion(msgspec.Struct, frozen=True, kw_only=True):
+    """All that is to be written."""
+
+    target: SaveTarget
+    options: SaveOptions
+    outputs: list[Output]
+    side_files: list[SideFile]
+    is_in_place: bool
+
+
+def plan(
+    source: ModelSource,
+    edit: Edit,
+    target: Any,
+    options: SaveOptions,
+    cleanup: contextlib.ExitStack,
+) -> Conversion:
+    """Open the source, edit its tensors and check the target. `cleanup` closes the source."""
+    if (path := opening.as_path(target)) is not None:
+        pending.wait_to_read(path)  # what is there decides what is written
+    folder = model_folder.folder_of(source.given)
+    where, parts = _target_and_parts(source, folder, target, options)
+    is_in_place = folder is not None and where.is_at(folder)
+    catalogs = _open_parts(source, folder, parts, cleanup)
+    _check_not_gguf(where, options, list(catalogs.values()))
+
+    originals = [weights_of(catalog, path) for path, catalog in catalogs.items()]
+    results = edit(originals)
+    if not any(weights.tensors for weights in results):
+        _check_was_empty(list(catalogs.values()))
+
+    outputs = []
+    changes = {}
+    for before, after in zip(originals, results, strict=True):
+        catalog = catalogs[before.path]
+        quantized_warnings.of_lost_scales(catalog, before.tensors, after.tensors)
+        if catalog.is_dequantized and not parts:
+            quantized_warnings.of_stale_config(where)
+        own_target = target
+        if where.is_folder:
+            own_target = _target_of(before.path, catalog, where, source.variant, is_in_place)
+        output = _output(after, catalog, own_target, options, is_settled=source.is_settled())
+        if after.tensors or len(catalogs) == 1:
+            outputs.append(output)
+        dtype = None if options.dtype is None else side_files.main_dtype(output.tensors.values())
+        changes[before.path] = side_files.changes(
+            before.tensors, after.tensors, dtype, catalog.is_dequantized
+        )
+
+    files = side_files.planned(
+        parts,
+        catalogs,
+        changes,
+        where,
+        is_in_place=is_in_place,
+        is_variant=source.variant is not None,
+    )
+    if not options.overwrite:
+        for output in outputs:
+            SaveTarget(output.target, options).check_absent()
+    return Conversion(
+        target=where, options=options, outputs=outputs, side_files=files, is_in_place=is_in_place
+    )
+
+
+def _target_and_parts(
+    source: ModelSource, folder: Folder | None, target: Any, options: SaveOptions
+) -> tuple[SaveTarget, list[Part]]:
+    """What the target means, and the parts of the model that come along to it."""
+    parts = []
+    if folder is not None and not _names_a_file(target):
+        parts = model_folder.parts_of(folder)
+    has_config = any(name in side_files.CONFIGS for part in parts for name in part.side_files)
+    is_model = has_config or len(parts) > 1
+    prefers_folder = is_model or (bool(parts) and source.prefers_folder)
+    options = msgspec.structs.replace(options, overwrite=True)  # each output is checked by itself
+    where = SaveTarget(target, options, prefers_folder or options.group is not None)
+    return where, parts if where.is_folder else []
+
+
+def _names_a_file(target: Any) -> bool:
+    path = opening.as_path(target)
+    if path is None:
+        return True
+    has_suffix = formats.by_suffix(path) is not None or formats.is_foreign(path)
+    return has_suffix and not os.path.isdir(path)
+
+
+def _open_parts(
+    source: ModelSource, folder: Folder | None, parts: Sequence[Part], cleanup: contextlib.ExitStack
+) -> dict[str, Catalog]:
+    """The checkpoints to convert, by their paths within the model."""
+    folders: dict[str, Folder | None] = {"": folder}
+    if parts:
+        folders = {part.path: part.folder for part in parts if part.is_converted}
+        if not folders:
+            raise NoMatchError(f"{printable(parts[0].folder.name)}: none of its parts has weights")
+    catalogs = {}
+    for path, its_folder in folders.items():
+        catalogs[path] = cleanup.enter_context(contextlib.closing(source.open(its_folder)))
+    return catalogs
+
+
+def _check_not_gguf(where: SaveTarget, options: SaveOptions, catalogs: list[Catalog]) -> None:
+    """From another format, such a name only gets a warning, as it does from `save`."""
+    is_gguf = any(file.format.name == "gguf" for catalog in catalogs for file in catalog.files)
+    if is_gguf and options.format is None and where.name.endswith(".gguf"):
+        raise UnsupportedError(
+            f"{printable(where.name)}: GGUF is read, not written; end the name in "
+            ".safetensors, or name a folder"
+        )
+
+
+def _check_was_empty(catalogs: list[Catalog]) -> None:
+    """A result without tensors is nearly always a mistake, and in place it would be the end."""
+    name = printable(catalogs[0].name)
+    if any(catalog.tensors for catalog in catalogs):
+        raise NoMatchError(
+            f"{name}: the conversion would leave none of its tensors, so nothing was written; "
+            "check what `rename` gives for their names"
+        )
+    if any(catalog.has_nesting() for catalog in catalogs):
+        raise NoMatchError(
+            f"{name}: no tensor was found in it, so nothing was written; `tensorhaul inspect` "
+            "shows what it holds"
+        )
+
+
+def _target_of(
+    path: str, catalog: Catalog, where: SaveTarget, variant: str | None, is_in_place: bool
+) -> str:
+    """Where in the target folder the checkpoint at `path` goes, under its library's name."""
+    first = catalog.files[0].store.name if catalog.files else ""
+    stem = model_folder.stem_for(first)
+    if variant is not None:
+        stem += f".{variant}"
+    elif is_in_place and catalog.files and catalog.files[0].format is where.format:
+        stem = model_folder.single_name(first).rpartition(".")[0]
+    if stem == "model" or where.has_loose_files:
+        return where.inside(path)
+    return where.inside(path + stem + where.format.suffixes[0])
+
+
+def _output(
+    weights: Weights, catalog: Catalog, target: Any, options: SaveOptions, is_settled: bool
+) -> Output:
+    tensors = weights.tensors
+    metadata = catalog.implied_metadata | catalog.own_metadata()
+    casts = CastRule(Rule("dtype", options.dtype, cast_target))
+    dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+    stored = {}
+    for name, tensor in tensors.items():
+        dtype = stored_dtype(name, tensor.shape, dtypes, casts, [(weights.facts, name)])
+        stored[name] = dtype, tensor.shape
+    return Output(
+        path=weights.path,
+        target=target,
+        contents=Contents(tensors, weights.facts, metadata, is_settled),
+        tensors=stored,
+        aliases=set(catalog_of(tensors).ties if options.dedupe else ()),
+    )
+
+
+def run(
+    conversion: Conversion, ranks: Ranks, cleanup: contextlib.ExitStack
+) -> "Future[None] | None":
+    """Write each checkpoint, and then publish the side files. Only the last is in the background.
+
+    A background save takes over `cleanup`, since it goes on reading the source.
+    """
+    options = conversion.options
+    is_first_rank = ranks.rank is None or ranks.rank.index == 0
+    copies = SideCopies(
+        conversion.side_files if is_first_rank else [],
+        conversion.target,
+        replaces=options.overwrite or conversion.is_in_place,
+    )
+    cleanup.callback(copies.close)
+    with ranks.together():
+        copies.stage()
+
+    *others, last = conversion.outputs
+    done: list[str] = []
+    try:
+        for output in others:
+            _save(output, msgspec.structs.replace(options, background=False))
+            done.append(output.path or "./")
+        future = _save(last, options, copies)
+    except BaseException as error:
+        if done:
+            error.add_note(f"These parts were converted before that: {listing(done)}.")
+        raise
+    if future is not None:
+        resources = cleanup.pop_all()
+        future.add_done_callback(lambda _: resources.close())
+    return future
+
+
+def _save(
+    output: Output, options: SaveOptions, copies: SideCopies | None = None
+) -> "Future[None] | None":
+    afterwards = None if copies is None else copies.publish
+    return save_sequence.run(lambda: output.contents, output.target, options, afterwards=afterwards)

@@ -1,0 +1,159 @@
+"""The files that go with converted weights, and what a conversion changes in the config."""
+
+import collections
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensorhaul._convert import embeddings
+from tensorhaul._convert import quantized_warnings
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._catalog.model_folder import Part, read_config
+from tensorhaul._common.values.dtypes import CASTABLE, LABELS, DType
+from tensorhaul._common.values.tensors import Shape
+from tensorhaul._quantization import config as quantization
+from tensorhaul._lazy.tensor import Tensors
+from tensorhaul._storage.base import Store
+from tensorhaul._storage.buffer import BufferStore
+from tensorhaul._storage.folder import Folder
+from tensorhaul._write.target import SaveTarget
+
+CONFIG = quantization.CONFIG
+CONFIGS = (CONFIG, quantization.PARAMS)  # a folder that has one of these is a model
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+
+
+class SideFile(NamedTuple):
+    path: str  # within the target
+    folder: Folder
+    edited: bytes | None = None
+
+    def open(self) -> Store:
+        if self.edited is not None:
+            return BufferStore(self.edited, self.path)
+        return self.folder.open(os.path.basename(self.path)).spooled()
+
+    def equals(self, other: Store) -> bool:
+        with contextlib.closing(self.open()) as own:
+            starts = range(0, own.size or 0, 1 << 20)
+            return own.size == other.size and all(
+                own.read(start, 1 << 20) == other.read(start, 1 << 20) for start in starts
+            )
+
+
+def main_dtype(tensors: Iterable[tuple[DType, Shape]]) -> DType | None:
+    """The wide float that most of the parameters have."""
+    counts: collections.Counter[DType] = collections.Counter()
+    for dtype, shape in tensors:
+        counts[dtype] += math.prod(shape)
+    return max(filter(CASTABLE.__contains__, counts), key=counts.__getitem__, default=None)
+
+
+class Changes(NamedTuple):
+    """What a config has to say of the converted weights."""
+
+    dtype: DType | None
+    dequantizes: bool
+    vocabulary: tuple[int, int] | None = None  # its size before and after
+    unties: bool = False
+
+
+def changes(before: Tensors, after: Tensors, dtype: DType | None, dequantizes: bool) -> Changes:
+    name = embeddings.input_name(before)
+    if name is None or name not in after:
+        return Changes(dtype, dequantizes)
+    old, new = before[name].shape, after[name].shape
+    sizes = (old[0], new[0]) if len(old) == 2 and old[1:] == new[1:] else None
+    return Changes(dtype, dequantizes, sizes, _is_tied(before, name) and not _is_tied(after, name))
+
+
+def _is_tied(tensors: Tensors, embedding: str) -> bool:
+    heads = [tensors[name]._expression for name in filter(embeddings.is_head, tensors)]
+    return all(head.identity() == tensors[embedding]._expression.identity() for head in heads)
+
+
+def planned(
+    parts: Sequence[Part],
+    catalogs: Mapping[str, Catalog],
+    changes: Mapping[str, Changes],
+    target: SaveTarget,
+    *,
+    is_in_place: bool,
+    is_variant: bool,
+) -> list[SideFile]:
+    """The files to write beside the weights. `catalogs` and `changes` are by the parts' paths."""
+    used = {os.path.basename(name) for catalog in catalogs.values() for name in catalog.stores}
+    files = []
+    for part in parts:
+        catalog = catalogs.get(part.path)
+        dequantizes = catalog is not None and catalog.is_dequantized
+        edits: dict[str, bytes | None] = {}
+        # In place, a variant's config is also that of the other weights.
+        if catalog is not None and not (is_in_place and is_variant):
+            edits = _edits(part, catalog, changes[part.path], is_in_place)
+        names = part.side_files
+        if dequantizes:
+            names = [name for name in names if name not in quantization.FILES]
+        for name in names:
+            edited = edits.get(name)
+            if edited is not None or not (is_in_place or name in used):
+                files.append(SideFile(part.path + name, part.folder, edited))
+        if catalog is not None:
+            quantized_warnings.of_stale_files(target, part.path, brought=names)
+        if dequantizes and CONFIG not in edits:
+            quantized_warnings.of_config_left_as_it_is(target, part.path)
+    return files
+
+
+def _edits(
+    part: Part, catalog: Catalog, changes: Changes, is_in_place: bool
+) -> dict[str, bytes | None]:
+    """The new contents of the configs that describe these weights; None for one that holds."""
+    edits = {}
+    if CONFIG in part.side_files:
+        edits[CONFIG] = _edited_config(part.folder, changes)
+    if changes.dequantizes and quantization.PARAMS in part.side_files:
+        # Mistral publishes its weights twice. In place, the copy that was not converted stays.
+        converted = {os.path.basename(name) for name in catalog.stores}
+        has_its_own = any(map(quantization.is_mistrals, part.weights))
+        if not (is_in_place and has_its_own) or any(map(quantization.is_mistrals, converted)):
+            old = quantization.read_params(part.folder)
+            edits[quantization.PARAMS] = _encoded(old, quantization.without_settings(old))
+    return edits
+
+
+def _edited_config(folder: Folder, changes: Changes) -> bytes | None:
+    """config.json with the changes, or None if it needs none."""
+    before, after = changes.vocabulary or (0, 0)
+    if changes.dtype is None and before == after and not (changes.unties or changes.dequantizes):
+        return None
+    old = read_config(folder, CONFIG)
+    new = quantization.without_settings(old) if changes.dequantizes else dict(old)
+    if changes.dtype is not None:
+        label = LABELS[changes.dtype]
+        new = _with_dtype(new, label)
+        if "model_type" in new and new.keys().isdisjoint(_DTYPE_KEYS):
+            new |= dict.fromkeys(_DTYPE_KEYS, label)  # for new and for old transformers
+    if new.get("vocab_size") == before:
+        new["vocab_size"] = after
+    if changes.unties:
+        new["tie_word_embeddings"] = False
+    return _encoded(old, new)
+
+
+def _encoded(old: dict[str, Any], new: dict[str, Any]) -> bytes | None:
+    return None if new == old else json.dumps(new, indent=2).encode() + b"\n"
+
+
+def _with_dtype(config: dict[str, Any], label: str) -> dict[str, Any]:
+    """A model of several towers has a config inside for each."""
+    result = dict(config)
+    for key, value in config.items():
+        if key in _DTYPE_KEYS and (value is None or isinstance(value, str)):
+            result[key] = label
+        elif isinstance(value, dict) and key not in quantization.KEYS:
+            result[key] = _with_dtype(value, label)
+    return result

@@ -1,0 +1,1 @@
+"""Fills a model in place, and ports checkpoints between conventions."""

@@ -1,0 +1,63 @@
+"""Reasons why a checkpoint may give a model wrong values, even where names and shapes fit."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._common.text.messages import listing
+from tensorhaul._formats.stored_tensor import StoredTensor
+from tensorhaul._frameworks.base import FillTarget
+from tensorhaul._read.scales import is_scale
+
+
+class Cures(NamedTuple):
+    """What to tell the caller to do, in the words of the function that was called."""
+
+    for_layout: str  # with {theirs} and {own} for the two frameworks
+    for_quantised: str
+
+
+def of_layout(
+    theirs: str | None, holder: FillTarget, stored: Mapping[str, StoredTensor], cures: Cures
+) -> str:
+    """A sentence if the checkpoint is the other framework's, and that matters to the target."""
+    own = holder.framework.name
+    if own not in ("torch", "paddle") or theirs in (None, own):
+        return ""
+    cure = cures.for_layout.format(theirs=theirs, own=own)
+    if not hasattr(holder.target, "state_dict"):
+        # Without layers to ask, only the weights that would fit either way are in question.
+        square = [name for name in holder.tensors if _is_square_weight(name, stored.get(name))]
+        if not square:
+            return ""
+        return (
+            f"It is {theirs}'s, in which {listing(square, 3)} would be transposed if it is a "
+            f"Linear layer's; fill the model itself, and {cure}."
+        )
+    from tensorhaul._fill import porting
+
+    differing: list[str] = []
+    for counterpart in porting.counterparts_of(holder.target, holder.tensors):
+        if counterpart.transposed or counterpart.own != counterpart.other:
+            differing += counterpart.own.names
+    if not differing:
+        return ""
+    return (
+        f"It is {theirs}'s, which lays out {listing(differing, 3)} differently from {own}; {cure}."
+    )
+
+
+def _is_square_weight(name: str, tensor: StoredTensor | None) -> bool:
+    if tensor is None or name.rpartition(".")[2] != "weight":
+        return False
+    return len(tensor.shape) == 2 and tensor.shape[0] == tensor.shape[1] > 1
+
+
+def of_quantisation(
+    catalog: Catalog, holder: FillTarget, stored: Mapping[str, StoredTensor], cures: Cures
+) -> str:
+    """A sentence if the checkpoint has scales for which the target has no place."""
+    unplaced = (tensor for name, tensor in stored.items() if name not in holder.tensors)
+    if any(is_scale(tensor.name, catalog.dtype_of) for tensor in unplaced):
+        return f"It is quantised; for its values, {cures.for_quantised}."
+    return ""

@@ -1,0 +1,1 @@
+"""Lazy tensors: the public face of `_compute`'s expressions."""
