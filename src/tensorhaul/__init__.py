@@ -1,13 +1,12 @@
 """Move model weights between storage and any framework, fast and never wrong."""
 
 import importlib
-import sys
 import typing
 
+from tensorhaul import _released_names
 from tensorhaul import errors as errors
 from tensorhaul._api.checkpoint import Checkpoint
 from tensorhaul._api.load import load, open, stream
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.errors import (
     CastOverflowWarning,
     Error,
@@ -16,6 +15,7 @@ from tensorhaul._common.text.errors import (
     NoMatchError,
     UnsupportedError,
 )
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import RawTensor, TensorInfo
 from tensorhaul._frameworks.registry import register_framework
 from tensorhaul._kernels.cast import cast_kernel
@@ -26,6 +26,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CastOverflowWarning",
     "Checkpoint",
+    "ConversionPlan",
     "DType",
     "DiffReport",
     "Error",
@@ -50,6 +51,7 @@ __all__ = [
     "load",
     "load_into",
     "load_state",
+    "merge",
     "merge_lora",
     "open",
     "register_framework",
@@ -63,15 +65,16 @@ __all__ = [
 ]
 
 if typing.TYPE_CHECKING:
-    from tensorhaul._api.convert import convert
+    from tensorhaul._api.convert import ConversionPlan, convert, merge
     from tensorhaul._api.diff import DiffReport, diff
     from tensorhaul._api.load_into import LoadReport, load_into
-    from tensorhaul._convert.adapters.lora import merge_lora
+    from tensorhaul._api.lora import merge_lora
     from tensorhaul._api.save import Writer, dumps, save, update_metadata
     from tensorhaul._api.state import load_state, save_state
     from tensorhaul._api.verify import VerifyReport, verify
     from tensorhaul._integrations.install import install, uninstall
-    from tensorhaul._lazy.tensor import LazyTensor, concatenate, stack
+    from tensorhaul._lazy.joining import concatenate, stack
+    from tensorhaul._lazy.tensor import LazyTensor
 else:
     # A program that only loads does not wait for these.
     _ON_FIRST_USE = {
@@ -81,9 +84,10 @@ else:
         **dict.fromkeys(("load_state", "save_state"), "_api.state"),
         **dict.fromkeys(("VerifyReport", "verify"), "_api.verify"),
         **dict.fromkeys(("install", "uninstall"), "_integrations.install"),
-        **dict.fromkeys(("LazyTensor", "concatenate", "stack"), "_lazy.tensor"),
-        "convert": "_api.convert",
-        "merge_lora": "_convert.adapters.lora",
+        **dict.fromkeys(("concatenate", "stack"), "_lazy.joining"),
+        **dict.fromkeys(("ConversionPlan", "convert", "merge"), "_api.convert"),
+        "LazyTensor": "_lazy.tensor",
+        "merge_lora": "_api.lora",
     }
 
     def __getattr__(name: str) -> object:
@@ -100,9 +104,4 @@ for _name in __all__:
     if isinstance(_value := globals().get(_name), type):
         _value.__module__ = __name__
 
-# Pickles of version 0.1 name these modules. All that they can ask of one is exported here.
-for _name in (
-    *("_comparing", "_dtypes", "_engine", "_engine.ranks", "_engine.team", "_filling", "_install"),
-    *("_loading", "_saving", "_tensors", "_text", "_verifying"),
-):
-    sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
+_released_names.register()

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from peft.utils.other import get_pattern_key
 
 import tensorhaul
+from tensorhaul._common.text.regexes import Substitutions
 from tensorhaul._convert.adapters.peft import _AlphaPatterns
 from tensorhaul._convert.averaging import average
-from tensorhaul._common.text.regexes import Substitutions
 
 SIZES = [(70, 700), pytest.param((3_000, 30_000), marks=pytest.mark.slow)]
 

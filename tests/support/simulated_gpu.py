@@ -6,8 +6,8 @@ import threading
 
 import numpy as np
 
-from tensorhaul._common.values.dtypes import NUMPY
 from tensorhaul._common.text.errors import Error
+from tensorhaul._common.values.dtypes import NUMPY
 from tensorhaul._frameworks import groups
 from tensorhaul._frameworks.base import Device, GpuFramework, GpuMemory, numpy_dtype, parse_device
 

@@ -13,8 +13,7 @@ import time
 import pytest
 
 import tensorhaul
-from tensorhaul._common.runtime import cancellation
-from tensorhaul._common.runtime import threads
+from tensorhaul._common.runtime import cancellation, threads
 from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._storage import pending
 from tensorhaul._storage.local.local_store import LocalStore

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.messages import listing, plural
 from tensorhaul._common.values.tensors import TensorInfo
-from tensorhaul._read.session import LoadSession
+from tensorhaul._read.session import Handle, LoadSession
 from tensorhaul._read.slices import Slice
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class _ByName(Mapping[str, T]):
         return len(self._catalog.tensors)
 
 
-class Checkpoint(_ByName[T]):
+class Checkpoint(_ByName[T], Handle):
     """A read-only, thread-safe mapping of names to tensors, made by `tensorhaul.open`.
 
     Each lookup reads afresh, so two results never share memory. Tensors outlive the handle.
@@ -69,12 +69,9 @@ class Checkpoint(_ByName[T]):
 
         They are valid while the checkpoint is open. A mapping of them can be saved or loaded.
         """
-        from tensorhaul._lazy.tensor import lazy_of
+        from tensorhaul._lazy.tensor import lazy_tensors_of
 
-        self._catalog.check_open()
-        lazy = {name: lazy_of(self._session, t) for name, t in self._catalog.tensors.items()}
-        self._session.casts.report(self._catalog.name)
-        return lazy
+        return lazy_tensors_of(self._session)
 
     def close(self) -> None:
         """Let go of the files. Tensors that were read stay valid; further reads raise."""

@@ -7,21 +7,19 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 from numpy.typing import NDArray
 
 from tensorhaul._api.checkpoint import Checkpoint
-from tensorhaul._calls.sources import narrowed, open_source
-from tensorhaul._api.types import LoadOptions, OpenOptions, Source, Split, StreamOptions
-from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._api.types import LoadKeywords, OpenKeywords, Source, Split, StreamKeywords
+from tensorhaul._calls import loading
+from tensorhaul._calls.name_rules import NameRules
+from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._common.runtime.interrupts import safe_to_drop
-from tensorhaul._common.text.messages import listing, parse_size, printable, warn
-from tensorhaul._common.text.patterns import Select, settled
 from tensorhaul._common.runtime.progress import ProgressOption, check_progress
-from tensorhaul._common.text.renaming import Rename, renamer
+from tensorhaul._common.text.messages import parse_size
+from tensorhaul._common.text.patterns import Select
+from tensorhaul._common.text.renaming import Rename
 from tensorhaul._common.values.tensors import RawTensor
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
-from tensorhaul._read.executor import Ranks
 from tensorhaul._read.options import IoMode, ReadOptions
-from tensorhaul._read.request import TensorRequest
-from tensorhaul._read.scales import possible_weights
 from tensorhaul._read.session import LoadSession
 from tensorhaul._storage.urls import StorageOptions, with_options
 
@@ -39,27 +37,27 @@ Raw = Literal["raw"]
 
 @overload
 def open(
-    source: Source, framework: Numpy = ..., device: object = ..., **options: Unpack[OpenOptions]
+    source: Source, framework: Numpy = ..., device: object = ..., **options: Unpack[OpenKeywords]
 ) -> Checkpoint[NDArray[Any]]: ...
 @overload
 def open(
-    source: Source, framework: Torch, device: object = ..., **options: Unpack[OpenOptions]
+    source: Source, framework: Torch, device: object = ..., **options: Unpack[OpenKeywords]
 ) -> "Checkpoint[torch.Tensor]": ...
 @overload
 def open(
-    source: Source, framework: Paddle, device: object = ..., **options: Unpack[OpenOptions]
+    source: Source, framework: Paddle, device: object = ..., **options: Unpack[OpenKeywords]
 ) -> "Checkpoint[paddle.Tensor]": ...
 @overload
 def open(
-    source: Source, framework: Jax, device: object = ..., **options: Unpack[OpenOptions]
+    source: Source, framework: Jax, device: object = ..., **options: Unpack[OpenKeywords]
 ) -> "Checkpoint[jax.Array]": ...
 @overload
 def open(
-    source: Source, framework: Raw, device: object = ..., **options: Unpack[OpenOptions]
+    source: Source, framework: Raw, device: object = ..., **options: Unpack[OpenKeywords]
 ) -> Checkpoint[RawTensor]: ...
 @overload
 def open(
-    source: Source, framework: str, device: object = ..., **options: Unpack[OpenOptions]
+    source: Source, framework: str, device: object = ..., **options: Unpack[OpenKeywords]
 ) -> Checkpoint[Any]: ...
 def open(
     source: Source,
@@ -69,6 +67,7 @@ def open(
     dtype: object = None,
     dequantize: bool | None = None,
     io: IoMode = "auto",
+    variant: str | None = None,
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
     storage_options: StorageOptions = None,
@@ -91,6 +90,7 @@ def open(
             "gds" reads through GPUDirect Storage.
         dequantize: Whether a quantised weight comes as its values, under its plain name, or as
             it is stored. By default GGUF's come as values, and others as stored.
+        variant: Such as "fp16". That variant of a folder's checkpoint is read, if it has one.
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
         storage_options: For URLs: the endpoint, region, keys, profile and other settings.
@@ -105,34 +105,38 @@ def open(
     """
     source = with_options(source, storage_options)
     options = ReadOptions.parse(framework, device, dtype, io)
-    catalog = open_source(source, format, names, dequantize=dequantize, io=io)
+    opening = SourceOptions(
+        format=format, names=names, variant=variant, dequantize=dequantize, io=io
+    )
+    catalog = open_source(source, opening)
     catalog.warn()
+    options.warn_of_idle_patterns(catalog)
     return Checkpoint(LoadSession(catalog, options))
 
 
 @overload
 def load(
-    source: Source, framework: Numpy = ..., device: object = ..., **options: Unpack[LoadOptions]
+    source: Source, framework: Numpy = ..., device: object = ..., **options: Unpack[LoadKeywords]
 ) -> dict[str, NDArray[Any]]: ...
 @overload
 def load(
-    source: Source, framework: Torch, device: object = ..., **options: Unpack[LoadOptions]
+    source: Source, framework: Torch, device: object = ..., **options: Unpack[LoadKeywords]
 ) -> "dict[str, torch.Tensor]": ...
 @overload
 def load(
-    source: Source, framework: Paddle, device: object = ..., **options: Unpack[LoadOptions]
+    source: Source, framework: Paddle, device: object = ..., **options: Unpack[LoadKeywords]
 ) -> "dict[str, paddle.Tensor]": ...
 @overload
 def load(
-    source: Source, framework: Jax, device: object = ..., **options: Unpack[LoadOptions]
+    source: Source, framework: Jax, device: object = ..., **options: Unpack[LoadKeywords]
 ) -> "dict[str, jax.Array]": ...
 @overload
 def load(
-    source: Source, framework: Raw, device: object = ..., **options: Unpack[LoadOptions]
+    source: Source, framework: Raw, device: object = ..., **options: Unpack[LoadKeywords]
 ) -> dict[str, RawTensor]: ...
 @overload
 def load(
-    source: Source, framework: str, device: object = ..., **options: Unpack[LoadOptions]
+    source: Source, framework: str, device: object = ..., **options: Unpack[LoadKeywords]
 ) -> dict[str, Any]: ...
 def load(
     source: Source,
@@ -141,11 +145,13 @@ def load(
     *,
     dtype: object = None,
     select: Select = None,
+    exclude: Select = None,
     rename: Rename = None,
     split: Split = None,
     group: object = None,
     dequantize: bool | None = None,
     io: IoMode = "auto",
+    variant: str | None = None,
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
     progress: ProgressOption = False,
@@ -167,8 +173,10 @@ def load(
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
             `{pattern: dtype}`, in which an exact name wins, and then the first glob.
         select: A glob, a list of names or globs, or a function of the name. The rest is not read.
+        exclude: The same, for names to leave out.
         rename: `{regex: replacement}`, applied in order, or a function that gives a new name, or
-            None to leave the tensor out. `select` sees stored names, and other rules new ones.
+            None to leave the tensor out. `select` and `exclude` see stored names, and other rules
+            new ones.
         split: `{pattern: dimension}`: read only this rank's part of these tensors.
         group: A `Rank`, or a torch or Paddle process group, all of whose ranks make this call.
         io: "auto" maps local safetensors files and reads the rest. "map" always maps. "read" and
@@ -176,6 +184,7 @@ def load(
             "gds" reads through GPUDirect Storage.
         dequantize: Whether a quantised weight comes as its values, under its plain name, or as
             it is stored. By default GGUF's come as values, and others as stored.
+        variant: Such as "fp16". That variant of a folder's checkpoint is read, if it has one.
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
@@ -187,7 +196,7 @@ def load(
     Raises:
         FormatError: A file is damaged, or is not what its name says.
         UnsupportedError: The framework or the device cannot hold a tensor.
-        NoMatchError: A pattern of `select` matches nothing.
+        NoMatchError: A pattern of `select` or `exclude` matches nothing.
         GroupError: Another rank failed, or asked for something else.
         OSError: A file or URL cannot be read.
     """
@@ -196,48 +205,38 @@ def load(
     with ranks.together():
         check_progress(progress)
         options = ranks.options(framework, device, dtype, io, split)
-        session, requests = _begin(
-            source, format, names, select, rename, dequantize, options, ranks
+        opening = SourceOptions(
+            format=format, names=names, variant=variant, dequantize=dequantize, io=io
         )
-    with contextlib.closing(session.catalog) as catalog:
-        order = [request.tensor.name for request in requests]
-        if not catalog.ties:
-            return dict(zip(order, session.read(requests, progress), strict=True))
-        # Tied names that ask for the very same result are read once.
-        keys = [
-            (catalog.ties.get(n, n), r.dtype, repr(r.device), r.dim)
-            for n, r in zip(order, requests, strict=True)
-        ]
-        distinct: dict[object, TensorRequest] = {}
-        for key, request in zip(keys, requests, strict=True):
-            distinct.setdefault(key, request)
-        loaded = dict(zip(distinct, session.read(list(distinct.values()), progress), strict=True))
-        return {name: loaded[key] for name, key in zip(order, keys, strict=True)}
+        rules = NameRules(select, exclude, rename)
+        session, requests = loading.begin(source, opening, rules, options, ranks)
+    with contextlib.closing(session.catalog):
+        return loading.read_all(session, requests, progress)
 
 
 @overload
 def stream(
-    source: Source, framework: Numpy = ..., device: object = ..., **options: Unpack[StreamOptions]
+    source: Source, framework: Numpy = ..., device: object = ..., **options: Unpack[StreamKeywords]
 ) -> Generator[tuple[str, NDArray[Any]], None, None]: ...
 @overload
 def stream(
-    source: Source, framework: Torch, device: object = ..., **options: Unpack[StreamOptions]
+    source: Source, framework: Torch, device: object = ..., **options: Unpack[StreamKeywords]
 ) -> "Generator[tuple[str, torch.Tensor], None, None]": ...
 @overload
 def stream(
-    source: Source, framework: Paddle, device: object = ..., **options: Unpack[StreamOptions]
+    source: Source, framework: Paddle, device: object = ..., **options: Unpack[StreamKeywords]
 ) -> "Generator[tuple[str, paddle.Tensor], None, None]": ...
 @overload
 def stream(
-    source: Source, framework: Jax, device: object = ..., **options: Unpack[StreamOptions]
+    source: Source, framework: Jax, device: object = ..., **options: Unpack[StreamKeywords]
 ) -> "Generator[tuple[str, jax.Array], None, None]": ...
 @overload
 def stream(
-    source: Source, framework: Raw, device: object = ..., **options: Unpack[StreamOptions]
+    source: Source, framework: Raw, device: object = ..., **options: Unpack[StreamKeywords]
 ) -> Generator[tuple[str, RawTensor], None, None]: ...
 @overload
 def stream(
-    source: Source, framework: str, device: object = ..., **options: Unpack[StreamOptions]
+    source: Source, framework: str, device: object = ..., **options: Unpack[StreamKeywords]
 ) -> Generator[tuple[str, Any], None, None]: ...
 def stream(
     source: Source,
@@ -246,11 +245,13 @@ def stream(
     *,
     dtype: object = None,
     select: Select = None,
+    exclude: Select = None,
     rename: Rename = None,
     split: Split = None,
     group: object = None,
     dequantize: bool | None = None,
     io: IoMode = "auto",
+    variant: str | None = None,
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
     progress: ProgressOption = False,
@@ -268,14 +269,17 @@ def stream(
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
             `{pattern: dtype}`, in which an exact name wins, and then the first glob.
         select: A glob, a list of names or globs, or a function of the name. The rest is not read.
+        exclude: The same, for names to leave out.
         rename: `{regex: replacement}`, applied in order, or a function that gives a new name, or
-            None to leave the tensor out. `select` sees stored names, and other rules new ones.
+            None to leave the tensor out. `select` and `exclude` see stored names, and other rules
+            new ones.
         split: `{pattern: dimension}`: read only this rank's part of these tensors.
         group: A `Rank`, or a torch or Paddle process group, all of whose ranks make this call.
         io: As for `load`, except that "auto" reads, since a mapping is not read ahead.
             "gds" reads through GPUDirect Storage.
         dequantize: Whether a quantised weight comes as its values, under its plain name, or as
             it is stored. By default GGUF's come as values, and others as stored.
+        variant: Such as "fp16". That variant of a folder's checkpoint is read, if it has one.
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
@@ -290,7 +294,7 @@ def stream(
     Raises:
         FormatError: A file is damaged, or is not what its name says.
         UnsupportedError: The framework or the device cannot hold a tensor.
-        NoMatchError: A pattern of `select` matches nothing.
+        NoMatchError: A pattern of `select` or `exclude` matches nothing.
         GroupError: Another rank failed, or asked for something else.
         OSError: A file or URL cannot be read.
     """
@@ -300,57 +304,12 @@ def stream(
         budget = parse_size(max_memory, "max_memory")
         check_progress(progress)
         options = ranks.options(framework, device, dtype, io, split)
-        session, requests = _begin(
-            source, format, names, select, rename, dequantize, options.preferring_reads(), ranks
+        opening = SourceOptions(
+            format=format, names=names, variant=variant, dequantize=dequantize, io=io
         )
+        rules = NameRules(select, exclude, rename)
+        session, requests = loading.begin(source, opening, rules, options.preferring_reads(), ranks)
         for request in requests:
             request.check(options.framework)
-    return safe_to_drop(_closing(session.catalog, session.stream(requests, budget, progress)))
-
-
-def _closing(
-    catalog: Catalog, pairs: Iterable[tuple[str, Any]]
-) -> Generator[tuple[str, Any], None, None]:
-    with contextlib.closing(catalog):
-        yield from pairs
-
-
-def _begin(
-    source: Source,
-    format: str | None,
-    names: Iterable[str] | None,
-    select: Select,
-    rename: Rename,
-    dequantize: bool | None,
-    options: ReadOptions,
-    ranks: Ranks,
-) -> tuple[LoadSession, list[TensorRequest]]:
-    select, rename = settled(select), renamer(rename)
-    # A cast has to see a scale's weight, to know that it is one.
-    companions = possible_weights if options.dtype.is_set else lambda name: []
-    catalog = open_source(
-        source,
-        format,
-        names,
-        select,
-        ranks.rank is None,
-        companions,
-        dequantize=dequantize,
-        io=options.io,
-    )
-    try:
-        session = LoadSession(narrowed(catalog, select, rename), options, ranks)
-        requests, notes = session.requests(session.catalog.tensors.values()), []
-        if select is not None:
-            catalog.warn()
-            return session, requests
-        if lost := [tie.alias for _, tie in catalog.lost_ties]:
-            warn(f"{printable(catalog.name)}: {listing(lost)} are tied to tensors that it lacks")
-        if plain := [key for file in catalog.files for key in file.table.plain_values]:
-            where = "find them in `tensorhaul.open(...).metadata`"
-            notes.append(f"{listing(plain)} are not tensors, and are not loaded; {where}.")
-        catalog.warn(*notes)
-        return session, requests
-    except BaseException:
-        catalog.close()
-        raise
+    pairs = session.stream(requests, budget, progress)
+    return safe_to_drop(loading.closing_after(session.catalog, pairs))

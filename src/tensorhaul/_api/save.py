@@ -1,35 +1,28 @@
 """`save`, `dumps`, `Writer` and `update_metadata`."""
 
 import contextlib
-import errno
-import os
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Self, Unpack, overload
 
+from tensorhaul._api.types import Path, SaveKeywords, Target, Tensors
 from tensorhaul._calls import save_sequence
 from tensorhaul._calls.save_contents import contents_of
-from tensorhaul._api.types import Path, SaveKeywords, Target, Tensors
-from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.sources import open_catalog
-from tensorhaul._common.text.errors import UnsupportedError
-from tensorhaul._common.text.messages import check_text, printable, quote
 from tensorhaul._common.runtime.process import ProcessLock
-from tensorhaul._common.runtime.progress import Meter, ProgressOption
+from tensorhaul._common.runtime.progress import ProgressOption
+from tensorhaul._common.text.messages import check_text, quote
 from tensorhaul._formats import annotations
-from tensorhaul._formats.base import FormatWriter
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._frameworks.conventions import Convention
 from tensorhaul._storage import opening, pending
-from tensorhaul._storage.destination import file_destination
 from tensorhaul._storage.sinks import BytesSink
 from tensorhaul._storage.urls import StorageOptions, with_options
-from tensorhaul._write import tensor_source
 from tensorhaul._write.facts import Facts
 from tensorhaul._write.inputs import checked_metadata
 from tensorhaul._write.options import SaveOptions
-from tensorhaul._write.plan import SavePlanner
-from tensorhaul._write.session import SaveSession, run_plan
+from tensorhaul._write.rewriting import rewrite_metadata
+from tensorhaul._write.session import SaveSession
 from tensorhaul._write.target import SaveTarget
 
 
@@ -98,6 +91,7 @@ def save(
             metadata is then the default. Frameworks may be mixed, and a value may be a `Slice`, or
             a lazy or distributed tensor. Also a torch module or a Paddle layer, with its ties.
         target: A file, a folder, a bucket's URL or a binary file object. Parent folders are made.
+            A new name without a suffix is a file, unless `max_shard_size` or `group` is given.
         metadata: Strings to strings. Keys that begin with "tensorhaul." are dropped.
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
             `{pattern: dtype}`.
@@ -300,30 +294,4 @@ def update_metadata(
             raise ValueError(f"{quote(key)} is tensorhaul's own key, and cannot be changed")
     updates = checked_metadata({key: value for key, value in changes.items() if value is not None})
     with contextlib.closing(open_catalog(path, format, one_pass=True)) as catalog:
-        for file in catalog.files:
-            _metadata_writer(file)  # before the first is changed
-        for file in catalog.files:
-            old = file.table.metadata or {}
-            metadata = {key: value for key, value in old.items() if key not in changes} | updates
-            if metadata != old:
-                _rewrite(catalog, file, metadata)
-
-
-def _metadata_writer(file: OpenFile) -> FormatWriter:
-    writer, name = file.format.writer(), file.store.name
-    if writer is None or not writer.holds_metadata or not os.path.isfile(name):
-        raise UnsupportedError(
-            f"{printable(name)}: only local safetensors files have metadata to update"
-        )
-    return writer
-
-
-def _rewrite(catalog: Catalog, file: OpenFile, metadata: dict[str, str]) -> None:
-    def check_unchanged() -> None:
-        if not file.store.is_current():
-            raise OSError(errno.EBUSY, "The file was replaced meanwhile; try again", path)
-
-    path, stored = file.store.name, file.table.tensors.values()
-    tensors = [tensor_source.from_catalog(tensor.name, catalog, tensor) for tensor in stored]
-    plan = SavePlanner(_metadata_writer(file).layout, metadata, path, None).plan(tensors)
-    run_plan(plan, tensors, lambda: file_destination(path, durable=None), Meter(), check_unchanged)
+        rewrite_metadata(catalog, removed=changes.keys(), added=updates)

@@ -5,22 +5,22 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Unpack, overload
 
-from tensorhaul._calls import save_sequence
-from tensorhaul._state.restore import Restore
-from tensorhaul._calls.sources import open_source
 from tensorhaul._api.types import SaveStateKeywords, Source, Target
+from tensorhaul._calls import save_sequence
+from tensorhaul._calls.sources import SourceOptions, open_source
+from tensorhaul._common.runtime.progress import ProgressOption, check_progress
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import printable
-from tensorhaul._common.runtime.progress import ProgressOption, check_progress
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._read.options import IoMode, ReadOptions
 from tensorhaul._read.session import loading_meter
+from tensorhaul._state.capture import capture
 from tensorhaul._state.containers import NOTHING
+from tensorhaul._state.restore import Restore
 from tensorhaul._storage import opening
 from tensorhaul._storage.urls import StorageOptions, with_options
-from tensorhaul._state.capture import capture
 from tensorhaul._write.contents import Contents
 from tensorhaul._write.options import SaveOptions
 
@@ -176,7 +176,9 @@ def load_state(
         with ranks.together():
             check_progress(progress)
             ReadOptions.parse(framework or "numpy", io=io)
-            catalog = cleanup.enter_context(contextlib.closing(open_source(source, format)))
+            catalog = cleanup.enter_context(
+                contextlib.closing(open_source(source, SourceOptions(format=format)))
+            )
             catalog.warn()
             restore = Restore(catalog, ranks, framework, device, io)
             undoing = cleanup.enter_context(contextlib.ExitStack())

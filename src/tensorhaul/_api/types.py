@@ -1,11 +1,11 @@
 """What the public functions take."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypedDict
 
-from tensorhaul._common.text.patterns import Select
 from tensorhaul._common.runtime.progress import ProgressOption
+from tensorhaul._common.text.patterns import Select
 from tensorhaul._common.text.renaming import Rename
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._frameworks.conventions import Convention
@@ -37,24 +37,26 @@ Split = int | Mapping[str, int | None] | None
 
 
 # The keywords of `open`, `load` and `stream`, for the overloads that type their tensors.
-class OpenOptions(TypedDict, total=False):
+class OpenKeywords(TypedDict, total=False):
     dtype: object
     dequantize: bool | None
+    variant: str | None
     io: IoMode
     format: FormatName | None
     names: Iterable[str] | None
     storage_options: Mapping[str, Any] | None
 
 
-class LoadOptions(OpenOptions, total=False):
+class LoadKeywords(OpenKeywords, total=False):
     select: Select
+    exclude: Select
     rename: Rename
     split: Split
     group: object
     progress: ProgressOption
 
 
-class StreamOptions(LoadOptions, total=False):
+class StreamKeywords(LoadKeywords, total=False):
     max_memory: int | str
 
 
@@ -75,3 +77,25 @@ class SaveStateKeywords(TypedDict, total=False):
 class SaveKeywords(SaveStateKeywords, total=False):
     format: FormatName | None
     convention: Convention | None
+
+
+# Those of `convert` and `merge`.
+class ConvertKeywords(SaveStateKeywords, total=False):
+    select: Select
+    exclude: Select
+    rename: Rename
+    transpose: Select
+    dequantize: bool | None
+    variant: str | None
+    source_format: FormatName | None
+    names: Iterable[str] | None
+    io: IoMode
+    format: FormatName | None
+    background: bool
+    on_plan: Callable[[Any], object] | None
+    _prefers_folder: bool
+
+
+class MergeKeywords(ConvertKeywords, total=False):
+    weights: Sequence[float] | None
+    scale: float | Sequence[float] | None

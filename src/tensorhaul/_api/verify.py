@@ -2,30 +2,16 @@
 
 import contextlib
 import dataclasses
-import os
-import zlib
-from collections import defaultdict
+from collections.abc import Iterable
 
-import numpy as np
-import xxhash
-
-from tensorhaul._calls.sources import open_source
 from tensorhaul._api.types import Source
-from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._catalog.files import MissingShardError
-from tensorhaul._common.values.dtypes import MAY_BE_NAN, NUMPY
-from tensorhaul._common.text.errors import Fault, FormatError, UnsupportedError
-from tensorhaul._common.text.messages import listing, printable, quote, warn
-from tensorhaul._common.runtime.progress import Meter, ProgressOption, metering
-from tensorhaul._common.runtime.threads import for_each
-from tensorhaul._formats import annotations, shard_index
-from tensorhaul._formats.annotations import Checksum
-from tensorhaul._formats.base import Table
+from tensorhaul._checks.verification import Verification
+from tensorhaul._common.runtime.progress import ProgressOption
+from tensorhaul._common.text.errors import Fault, FormatError
 from tensorhaul._formats.registry import FormatName
-from tensorhaul._formats.stored_tensor import Crc, StoredTensor
 from tensorhaul._quantization import dequantized
-from tensorhaul._read.pieces import range_pieces, tensor_pieces
-from tensorhaul._storage.base import cores
 from tensorhaul._storage.urls import StorageOptions, with_options
 
 
@@ -59,7 +45,9 @@ def verify(
     source: Source,
     *,
     finite: bool = False,
+    variant: str | None = None,
     format: FormatName | None = None,
+    names: Iterable[str] | None = None,
     progress: ProgressOption = False,
     storage_options: StorageOptions = None,
 ) -> VerifyReport:
@@ -69,7 +57,9 @@ def verify(
         source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
             or a list of these. Also an open `Checkpoint`, or a mapping of lazy or real tensors.
         finite: Whether NaN and infinity count as damage too.
+        variant: Such as "fp16". That variant of a folder's checkpoint is read, if it has one.
         format: The format, where neither the file's suffix nor its content tells.
+        names: For a Paddle tensor stream, which stores none: one name for each record.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
         storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
@@ -81,130 +71,20 @@ def verify(
         OSError: A file or URL cannot be read.
     """
     source = with_options(source, storage_options)
+    opening = SourceOptions(format=format, names=names, variant=variant, dequantize=False)
     try:
-        catalog = dequantized(
-            open_source(source, format, dequantize=False).as_stored(), None if finite else False
-        )
+        stored = open_source(source, opening).as_stored()
+        catalog = dequantized(stored, None if finite else False)
     except (FormatError, MissingShardError) as error:
         if isinstance(error, FormatError) and error._fault is Fault.NOT_DAMAGE:
             raise
-        return VerifyReport(0, 0, [str(error)], [])
+        return VerifyReport(tensors=0, checksummed=0, problems=[str(error)], damaged=[])
+    verification = Verification(catalog, finite)
     with contextlib.closing(catalog):
-        return _Verification(catalog, finite).run(progress)
-
-
-class _Verification:
-    def __init__(self, catalog: Catalog, finite: bool) -> None:
-        self._catalog, self._finite = catalog, finite
-        self._crcs = 0
-        self._problems: list[str] = []
-        self._damage: dict[str, list[str]] = {}
-        self._sums: dict[str, Checksum] = {}
-
-    def run(self, progress: ProgressOption) -> VerifyReport:
-        catalog = self._catalog
-        for opened in catalog.files:
-            self._collect(opened.store.name, opened.table)
-        for file, tie in catalog.lost_ties:
-            if len(catalog.files) > 1 or not shard_index.shard_of(os.path.basename(file)):
-                self._blame(file, tie.alias, f"is tied to {quote(tie.target)}, which is not there")
-        readable = self._readable()
-        # Compressed or encoded data shows its damage only when it is decoded.
-        to_read = [
-            tensor
-            for tensor in readable
-            if tensor.name in self._sums
-            or (tensor.name not in catalog.ties and (self._scans(tensor) or _is_encoded(tensor)))
-        ]
-        with metering(progress, sum(tensor.nbytes for tensor in to_read), "Verifying") as meter:
-            self._check_crcs(readable)
-            stored = [tensor for tensor in to_read if tensor.expression is None]
-            stores = {catalog.store_of(chunk) for tensor in stored for chunk in tensor.chunks}
-            threads = min(cores(), 4, *(store.tuning().threads for store in stores))
-            threads = threads if len(stored) == len(to_read) else 1
-            for_each(
-                to_read, lambda: lambda tensor: self._check(tensor, meter), threads, meter.report
-            )
-        order = {name: number for number, name in enumerate(catalog.tensors)}
-        damaged = sorted(self._damage, key=lambda name: order.get(name, len(order)))
-        problems = self._problems + [text for name in damaged for text in self._damage[name]]
-        return VerifyReport(len(catalog.tensors), len(self._sums) + self._crcs, problems, damaged)
-
-    def _readable(self) -> list[StoredTensor]:
-        """Visits every piece. The tensors that cannot be found whole are blamed."""
-        readable, unsupported = [], []
-        for name, tensor in self._catalog.tensors.items():
-            try:
-                tensor.chunks_where(None)
-            except UnsupportedError:
-                unsupported.append(name)
-            except (FormatError, MissingShardError) as error:
-                self._damage[name] = [f"tensor {quote(name)} cannot be read: {error}"]
-            else:
-                readable.append(tensor)
-        if unsupported:
-            source = printable(self._catalog.name)
-            warn(f"{source}: {listing(unsupported)} cannot be read, and are not checked")
-        return readable
-
-    def _collect(self, file: str, table: Table) -> None:
-        self._problems += [f"{printable(self._catalog.name)}: {fault}" for fault in table.faults]
-        try:
-            sums = annotations.checksums(table.metadata, file)
-        except FormatError as error:
-            self._problems.append(str(error))
-            return
-        if sums is None:
-            return
-        for name in table.tensors:
-            if name not in sums:
-                self._blame(file, name, "has no checksum, though the others do")
-        for name, recorded in sums.items():
-            tensor = table.tensors.get(name)
-            if tensor is None:
-                self._blame(file, name, "has a checksum, but is not in the file")
-            elif (tensor.dtype, tensor.shape) != (recorded.dtype, recorded.shape):
-                self._blame(file, name, f"was saved as {recorded.dtype} {recorded.shape}")
-            else:
-                self._sums[name] = recorded
-
-    def _scans(self, tensor: StoredTensor) -> bool:
-        return self._finite and tensor.dtype in MAY_BE_NAN
-
-    def _check(self, tensor: StoredTensor, meter: Meter) -> None:
-        state, bad = xxhash.xxh3_64(), 0
-        try:
-            for piece in tensor_pieces(self._catalog, tensor):
-                state.update(piece.data)
-                if self._scans(tensor):
-                    with np.errstate(all="ignore"):
-                        bad += int(np.count_nonzero(~np.isfinite(piece.view(NUMPY[tensor.dtype]))))
-                meter.add(len(piece))
-        except FormatError as error:
-            self._blame(tensor.file, tensor.name, f"cannot be read: {error}")
-            return
-        if tensor.name in self._sums and state.hexdigest() != self._sums[tensor.name].xxh3:
-            self._blame(tensor.file, tensor.name, "does not match its checksum")
-        if bad:
-            self._blame(tensor.file, tensor.name, f"has {bad} values that are not finite")
-
-    def _check_crcs(self, tensors: list[StoredTensor]) -> None:
-        covered: dict[tuple[str, Crc], list[str]] = defaultdict(list)
-        for tensor in tensors:
-            for chunk in tensor.chunks:
-                if chunk.crc is not None:
-                    covered[chunk.file, chunk.crc].append(tensor.name)
-        self._crcs = len({name for names in covered.values() for name in names})
-        for (file, recorded), names in covered.items():
-            crc = 0
-            for piece in range_pieces(self._catalog.stores[file], recorded.offset, recorded.nbytes):
-                crc = zlib.crc32(piece.data, crc)
-            for name in names if crc != recorded.value else ():
-                self._blame(file, name, "does not match the archive's checksum")
-
-    def _blame(self, file: str, name: str, fault: str) -> None:
-        self._damage.setdefault(name, []).append(f"{printable(file)}: tensor {quote(name)} {fault}")
-
-
-def _is_encoded(tensor: StoredTensor) -> bool:
-    return not tensor.is_plain and any(chunk.codec for chunk in tensor.chunks)
+        verification.run(progress)
+    return VerifyReport(
+        tensors=len(catalog.tensors),
+        checksummed=verification.checksummed,
+        problems=verification.problems,
+        damaged=verification.damaged,
+    )

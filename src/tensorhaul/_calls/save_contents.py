@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from tensorhaul._api.checkpoint import Checkpoint
-from tensorhaul._calls.sources import counters_to_keep, lazy_tensors
+from tensorhaul._calls.sources import counters_to_keep
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.conventions import check_convention
 from tensorhaul._frameworks.roles import Model
+from tensorhaul._lazy.tensor import lazy_tensors
+from tensorhaul._read.session import Handle
+from tensorhaul._read.slices import Slice
 from tensorhaul._write.contents import Contents
 from tensorhaul._write.facts import Facts, facts_of
 
@@ -18,7 +20,7 @@ def contents_of(tensors: Any, convention: str | None) -> Contents:
         return _of_model(role, convention)
     if convention is not None:
         raise TypeError("convention looks at a model's layers; pass the module or the layer")
-    if isinstance(tensors, Checkpoint):
+    if isinstance(tensors, Handle):
         return _of_checkpoint(tensors)
     return Contents(tensors, Facts())
 
@@ -36,9 +38,12 @@ def _of_model(model: Model, convention: str | None) -> Contents:
     return Contents(state, facts, metadata)
 
 
-def _of_checkpoint(checkpoint: Checkpoint[Any]) -> Contents:
-    tensors: dict[str, Any] = {name: checkpoint.slice(name) for name in checkpoint}
-    if counters := counters_to_keep(checkpoint):
-        uncast = lazy_tensors(checkpoint._catalog)
+def _of_checkpoint(handle: Handle) -> Contents:
+    catalog = handle._catalog
+    tensors: dict[str, Any] = {}
+    for name, stored in catalog.tensors.items():
+        tensors[name] = Slice(handle._session, stored)
+    if counters := counters_to_keep(handle):
+        uncast = lazy_tensors(catalog)
         tensors.update({name: uncast[name] for name in counters})
-    return Contents(tensors, facts_of(checkpoint._catalog), checkpoint.metadata)
+    return Contents(tensors, facts_of(catalog), catalog.own_metadata())

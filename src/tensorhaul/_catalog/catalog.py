@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from tensorhaul._catalog.metadata import DeferredMetadata
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.errors import Error
 from tensorhaul._common.text.messages import printable, quote, unknown_name, warn
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._formats import annotations
 from tensorhaul._formats.base import Format, Table, bad_file, wrong_size
 from tensorhaul._formats.stored_tensor import Chunk, Codec, StoredTensor
@@ -26,6 +26,7 @@ class OpenFile(msgspec.Struct, frozen=True):
     parts: tuple[Store, ...] = ()  # the other files in which its tensors' chunks lie
     indexed: Mapping[str, StoredTensor] | None = None  # where an index and the table disagree
     place: tuple[Folder, str] | None = None  # its folder, and its name there
+    has_unopened_siblings: bool = False
 
     @property
     def tensors(self) -> Mapping[str, StoredTensor]:
@@ -84,6 +85,33 @@ class Catalog:
         view = copy.copy(self)
         view.tensors, view.ties, view._behind = tensors, ties, self
         return view
+
+    def renamed(self, new_names: Mapping[str, str]) -> "Catalog":
+        """A view of only the tensors that `new_names` has, under those names."""
+        tensors = {}
+        ties = {}
+        firsts: dict[str, str] = {}  # for each stored name, the first new one that shares its data
+        for old, new in new_names.items():
+            tensor = self.tensors[old]
+            tensors[new] = tensor if new == old else msgspec.structs.replace(tensor, name=new)
+            first = firsts.setdefault(self.ties.get(old, old), new)
+            if first != new:
+                ties[new] = first
+        view = self.showing(tensors, ties)
+        view.stored_names = {new: old for old, new in new_names.items() if new != old}
+        return view
+
+    def left_out(self) -> list[str]:
+        """The names that the catalog behind this view has, and that it does not show."""
+        if self._behind is None:
+            return []
+        shown = {self.stored_names.get(name, name) for name in self.tensors}
+        return [name for name in self._behind.tensors if name not in shown]
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether a selection left some shards of its checkpoint unopened."""
+        return any(file.has_unopened_siblings for file in self.files)
 
     def as_stored(self) -> "Catalog":
         """Without the views that were put in front of its files."""

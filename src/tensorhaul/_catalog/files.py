@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import msgspec
 
 from tensorhaul._catalog.catalog import OpenFile
-from tensorhaul._common.text.messages import printable, quote, warn
 from tensorhaul._common.runtime.threads import for_each
+from tensorhaul._common.text.messages import printable, quote, warn
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats.base import Context, Format
 from tensorhaul._storage.base import Store
@@ -34,6 +34,7 @@ class Hints(msgspec.Struct, frozen=True):
     # The names whose shards are opened along with a selected name's.
     companions: Callable[[str], Iterable[str]] = lambda name: ()
     drops_trailing: bool = False
+    variant: str | None = None
 
 
 AS_SAFETENSORS = Hints(formats.by_name("safetensors"))

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from tensorhaul._catalog.catalog import OpenFile
-from tensorhaul._catalog.discovery import Choice, discover
+from tensorhaul._catalog.discovery import Choice, candidates, discover, variant_files
 from tensorhaul._catalog.files import Hints, MissingShardError, missing_shard, read_table
+from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._common.text.errors import FormatError, UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote
 from tensorhaul._common.text.patterns import Select, selected
-from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import Format, bad_file, damaged_tensor
 from tensorhaul._storage.base import Store
@@ -35,6 +35,8 @@ def open_folder(
     def choose() -> Choice:
         if entries is not None:
             return Choice(entries)
+        if files := variant_in(folder, hints.variant, hints.format):
+            return Choice(files)
         return discover(folder, hints.format, lambda name: indexed_files(folder, name))
 
     for attempt in range(_ATTEMPTS):
@@ -59,6 +61,15 @@ def open_folder(
                 index.close()
         time.sleep(attempt / 1000)
     raise OSError(errno.EBUSY, "The checkpoint keeps being replaced; try again", folder.name)
+
+
+def variant_in(folder: Folder, variant: str | None, format: Format | None) -> list[str]:
+    """The files to open for a variant such as "fp16". Empty if the folder has none."""
+    if variant is None:
+        return []
+    own = variant_files(sorted(folder.contents()[0]), variant)
+    found = candidates(own, format, lambda name: indexed_files(folder, name))
+    return found[0] if found else []
 
 
 def indexed_files(folder: Folder, name: str) -> set[str]:
@@ -90,6 +101,8 @@ def _open_indexed(folder: Folder, store: Store, hints: Hints, select: Select) ->
         files = _open_all(folder, needed, hints, store.name)
     except MissingShardError as error:
         raise _stale_index(folder, store.name, listed) or error from None
+    if len(needed) < len(listed):
+        files = [msgspec.structs.replace(file, has_unopened_siblings=True) for file in files]
     return [
         _as_indexed(file, shard, listed[shard], index.files, store.name)
         for shard, file in zip(needed, files, strict=True)

@@ -10,9 +10,9 @@ import msgspec
 from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.files import Hints, MissingShardError, read_table
 from tensorhaul._catalog.shards import open_folder
+from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._common.text.messages import quote
 from tensorhaul._common.text.patterns import Select
-from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._storage import opening, pending
@@ -30,7 +30,9 @@ class Entries(NamedTuple):
 def open_catalog(
     source: object,
     format: str | None,
+    *,
     names: Iterable[str] | None = None,
+    variant: str | None = None,
     select: Select = None,
     one_pass: bool = False,
     companions: Callable[[str], Iterable[str]] = lambda name: (),
@@ -41,7 +43,7 @@ def open_catalog(
     `one_pass` says that the catalog is for a single read, which may spare streams a copy.
     """
     listed = None if names is None else _checked(names)
-    hints = Hints(formats.by_name(format), listed, companions, drops_trailing)
+    hints = Hints(formats.by_name(format), listed, companions, drops_trailing, variant)
     if isinstance(source, Folder):
         name, files = source.name, open_folder(source, None, hints, select)
     elif isinstance(source, Entries):

@@ -8,13 +8,9 @@ from typing import Any
 import click
 
 import tensorhaul
-from tensorhaul._cli import bench
-from tensorhaul._cli import diff
-from tensorhaul._cli import convert
-from tensorhaul._cli import meta
-from tensorhaul._cli import inspect
-from tensorhaul._cli import run
+from tensorhaul._cli import bench, convert, diff, inspect, merge, meta, run, verify
 from tensorhaul._cli.output import complain
+from tensorhaul._common.text.errors import NoMatchWarning
 
 
 class _Commands(click.Group):
@@ -23,6 +19,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+        warnings.simplefilter("error", NoMatchWarning)  # in a shell, it is nearly always a typo
         try:
             status = super().invoke(ctx) or 0
             sys.stdout.flush()
@@ -43,10 +40,10 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         inspect.inspect,
-        diff.verify,
+        verify.verify,
         diff.diff,
         convert.convert,
-        convert.merge,
+        merge.merge,
         meta.meta,
         bench.bench,
         run.run,

@@ -1,4 +1,4 @@
-"""`verify` and `diff`."""
+"""`diff`."""
 
 import dataclasses
 from typing import Any
@@ -12,29 +12,6 @@ from tensorhaul._common.text.messages import plural, printable
 
 
 @click.command()
-@options.source
-@click.option("--finite", is_flag=True, help="Count NaN and infinity as damage.")
-@options.format
-@options.storage
-@options.json
-def verify(source: str, finite: bool, format: Any, json: bool) -> int:
-    """Check structure, shards and checksums, and name each damaged tensor."""
-    report = tensorhaul.verify(source_of(source), finite=finite, format=format, progress=True)
-    if json:
-        output.show_json({"ok": report.ok, **dataclasses.asdict(report)})
-    elif report.ok:
-        sums = f"{report.checksummed:,} match their checksums"
-        sums = sums if report.checksummed else "no checksums, so changed values would not show"
-        verdict = click.style("OK", "green", bold=True)
-        output.show([f"{verdict}: {plural(report.tensors, 'tensor')}; {sums}"])
-    else:
-        verdict = click.style("DAMAGED", "red", bold=True)
-        verdict += f": {plural(len(report.problems), 'problem')}"
-        output.show([*map(printable, report.problems), verdict])
-    return int(not report.ok)
-
-
-@click.command()
 @click.argument("a")
 @click.argument("b")
 @click.option("--atol", type=click.FloatRange(0), default=0, help="Absolute tolerance.")
@@ -44,44 +21,34 @@ def verify(source: str, finite: bool, format: Any, json: bool) -> int:
 @click.option("--ignore-dtype", is_flag=True, help="Compare only shapes and values.")
 @click.option("--all", is_flag=True, help="List every tensor, with no layers folded together.")
 @options.select
+@options.exclude
+@options.rename
+@options.variant
 @options.dequantize
 @options.format
 @options.storage
 @options.json
-def diff(
-    a: str,
-    b: str,
-    atol: float,
-    rtol: float,
-    ignore_dtype: bool,
-    all: bool,
-    select: tuple[str, ...],
-    dequantize: bool | None,
-    format: Any,
-    json: bool,
-) -> int:
-    """Compare names, shapes, dtypes and values. Metadata is shown, and does not count."""
-    report = tensorhaul.diff(
-        source_of(a),
-        source_of(b),
-        atol=atol,
-        rtol=rtol,
-        ignore_dtype=ignore_dtype,
-        select=select or None,
-        dequantize=dequantize,
-        format=format,
-        progress=True,
-    )
+def diff(a: str, b: str, all: bool, json: bool, **keywords: Any) -> int:
+    """Compare names, shapes, dtypes and values. Metadata is shown, and does not count.
+
+    --rename changes the names of A.
+    """
+    report = tensorhaul.diff(source_of(a), source_of(b), progress=True, **keywords)
     if json:
         output.show_json({"equal": report.equal, **dataclasses.asdict(report)})
-        return int(not report.equal)
+    else:
+        output.show(_lines(report, folds=not all))
+    return int(not report.equal)
+
+
+def _lines(report: "tensorhaul.DiffReport", folds: bool) -> list[str]:
     lines: list[str] = []
     for mark, colour, found in (
         ("-", "red", dict.fromkeys(report.only_in_a, "only in A")),
         ("+", "green", dict.fromkeys(report.only_in_b, "only in B")),
         ("~", "yellow", report.changed),
     ):
-        for name, how in found.items() if all else folding.folded(found):
+        for name, how in folding.folded(found) if folds else found.items():
             parts = output.wrapped(f"{mark} {printable(name)}: {how}")
             lines += [click.style(part, colour) for part in parts]
     for key, values in report.metadata.items():
@@ -95,5 +62,4 @@ def diff(
         counts = f"{len(report.changed):,} of {plural(report.compared, 'tensor')} changed"
         counts += f", {len(report.only_in_a):,} only in A, {len(report.only_in_b):,} only in B"
         lines += output.wrapped(click.style("DIFFERENT", "red", bold=True) + f": {counts}")
-    output.show(lines)
-    return int(not report.equal)
+    return lines

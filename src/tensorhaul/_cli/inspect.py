@@ -10,10 +10,12 @@ import click
 
 import tensorhaul
 from tensorhaul import Checkpoint, TensorInfo
+from tensorhaul._calls.name_rules import NameRules
 from tensorhaul._cli import options, output, quantized
-from tensorhaul._cli.options import chosen, source_of
-from tensorhaul._common.values import tree
+from tensorhaul._cli.options import source_of
 from tensorhaul._common.text.messages import amount, count, plural, printable
+from tensorhaul._common.text.patterns import Select
+from tensorhaul._common.values import tree
 
 _ENTRIES = 12
 _CURES = {"metadata": "`tensorhaul meta` shows all", "state": "--json shows all"}
@@ -22,27 +24,25 @@ _CURES = {"metadata": "`tensorhaul meta` shows all", "state": "--json shows all"
 @click.command()
 @options.source
 @options.select
+@options.exclude
+@options.variant
 @click.option("--stats", is_flag=True, help="Read the values, and summarise each tensor's.")
 @options.dequantize
 @options.format
 @options.storage
 @options.json
 def inspect(
-    source: str,
-    select: tuple[str, ...],
-    stats: bool,
-    dequantize: bool | None,
-    format: Any,
-    json: bool,
+    source: str, select: Select, exclude: Select, stats: bool, json: bool, **keywords: Any
 ) -> None:
     """Show metadata, sizes and tensors. Without --stats, only headers are read."""
-    with tensorhaul.open(
-        source_of(source), format=format, io="read", dequantize=dequantize
-    ) as checkpoint:
-        infos = [checkpoint.info[name] for name in chosen(checkpoint, select)]
+    with tensorhaul.open(source_of(source), io="read", **keywords) as checkpoint:
+        catalog = checkpoint._catalog
+        names = NameRules(select, exclude).kept(catalog.tensors, catalog.name)
+        infos = [checkpoint.info[name] for name in names]
         measured = _measure(checkpoint, [i for i in infos if not i.unreadable]) if stats else {}
-        quantization = quantized.report(checkpoint._catalog, select)
-    stored, infos = checkpoint._catalog.tensors, quantized.as_stored(infos, checkpoint._catalog)
+        quantization = quantized.report(catalog, names)
+    stored = catalog.tensors
+    infos = quantized.as_stored(infos, catalog)
     unreadable = {info.name: info.unreadable for info in infos if info.unreadable}
     dtypes: dict[str, list[TensorInfo]] = {}
     for info in infos:
@@ -53,7 +53,7 @@ def inspect(
         "total": _sum(infos),
         "dtypes": {dtype: _sum(group) for dtype, group in dtypes.items()},
     }
-    extras: dict[str, Any] = {"unreadable": unreadable, "state": checkpoint._catalog.state_values()}
+    extras: dict[str, Any] = {"unreadable": unreadable, "state": catalog.state_values()}
     extras["quantization"] = quantization
     report |= {key: value for key, value in extras.items() if value}
     if json:

@@ -1,22 +1,62 @@
 """Arguments that several commands take."""
 
+import contextlib
+import re
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import click
 
 from tensorhaul import TensorInfo
-from tensorhaul._common.text.patterns import matches
+from tensorhaul._common.text.renaming import in_order
 from tensorhaul._storage.urls import with_options
 
 source = click.argument("source")
 format = click.option(
     "--format", help="safetensors, gguf, torch, pdparams or pdiparams. By default, by content."
 )
+
+
+def none_if_empty(context: click.Context, _: object, items: tuple[str, ...]) -> object:
+    return items or None
+
+
+def _as_renaming(context: click.Context, _: object, items: tuple[str, ...]) -> object:
+    """Not a dict, since one pattern may be given twice."""
+    return in_order([_rule(text) for text in items]) if items else None
+
+
+def _rule(text: str) -> tuple[str, str]:
+    """OLD ends at the first "=" that leaves it whole, since a lookahead has one of its own."""
+    for position, character in enumerate(text):
+        if character == "=":
+            with contextlib.suppress(re.error, OverflowError):
+                re.compile(text[:position])
+                return text[:position], text[position + 1 :]
+    return pairs("--rename", "OLD=NEW", [text])[0]
+
+
 select = click.option(
-    "--select", multiple=True, help="Only names that match this glob. Repeatable."
+    "--select",
+    multiple=True,
+    callback=none_if_empty,
+    help="Only names that match this glob. Repeatable.",
 )
+exclude = click.option(
+    "--exclude",
+    multiple=True,
+    callback=none_if_empty,
+    help="Leave out names that match this glob. Repeatable.",
+)
+rename = click.option(
+    "--rename",
+    multiple=True,
+    metavar="OLD=NEW",
+    callback=_as_renaming,
+    help="Replace a regular expression in names. Repeatable.",
+)
+variant = click.option("--variant", help="Such as fp16: read that variant, if there is one.")
 dequantize = click.option(
     "--dequantize/--no-dequantize",
     default=None,
@@ -51,15 +91,6 @@ def source_of(argument: str) -> Any:
 
 def located(argument: str) -> str:
     return with_options(argument, click.get_current_context().meta.get(__name__))
-
-
-def chosen(
-    names: Collection[str], patterns: Collection[str], flag: str = "--select", kind: str = "tensor"
-) -> list[str]:
-    found, unmatched = matches(patterns, names)
-    if unmatched:
-        raise ValueError(f"{flag} {unmatched[0]!r} matches no {kind}; `inspect` lists the names")
-    return [name for name in names if not patterns or name in found]
 
 
 def files_of(infos: Iterable[TensorInfo]) -> list[str]:

@@ -12,9 +12,8 @@ import tensorhaul
 from tensorhaul import TensorInfo
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._cli import output
-from tensorhaul._common.values.dtypes import OtherDType
 from tensorhaul._common.text.messages import count, for_shell, plural, printable, quote
-from tensorhaul._common.text.patterns import matches
+from tensorhaul._common.values.dtypes import OtherDType
 from tensorhaul._quantization import dequantized, stored_scales
 from tensorhaul._quantization.layers import possible_plain_names
 
@@ -29,9 +28,8 @@ def as_stored(infos: list[TensorInfo], catalog: Catalog) -> list[TensorInfo]:
     ]
 
 
-def report(catalog: Catalog, select: tuple[str, ...]) -> dict[str, Any]:
+def report(catalog: Catalog, chosen: list[str]) -> dict[str, Any]:
     """Empty if nothing is quantised."""
-    chosen = matches(select, catalog.tensors)[0] if select else catalog.tensors
     try:
         with warnings.catch_warnings(action="ignore"):  # they are of values, and none is read
             view = dequantized(catalog, bool(stored_scales(catalog)) or None)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.values.dtypes import CARRIERS, DType
 from tensorhaul._common.runtime.recycling import scratch
+from tensorhaul._common.values.dtypes import CARRIERS, DType
 from tensorhaul._common.values.tensors import Shape
 
 Positions = range | NDArray[np.int64]  # along one axis: ascending, and not empty

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul._common.values.dtypes import CARRIERS, CASTABLE, MAY_BE_NAN, NUMPY, DType
 from tensorhaul._common.expression import (
     Expression,
     Grid,
@@ -17,6 +16,7 @@ from tensorhaul._common.expression import (
     shape_of,
     size_of,
 )
+from tensorhaul._common.values.dtypes import CARRIERS, CASTABLE, MAY_BE_NAN, NUMPY, DType
 from tensorhaul._common.values.tensors import Shape, flat_bytes
 from tensorhaul._kernels.cast import cast
 from tensorhaul._kernels.copying import contiguous

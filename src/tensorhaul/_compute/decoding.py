@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tensorhaul._common.values.block_types import BlockType
-from tensorhaul._common.values.dtypes import CARRIERS, DType
 from tensorhaul._common.expression import (
     Expression,
     Grid,
@@ -21,6 +19,8 @@ from tensorhaul._common.expression import (
     shape_of,
 )
 from tensorhaul._common.runtime.recycling import scratch
+from tensorhaul._common.values.block_types import BlockType
+from tensorhaul._common.values.dtypes import CARRIERS, DType
 from tensorhaul._common.values.tensors import Shape, flat_bytes
 from tensorhaul._kernels.blocks import decode_blocks
 from tensorhaul._kernels.copying import contiguous

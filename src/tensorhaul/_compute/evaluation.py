@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul._common.values import packing
-from tensorhaul._common.values.dtypes import CARRIERS
 from tensorhaul._common.expression import TILE, Expression, Values, Workspace, shape_of, size_of
 from tensorhaul._common.runtime.recycling import scratch
-from tensorhaul._common.values.tensors import Box, Bytes, blocks, box_of, flat_bytes, index_in
 from tensorhaul._common.runtime.threads import for_each
+from tensorhaul._common.values import packing
+from tensorhaul._common.values.dtypes import CARRIERS
+from tensorhaul._common.values.tensors import Box, Bytes, blocks, box_of, flat_bytes, index_in
 from tensorhaul._compute.reordering import in_row_major_order
 from tensorhaul._compute.staging import Staged, Staging
 from tensorhaul._compute.tiling import Tiler

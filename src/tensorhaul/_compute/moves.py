@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.expression import (
     Expression,
     Grid,
@@ -19,6 +18,7 @@ from tensorhaul._common.expression import (
     Workspace,
     shape_of,
 )
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._kernels.copying import copy_values
 
 

@@ -7,7 +7,6 @@ from typing import IO
 
 import numpy as np
 
-from tensorhaul._common.values.dtypes import CARRIERS, DType
 from tensorhaul._common.expression import (
     Expression,
     Grid,
@@ -20,6 +19,7 @@ from tensorhaul._common.expression import (
 )
 from tensorhaul._common.runtime.interrupts import Finalizer
 from tensorhaul._common.runtime.recycling import scratch
+from tensorhaul._common.values.dtypes import CARRIERS, DType
 from tensorhaul._common.values.tensors import Bytes, Shape, flat_bytes
 from tensorhaul._kernels.copying import copy_values
 

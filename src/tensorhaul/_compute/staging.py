@@ -13,7 +13,6 @@ from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
-from tensorhaul._common.runtime import cancellation
 from tensorhaul._common.expression import (
     Expression,
     Grid,
@@ -27,6 +26,7 @@ from tensorhaul._common.expression import (
     shape_of,
     size_of,
 )
+from tensorhaul._common.runtime import cancellation
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._compute.arithmetic import Product
 from tensorhaul._compute.moves import Joined, Taken

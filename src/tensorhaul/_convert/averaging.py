@@ -6,18 +6,21 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 
-from tensorhaul._common.values.dtypes import CASTABLE, DType
-from tensorhaul._common.text.errors import NoMatchError, UnsupportedError
 from tensorhaul._common.expression import Expression, Values
-from tensorhaul._common.text.messages import listing, printable, quote
+from tensorhaul._common.text.errors import NoMatchError, UnsupportedError
+from tensorhaul._common.text.messages import Advice, listing, option, printable, quote
+from tensorhaul._common.values.dtypes import CASTABLE, DType
 from tensorhaul._compute.arithmetic import Elementwise, converted, rounded, working_dtype
-from tensorhaul._lazy.tensor import LazyTensor, Tensors
+from tensorhaul._lazy.tensor import LazyTensor, LazyTensors
 from tensorhaul._read.scales import is_scale
 
 
 def average(
-    models: Sequence[tuple[str, Tensors]], weights: Sequence[float], *, keep: Container[str] = ()
-) -> Tensors:
+    models: Sequence[tuple[str, LazyTensors]],
+    weights: Sequence[float],
+    *,
+    keep: Container[str] = (),
+) -> LazyTensors:
     """The weighted mean of each float tensor, in the first model's dtype.
 
     Args:
@@ -46,7 +49,7 @@ def _shares(weights: Sequence[float]) -> list[float]:
     if math.isfinite(total):
         total = math.fsum(weights)  # which is exact, but raises on infinities
     if total == 0 or not math.isfinite(total):
-        raise ValueError(f"--weights are divided by their sum, which cannot be {total}")
+        raise ValueError(option("weights") + f" are divided by their sum, which cannot be {total}")
     return [weight / total for weight in weights]
 
 
@@ -72,7 +75,7 @@ def _blend(old_share: float, new_share: float, old: Values, new: Values, *, out:
     out[...] = np.where(old == new, old, old * old_share + new * new_share)
 
 
-def _check(first: tuple[str, Tensors], other: tuple[str, Tensors]) -> None:
+def _check(first: tuple[str, LazyTensors], other: tuple[str, LazyTensors]) -> None:
     (_, known), (source, tensors) = first, other
     both = f"{printable(first[0])} and {printable(source)}"
     if odd := sorted(known.keys() ^ tensors.keys()):
@@ -80,8 +83,9 @@ def _check(first: tuple[str, Tensors], other: tuple[str, Tensors]) -> None:
     dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
         if is_scale(name, dtypes.get) or tensor.dtype.startswith(("F8", "F6", "F4")):
-            cause = f"{quote(name)} belongs to a quantised weight; pass --dequantize"
-            raise UnsupportedError(f"{printable(source)}: {cause}")
+            cause = f"{quote(name)} belongs to a quantised weight; pass "
+            cure = Advice("dequantize=True", "--dequantize")
+            raise UnsupportedError(f"{printable(source)}: {cause}" + cure)
         kinds = [f"{t.dtype} {t.shape}" for t in (known[name], tensor)]
         are_floats = {known[name].dtype, tensor.dtype} <= CASTABLE
         if known[name].shape != tensor.shape or not (are_floats or kinds[0] == kinds[1]):

@@ -8,26 +8,25 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._convert import quantized_warnings
 from tensorhaul._calls import save_sequence
-from tensorhaul._convert import side_files
-from tensorhaul._convert.edits import Edit, Weights
-from tensorhaul._convert.model_source import ModelSource, weights_of
-from tensorhaul._convert.side_copies import SideCopies
-from tensorhaul._convert.side_files import SideFile
 from tensorhaul._catalog import model_folder
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.model_folder import Part
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.errors import NoMatchError, UnsupportedError
 from tensorhaul._common.text.messages import listing, printable
 from tensorhaul._common.text.patterns import Rule
+from tensorhaul._common.values.dtypes import DType, byte_size
 from tensorhaul._common.values.tensors import Shape
+from tensorhaul._convert import merging, quantized_warnings, side_files
+from tensorhaul._convert.edits import Edits, Weights
+from tensorhaul._convert.model_source import ModelSource, weights_of
+from tensorhaul._convert.side_copies import SideCopies
+from tensorhaul._convert.side_files import SideFile
 from tensorhaul._formats import registry as formats
 from tensorhaul._kernels.cast import cast_target
+from tensorhaul._lazy.tensor import catalog_of
 from tensorhaul._read.cast_rule import CastRule
 from tensorhaul._read.executor import Ranks
-from tensorhaul._lazy.tensor import catalog_of
 from tensorhaul._storage import opening, pending
 from tensorhaul._storage.folder import Folder
 from tensorhaul._write.contents import Contents
@@ -55,28 +54,51 @@ class Conversion(msgspec.Struct, frozen=True, kw_only=True):
     side_files: list[SideFile]
     is_in_place: bool
 
+    def totals(self) -> dict[str, dict[str, int]]:
+        """For each dtype, its number of "tensors" and of "bytes"."""
+        totals: dict[str, dict[str, int]] = {}
+        for output in self.outputs:
+            for name, (dtype, shape) in output.tensors.items():
+                sums = totals.setdefault(dtype.value, {"tensors": 0, "bytes": 0})
+                sums["tensors"] += 1
+                if name not in output.aliases:
+                    sums["bytes"] += byte_size(dtype, shape)
+        return totals
+
 
 def plan(
     source: ModelSource,
-    edit: Edit,
+    edits: Edits,
     target: Any,
     options: SaveOptions,
     cleanup: contextlib.ExitStack,
 ) -> Conversion:
-    """Open the source, edit its tensors and check the target. `cleanup` closes the source."""
+    """Open the source, edit its tensors and check the target. `cleanup` closes the source.
+
+    For a merge, the source is a `Merge`, whose first checkpoint then stands in its place.
+    """
+    merge = source.given if isinstance(source.given, merging.Merge) else None
+    all_sources = [source.given]
+    if merge is not None:
+        all_sources = merge.checkpoints
+        source = msgspec.structs.replace(source, given=merge.checkpoints[0])
     if (path := opening.as_path(target)) is not None:
         pending.wait_to_read(path)  # what is there decides what is written
+
     folder = model_folder.folder_of(source.given)
     where, parts = _target_and_parts(source, folder, target, options)
     is_in_place = folder is not None and where.is_at(folder)
     catalogs = _open_parts(source, folder, parts, cleanup)
     _check_not_gguf(where, options, list(catalogs.values()))
 
-    originals = [weights_of(catalog, path) for path, catalog in catalogs.items()]
-    results = edit(originals)
-    if not any(weights.tensors for weights in results):
-        _check_was_empty(list(catalogs.values()))
+    originals = [weights_of(own, path, source.options.io) for path, own in catalogs.items()]
+    if merge is None:
+        results = edits.applied(originals)
+    else:
+        results = merging.merged(merge, originals, source, edits, cleanup)
+    _check_results(results, list(catalogs.values()), options)
 
+    variant = source.options.variant
     outputs = []
     changes = {}
     for before, after in zip(originals, results, strict=True):
@@ -86,29 +108,41 @@ def plan(
             quantized_warnings.of_stale_config(where)
         own_target = target
         if where.is_folder:
-            own_target = _target_of(before.path, catalog, where, source.variant, is_in_place)
-        output = _output(after, catalog, own_target, options, is_settled=source.is_settled())
+            own_target = _target_of(before.path, catalog, where, variant, is_in_place)
+        output = _output(after, catalog, own_target, options, _are_paths(all_sources))
         if after.tensors or len(catalogs) == 1:
             outputs.append(output)
-        dtype = None if options.dtype is None else side_files.main_dtype(output.tensors.values())
-        changes[before.path] = side_files.changes(
-            before.tensors, after.tensors, dtype, catalog.is_dequantized
-        )
+        changes[before.path] = _changes(before, output, catalog, options)
 
     files = side_files.planned(
-        parts,
-        catalogs,
-        changes,
-        where,
-        is_in_place=is_in_place,
-        is_variant=source.variant is not None,
+        parts, catalogs, changes, where, is_in_place=is_in_place, is_variant=variant is not None
     )
-    if not options.overwrite:
-        for output in outputs:
-            SaveTarget(output.target, options).check_absent()
+    _check_absent(outputs, options)
     return Conversion(
         target=where, options=options, outputs=outputs, side_files=files, is_in_place=is_in_place
     )
+
+
+def _are_paths(sources: object) -> bool:
+    """Whether files are named by paths. The caller can change or close any other source."""
+    if isinstance(sources, list | tuple):
+        return all(map(_are_paths, sources))
+    return opening.as_path(sources) is not None
+
+
+def _changes(
+    before: Weights, output: Output, catalog: Catalog, options: SaveOptions
+) -> side_files.Changes:
+    """What a part's config has to say of its new weights."""
+    dtype = None if options.dtype is None else side_files.main_dtype(output.tensors.values())
+    after = output.contents.tensors
+    return side_files.changes(before.tensors, after, dtype, catalog.is_dequantized)
+
+
+def _check_absent(outputs: list[Output], options: SaveOptions) -> None:
+    if not options.overwrite:
+        for output in outputs:
+            SaveTarget(output.target, options).check_absent()
 
 
 def _target_and_parts(
@@ -159,8 +193,12 @@ def _check_not_gguf(where: SaveTarget, options: SaveOptions, catalogs: list[Cata
         )
 
 
-def _check_was_empty(catalogs: list[Catalog]) -> None:
-    """A result without tensors is nearly always a mistake, and in place it would be the end."""
+def _check_results(results: list[Weights], catalogs: list[Catalog], options: SaveOptions) -> None:
+    names = dict.fromkeys(name for weights in results for name in weights.tensors)
+    if names:
+        Rule("dtype", options.dtype, cast_target).warn_of_idle_patterns(names, catalogs[0].name)
+        return
+    # A result without tensors is nearly always a mistake, and in place it would be the end.
     name = printable(catalogs[0].name)
     if any(catalog.tensors for catalog in catalogs):
         raise NoMatchError(
@@ -247,5 +285,6 @@ def run(
 def _save(
     output: Output, options: SaveOptions, copies: SideCopies | None = None
 ) -> "Future[None] | None":
+    options = msgspec.structs.replace(options, has_checked_patterns=True)
     afterwards = None if copies is None else copies.publish
     return save_sequence.run(lambda: output.contents, output.target, options, afterwards=afterwards)

@@ -1,20 +1,19 @@
 """Opens the checkpoints of a model that is to be converted."""
 
 import functools
-import re
 
 import msgspec
 
-from tensorhaul._convert import side_files
-from tensorhaul._convert.edits import Weights
-from tensorhaul._calls.sources import lazy_tensors, open_source
+from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._catalog import discovery, model_folder
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._catalog.shards import indexed_files
+from tensorhaul._catalog.shards import indexed_files, variant_in
 from tensorhaul._catalog.sources import Entries
-from tensorhaul._common.text.messages import listing, option, printable, quote, warn
+from tensorhaul._common.text.messages import listing, printable, warn
+from tensorhaul._convert import side_files
+from tensorhaul._convert.edits import Weights
 from tensorhaul._formats import registry as formats
-from tensorhaul._storage import opening
+from tensorhaul._lazy.tensor import lazy_tensors
 from tensorhaul._storage.folder import Folder
 from tensorhaul._write.facts import facts_of
 
@@ -23,21 +22,8 @@ class ModelSource(msgspec.Struct, frozen=True, kw_only=True):
     """A conversion's source, and how to read it."""
 
     given: object
-    format: str | None = None
-    variant: str | None = None
-    dequantize: bool | None = None
+    options: SourceOptions
     prefers_folder: bool = True  # for a new target without a suffix, even with no side files
-
-    def __post_init__(self) -> None:
-        if self.variant is not None and not re.fullmatch(r"[\w-]+", self.variant):
-            raise ValueError(
-                option("variant") + f' is a word such as "fp16", not {quote(self.variant)}'
-            )
-
-    def is_settled(self) -> bool:
-        """Whether it is named by paths. The caller can change or close any other kind of source."""
-        sources = self.given if isinstance(self.given, list | tuple) else [self.given]
-        return all(opening.as_path(source) is not None for source in sources)
 
     def open(self, folder: Folder | None) -> Catalog:
         """Open the checkpoint in one of the model's folders, or else the source itself."""
@@ -45,21 +31,19 @@ class ModelSource(msgspec.Struct, frozen=True, kw_only=True):
         if folder is not None and (files := self._files_in(folder)):
             given = Entries(folder, files)
         # A conversion is the cure for trailing bytes, so it alone takes them.
-        catalog = open_source(given, self.format, drops_trailing=True, dequantize=self.dequantize)
+        catalog = open_source(given, self.options, drops_trailing=True)
         catalog.warn()
         return catalog
 
     def _files_in(self, folder: Folder) -> list[str]:
         """Empty where a load of the folder would choose well."""
+        format = formats.by_name(self.options.format)
+        if files := variant_in(folder, self.options.variant, format):
+            return files
         names = sorted(folder.contents()[0])
-        format = formats.by_name(self.format)
-        shards = functools.partial(indexed_files, folder)
-        if self.variant is not None:
-            own = discovery.variant_files(names, self.variant)
-            if found := discovery.candidates(own, format, shards):
-                return found[0]
         if side_files.CONFIG not in names:
             return []
+        shards = functools.partial(indexed_files, folder)
         visible = [name for name in names if not name.startswith(".")]
         found = discovery.candidates(visible, format, shards)
         main = [files for files in found if model_folder.is_main(files[0])]
@@ -70,6 +54,6 @@ class ModelSource(msgspec.Struct, frozen=True, kw_only=True):
         return main[0]
 
 
-def weights_of(catalog: Catalog, path: str = "") -> Weights:
-    tensors = lazy_tensors(catalog)
+def weights_of(catalog: Catalog, path: str, io: str) -> Weights:
+    tensors = lazy_tensors(catalog, io)
     return Weights(path=path, name=catalog.name, tensors=tensors, facts=facts_of(catalog))

@@ -7,14 +7,14 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.model_folder import read_config
 from tensorhaul._common.text.errors import FormatError
 from tensorhaul._common.text.messages import Advice, listing, printable, warn
+from tensorhaul._lazy.tensor import LazyTensors
 from tensorhaul._quantization import config, stored_scales
-from tensorhaul._lazy.tensor import Tensors
 from tensorhaul._read.scales import possible_weights
 from tensorhaul._storage.folder import locate
 from tensorhaul._write.target import SaveTarget
 
 
-def of_lost_scales(source: Catalog, before: Tensors, after: Tensors) -> None:
+def of_lost_scales(source: Catalog, before: LazyTensors, after: LazyTensors) -> None:
     scales = [name for name in stored_scales(source) if name not in after]
     if not scales:
         return

@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from tensorhaul._convert.side_files import SideFile
 from tensorhaul._common.text.messages import Advice, listing, printable, warn
+from tensorhaul._convert.side_files import SideFile
 from tensorhaul._read.pieces import range_pieces
 from tensorhaul._storage.destination import Destination
 from tensorhaul._storage.folder import LocalFolder, locate

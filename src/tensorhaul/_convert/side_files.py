@@ -8,14 +8,13 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorhaul._convert import embeddings
-from tensorhaul._convert import quantized_warnings
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.model_folder import Part, read_config
 from tensorhaul._common.values.dtypes import CASTABLE, LABELS, DType
 from tensorhaul._common.values.tensors import Shape
+from tensorhaul._convert import embeddings, quantized_warnings
+from tensorhaul._lazy.tensor import LazyTensors
 from tensorhaul._quantization import config as quantization
-from tensorhaul._lazy.tensor import Tensors
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.buffer import BufferStore
 from tensorhaul._storage.folder import Folder
@@ -61,7 +60,9 @@ class Changes(NamedTuple):
     unties: bool = False
 
 
-def changes(before: Tensors, after: Tensors, dtype: DType | None, dequantizes: bool) -> Changes:
+def changes(
+    before: LazyTensors, after: LazyTensors, dtype: DType | None, dequantizes: bool
+) -> Changes:
     name = embeddings.input_name(before)
     if name is None or name not in after:
         return Changes(dtype, dequantizes)
@@ -70,7 +71,7 @@ def changes(before: Tensors, after: Tensors, dtype: DType | None, dequantizes: b
     return Changes(dtype, dequantizes, sizes, _is_tied(before, name) and not _is_tied(after, name))
 
 
-def _is_tied(tensors: Tensors, embedding: str) -> bool:
+def _is_tied(tensors: LazyTensors, embedding: str) -> bool:
     heads = [tensors[name]._expression for name in filter(embeddings.is_head, tensors)]
     return all(head.identity() == tensors[embedding]._expression.identity() for head in heads)
 

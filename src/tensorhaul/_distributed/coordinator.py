@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tensorhaul._common.text.errors import Error, GroupError
 from tensorhaul._common.runtime.interrupts import Thread
+from tensorhaul._common.text.errors import Error, GroupError
 from tensorhaul._common.text.messages import printable
 from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._frameworks.groups import Group

@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.runtime import cancellation
-from tensorhaul._common.runtime import host_memory
-from tensorhaul._common.values.dtypes import ALIGNMENT, DType
+from tensorhaul._common.runtime import cancellation, host_memory
 from tensorhaul._common.runtime.progress import Meter
-from tensorhaul._common.values.tensors import Bytes, Tensor
 from tensorhaul._common.runtime.threads import Background
+from tensorhaul._common.values.dtypes import ALIGNMENT, DType
+from tensorhaul._common.values.tensors import Bytes, Tensor
 from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._distributed.schedule import WIDEST_ROW, Block, Round, SharedTensor, plan_rounds
 from tensorhaul._formats.stored_tensor import StoredTensor

@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tensorhaul._common.values.dtypes import DType, byte_size
 from tensorhaul._common.text.errors import GroupError
 from tensorhaul._common.text.messages import listing, printable, quote, warn
+from tensorhaul._common.values.dtypes import DType, byte_size
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._compute.evaluation import Evaluation
 from tensorhaul._distributed.save_schedule import Holdings

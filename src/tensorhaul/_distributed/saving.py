@@ -5,9 +5,9 @@ from collections.abc import Callable, Generator, Sequence
 
 import msgspec
 
+from tensorhaul._common.runtime.progress import Meter, metering
 from tensorhaul._common.text.errors import GroupError
 from tensorhaul._common.text.messages import quote
-from tensorhaul._common.runtime.progress import Meter, metering
 from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._distributed import inventory, save_schedule
 from tensorhaul._distributed.coordinator import Coordinator

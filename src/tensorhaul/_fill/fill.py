@@ -7,18 +7,17 @@ from collections.abc import Mapping, Sequence
 import msgspec
 import numpy as np
 
-from tensorhaul._fill import overlap
-from tensorhaul._fill import suspicions
-from tensorhaul._common.values.dtypes import CASTABLE
+from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote, warn
-from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.values.dtypes import CASTABLE
 from tensorhaul._common.values.tensors import Bytes, flat_bytes
+from tensorhaul._fill import overlap, suspicions
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import FillTarget, GpuMemory
 from tensorhaul._gpu import pinned_pool
-from tensorhaul._read.executor import Ranks
 from tensorhaul._lazy.tensor import LazyTensor, as_lazy
+from tensorhaul._read.executor import Ranks
 from tensorhaul._read.leaves import expression_of
 from tensorhaul._read.request import TensorRequest
 from tensorhaul._read.session import LoadSession

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.values.dtypes import byte_size
 from tensorhaul._common.expression import Expression, Grid, as_array
 from tensorhaul._common.runtime.host_memory import address_of
+from tensorhaul._common.values.dtypes import byte_size
 from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import Framework, GpuFramework

@@ -10,8 +10,10 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks import conventions
 from tensorhaul._frameworks import registry as frameworks
+from tensorhaul._frameworks.base import FillTarget
 from tensorhaul._frameworks.conventions import Counterpart, Side
-from tensorhaul._lazy.tensor import LazyTensor, as_lazy, concatenate
+from tensorhaul._lazy.joining import concatenate
+from tensorhaul._lazy.tensor import LazyTensor, as_lazy
 from tensorhaul._read.leaves import expression_of
 
 
@@ -28,7 +30,16 @@ def _shape(tensor: Any) -> tuple[int, ...]:
         return ()
 
 
-def as_the_models(catalog: Catalog, counterparts: Sequence[Counterpart]) -> Catalog:
+def for_model(catalog: Catalog, holder: FillTarget, convention: str) -> tuple[Catalog, set[str]]:
+    """The checkpoint in the model's layout, and the names that `convention` does not store."""
+    if convention == holder.framework.name:
+        return catalog, set()
+    counterparts = counterparts_of(holder.target, holder.tensors)
+    not_stored = {name for own, other, *_ in counterparts if not other.names for name in own.names}
+    return _as_the_models(catalog, counterparts), not_stored
+
+
+def _as_the_models(catalog: Catalog, counterparts: Sequence[Counterpart]) -> Catalog:
     """The other framework's checkpoint, as the model would have saved it."""
     stored, made, used = catalog.tensors, dict[str, StoredTensor](), set[str]()
     for own, other, transposed, _ in counterparts:

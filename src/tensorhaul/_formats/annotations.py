@@ -5,9 +5,9 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import printable
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import MAX_RANK, Shape
 from tensorhaul._formats import json_outline
 from tensorhaul._formats.base import bad_file

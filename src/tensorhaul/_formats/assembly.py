@@ -6,12 +6,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from tensorhaul._common.values.dtypes import DType
-from tensorhaul._common.text.errors import Error
 from tensorhaul._common.runtime.host_memory import paused_collector
-from tensorhaul._common.text.messages import quote
-from tensorhaul._common.values.tensors import Shape, shape_overflows
 from tensorhaul._common.runtime.threads import for_each
+from tensorhaul._common.text.errors import Error
+from tensorhaul._common.text.messages import quote
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.values.tensors import Shape, shape_overflows
 from tensorhaul._formats.base import bad_file, damaged_tensor, unsupported_tensor
 from tensorhaul._formats.stored_tensor import ByteSource, Chunk, Locate, StoredTensor
 

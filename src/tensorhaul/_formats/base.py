@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import msgspec
 
-from tensorhaul._common.values.block_types import BlockType
-from tensorhaul._common.values.dtypes import DType, OtherDType, byte_size
 from tensorhaul._common.text.errors import Fault, FormatError, UnsupportedError
 from tensorhaul._common.text.messages import printable, quote
+from tensorhaul._common.values.block_types import BlockType
+from tensorhaul._common.values.dtypes import DType, OtherDType, byte_size
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats.stored_tensor import ByteSource, Refusal, StoredTensor
 

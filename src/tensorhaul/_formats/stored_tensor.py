@@ -6,8 +6,8 @@ from typing import Protocol
 
 import msgspec
 
-from tensorhaul._common.values.dtypes import DType, OtherDType, byte_size
 from tensorhaul._common.expression import Expression
+from tensorhaul._common.values.dtypes import DType, OtherDType, byte_size
 from tensorhaul._common.values.tensors import Shape, TensorInfo
 
 

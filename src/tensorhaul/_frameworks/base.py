@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.values import packing
-from tensorhaul._common.values.dtypes import BY_LABEL, NUMPY, DType, byte_size
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import quote
+from tensorhaul._common.values import packing
+from tensorhaul._common.values.dtypes import BY_LABEL, NUMPY, DType, byte_size
 from tensorhaul._common.values.tensors import MAX_RANK, Bytes, Shape, Tensor, blocks
 
 if TYPE_CHECKING:

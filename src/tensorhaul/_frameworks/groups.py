@@ -3,8 +3,8 @@
 import abc
 from collections.abc import Callable, Sequence
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import Device, Framework
 

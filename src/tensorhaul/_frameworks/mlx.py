@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorhaul._common.runtime import host_memory
-from tensorhaul._common.values.dtypes import LABELS, NUMPY, DType
 from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.dtypes import LABELS, NUMPY, DType
 from tensorhaul._common.values.tensors import Bytes, Shape, Tensor, flat_bytes
 from tensorhaul._frameworks.base import (
     Device,

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorhaul._common.runtime import host_memory
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape, Tensor
 from tensorhaul._frameworks.base import Framework, as_numpy, numpy_dtype
 

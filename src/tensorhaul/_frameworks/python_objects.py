@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul._common.values.dtypes import BY_LABEL, NUMPY
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import quote
+from tensorhaul._common.values.dtypes import BY_LABEL, NUMPY
 from tensorhaul._frameworks.roles import Branch, Convertible, Role, Stateful
 
 PYTHON = "python"  # in the place of a framework's name

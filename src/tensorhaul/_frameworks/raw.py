@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.values.dtypes import CARRIERS, DType, byte_size
 from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.dtypes import CARRIERS, DType, byte_size
 from tensorhaul._common.values.tensors import Bytes, RawTensor, Shape, Tensor
 from tensorhaul._frameworks.base import Framework
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.messages import quote
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._frameworks.base import Device, Framework
 

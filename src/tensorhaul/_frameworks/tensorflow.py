@@ -7,8 +7,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tensorhaul._common.runtime import host_memory
-from tensorhaul._common.values.dtypes import BY_LABEL, LABELS, STANDARD, DType
 from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.dtypes import BY_LABEL, LABELS, STANDARD, DType
 from tensorhaul._common.values.tensors import Bytes, Shape, Tensor
 from tensorhaul._frameworks.base import (
     INTEGERS,

@@ -9,8 +9,8 @@ import os
 import sys
 from typing import Any
 
-from tensorhaul._common.text.messages import printable, warn
 from tensorhaul._common.runtime.process import OneProcess, ProcessLock
+from tensorhaul._common.text.messages import printable, warn
 from tensorhaul._frameworks.base import GpuMemory
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.local.local_store import Descriptor, DirectStore, LocalStore

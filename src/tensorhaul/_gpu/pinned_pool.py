@@ -10,11 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorhaul._common.runtime import host_memory
-from tensorhaul._common.values.dtypes import DType
-from tensorhaul._common.text.errors import Error
 from tensorhaul._common.runtime.host_memory import BLOCK
 from tensorhaul._common.runtime.interrupts import Finalizer
+from tensorhaul._common.text.errors import Error
 from tensorhaul._common.text.messages import warn
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import Framework, GpuFramework, GpuMemory
 from tensorhaul._gpu.driver import Driver, load_driver

@@ -14,7 +14,7 @@ from typing import Any
 from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from tensorhaul._calls.sources import open_source
+from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._common.text.errors import FormatError, NoMatchError, UnsupportedError
 from tensorhaul._common.text.messages import parse_size
 from tensorhaul._formats.stored_tensor import StoredTensor
@@ -85,7 +85,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
     def _read(self, files: list[str], wanted: Callable[[str], bool]) -> _Pairs:
         budget = parse_size(self._options.get("max_memory", "1GiB"), "max_memory")
         try:
-            catalog = open_source(files, None, select=wanted)
+            catalog = open_source(files, SourceOptions(), select=wanted)
         except NoMatchError:
             return  # vLLM knows whether it needed anything from here
         except FormatError:

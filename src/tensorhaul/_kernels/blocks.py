@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorhaul._common.expression import Values
 from tensorhaul._common.values.block_types import BlockType
 from tensorhaul._common.values.dtypes import DType
-from tensorhaul._common.expression import Values
 from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._kernels import cast
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.values.dtypes import CASTABLE, NUMPY, DType, parse_dtype
 from tensorhaul._common.text.errors import CastOverflowWarning
 from tensorhaul._common.text.messages import listing, printable, warn
+from tensorhaul._common.values.dtypes import CASTABLE, NUMPY, DType, parse_dtype
 from tensorhaul._common.values.tensors import Bytes, flat_bytes
 
 kernels: Any

@@ -1,4 +1,4 @@
-"""`LazyTensor`, `concatenate` and `stack`."""
+"""`LazyTensor`, and the ways between it and catalogs."""
 
 import math
 import numbers
@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.values.dtypes import DType, parse_dtype
-from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.expression import Expression
+from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import check_text, quote
+from tensorhaul._common.values.dtypes import DType, parse_dtype
 from tensorhaul._common.values.tensors import MAX_RANK, Shape
 from tensorhaul._compute.arithmetic import (
     FLOATS,
@@ -24,7 +24,7 @@ from tensorhaul._compute.arithmetic import (
     rounded,
     working_dtype,
 )
-from tensorhaul._compute.moves import Joined, Taken, moved, transposed
+from tensorhaul._compute.moves import Taken, moved, transposed
 from tensorhaul._compute.reshape import reshape
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks import registry as frameworks
@@ -113,7 +113,7 @@ class LazyTensor:
         """
         rank = len(self.shape)
         given = _integers(axes) if axes and axes[0] is not None else range(rank)[::-1]
-        order = [_axis(axis, rank) for axis in given]
+        order = [positive_axis(axis, rank) for axis in given]
         if sorted(order) != list(range(rank)):
             raise ValueError(f"the axes {tuple(given)} do not name each of shape {self.shape} once")
         if order == sorted(order):
@@ -188,10 +188,10 @@ class LazyTensor:
         return f"<LazyTensor {self.dtype} {self.shape}>"
 
 
-Tensors = dict[str, LazyTensor]
+LazyTensors = dict[str, LazyTensor]
 
 
-def _axis(axis: int, rank: int) -> int:
+def positive_axis(axis: int, rank: int) -> int:
     if not -rank <= operator.index(axis) < rank:
         raise np.exceptions.AxisError(axis, rank)
     return axis % rank
@@ -209,6 +209,19 @@ def lazy_of(session: LoadSession, tensor: StoredTensor) -> LazyTensor:
         return LazyTensor(expression_of(session.catalog, tensor, io))
     request = session.request(tensor)
     return LazyTensor(converted(expression_of(session.catalog, request.tensor, io), request.dtype))
+
+
+def lazy_tensors_of(session: LoadSession) -> LazyTensors:
+    catalog = session.catalog
+    catalog.check_open()
+    tensors = {name: lazy_of(session, tensor) for name, tensor in catalog.tensors.items()}
+    session.casts.report(catalog.name)
+    return tensors
+
+
+def lazy_tensors(catalog: Catalog, io: Any = "read") -> LazyTensors:
+    """Each of a catalog's tensors, as it is stored."""
+    return lazy_tensors_of(LoadSession(catalog, ReadOptions.parse("raw", io=io)))
 
 
 def as_lazy(tensor: Any) -> LazyTensor:
@@ -278,58 +291,6 @@ def _product(left: Expression, right: Expression) -> Expression:
     *stacks, height, width = product.shape
     kept = [height] * (rows is left) + [width] * (columns is right)
     return reshape(product, (*stacks, *kept))
-
-
-def concatenate(tensors: Iterable[Any], axis: int | None = 0) -> LazyTensor:
-    """Join tensors along an axis that they have, lazily.
-
-    Args:
-        tensors: Lazy or real tensors of one dtype, whose shapes differ only along `axis`.
-        axis: As in NumPy; None flattens them first.
-
-    Raises:
-        ValueError: There are none, or their shapes or dtypes do not fit.
-    """
-    lazy = _all_lazy(tensors)
-    parts = [(part.reshape(-1) if axis is None else part)._expression for part in lazy]
-    first, along = parts[0], _axis(axis or 0, len(parts[0].shape))
-    for part in parts:
-        if part.dtype is not first.dtype:
-            raise _DTypeError(f"{first.dtype} and {part.dtype} are not joined; call astype on one")
-        outlines = [(len(s), s[:along], s[along + 1 :]) for s in (first.shape, part.shape)]
-        if outlines[0] != outlines[1]:
-            raise ValueError(
-                f"the shapes {first.shape} and {part.shape} cannot be joined along axis {along}"
-            )
-    joined = Joined(parts, along)
-    if widths := {part.exact.dtype for part in parts if part.exact is not None}:
-        wide = DType.F64 if DType.F64 in widths else DType.F32
-        joined.exact = Joined([converted(part, wide) for part in parts], along)
-    return LazyTensor(joined)
-
-
-def stack(tensors: Iterable[Any], axis: int = 0) -> LazyTensor:
-    """Join tensors along a new axis, lazily.
-
-    Args:
-        tensors: Lazy or real tensors of one dtype and shape.
-        axis: The new one's place, as in NumPy.
-
-    Raises:
-        ValueError: There are none, or their shapes or dtypes differ.
-    """
-    parts = _all_lazy(tensors)
-    shape = parts[0].shape
-    if others := [part.shape for part in parts if part.shape != shape]:
-        raise ValueError(f"the shapes {shape} and {others[0]} differ, so they cannot be stacked")
-    along = _axis(axis, len(shape) + 1)
-    return concatenate([part.reshape(*shape[:along], 1, *shape[along:]) for part in parts], along)
-
-
-def _all_lazy(tensors: Iterable[Any]) -> list[LazyTensor]:
-    if not (parts := list(map(as_lazy, tensors))):
-        raise ValueError("there are no tensors to join")
-    return parts
 
 
 def square_root(tensor: LazyTensor) -> LazyTensor:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.model_folder import read_config
-from tensorhaul._common.values.dtypes import BY_LABEL, CASTABLE, DType
 from tensorhaul._common.text.errors import FormatError
+from tensorhaul._common.values.dtypes import BY_LABEL, CASTABLE, DType
 from tensorhaul._storage.folder import Folder
 from tensorhaul._storage.urls import is_url
 

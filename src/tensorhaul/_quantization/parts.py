@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.values.dtypes import CASTABLE, NUMPY, DType
 from tensorhaul._common.expression import Expression, Values
 from tensorhaul._common.text.messages import listing, quote
+from tensorhaul._common.values.dtypes import CASTABLE, NUMPY, DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._compute.arithmetic import converted
 from tensorhaul._compute.decoding import ByGroup, LookedUp, Scaled

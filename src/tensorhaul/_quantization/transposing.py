@@ -7,13 +7,13 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import Advice, printable, quote
 from tensorhaul._compute.decoding import Scaled
+from tensorhaul._lazy.tensor import LazyTensor, LazyTensors
 from tensorhaul._quantization import config, fused_scales, layers, schemes
 from tensorhaul._quantization.parts import FLOAT8, MisfitError, Parts
-from tensorhaul._lazy.tensor import LazyTensor, Tensors
 from tensorhaul._read.leaves import Stored
 
 
-def transposed(tensors: Tensors, names: Collection[str], source: str) -> Tensors:
+def transposed(tensors: LazyTensors, names: Collection[str], source: str) -> LazyTensors:
     """The tensors, with the named matrices transposed. All have their stored names.
 
     A quantised weight takes its scales along, or is refused.
@@ -60,7 +60,7 @@ def _is_a_plain_matrix(layer: layers.Layer) -> bool:
     return layer.keys() == {"weight"}
 
 
-def _has_one_scale(layer: layers.Layer, tensors: Tensors) -> bool:
+def _has_one_scale(layer: layers.Layer, tensors: LazyTensors) -> bool:
     """Whether it is 8-bit floats whose other parts are single values, whatever the scheme."""
     others = [tensors[name] for part, name in layer.items() if part != "weight"]
     is_float8 = tensors[layer["weight"]].dtype in FLOAT8

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog, Quantized
-from tensorhaul._common.values.dtypes import DType
-from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.expression import Expression
-from tensorhaul._common.text.messages import Advice, printable, quote, warn
 from tensorhaul._common.runtime.threads import for_each
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import Advice, printable, quote, warn
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._compute.arithmetic import rounded
 from tensorhaul._compute.decoding import Blocks
 from tensorhaul._compute.reshape import reshape

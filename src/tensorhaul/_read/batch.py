@@ -8,10 +8,10 @@ import numpy as np
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.runtime import host_memory
-from tensorhaul._common.values.dtypes import ALIGNMENT
-from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.runtime.host_memory import BLOCK
 from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.dtypes import ALIGNMENT
 from tensorhaul._common.values.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import GpuFramework, GpuMemory, Sharding
 from tensorhaul._read.computing import Computed, compute

@@ -1,8 +1,8 @@
 """Which tensors a `dtype=` applies to."""
 
-from tensorhaul._common.values.dtypes import CASTABLE, DType
 from tensorhaul._common.text.messages import listing, printable, warn
 from tensorhaul._common.text.patterns import Rule
+from tensorhaul._common.values.dtypes import CASTABLE, DType
 from tensorhaul._read.scales import DTypeOf, is_scale
 
 _SCALES_KEPT = (

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.runtime import cancellation
 from tensorhaul._common.runtime.progress import Meter
-from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._common.runtime.threads import Background
+from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._read.batch import ReadBatch
 from tensorhaul._read.options import IoMode, ReadOptions
 from tensorhaul._read.partition import Rank

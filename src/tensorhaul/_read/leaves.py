@@ -8,8 +8,6 @@ import msgspec
 import numpy as np
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.values import packing
-from tensorhaul._common.values.dtypes import CARRIERS
 from tensorhaul._common.expression import (
     Expression,
     Grid,
@@ -22,6 +20,8 @@ from tensorhaul._common.expression import (
     size_of,
 )
 from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.values import packing
+from tensorhaul._common.values.dtypes import CARRIERS
 from tensorhaul._common.values.tensors import Shape, Tensor, flat_bytes, row_major
 from tensorhaul._compute.moves import Reinterpreted
 from tensorhaul._formats.stored_tensor import StoredTensor

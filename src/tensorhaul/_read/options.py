@@ -1,12 +1,13 @@
 """The choices of one call, checked before any file is opened."""
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 
-from tensorhaul._common.values.dtypes import DType
+from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.messages import quote
 from tensorhaul._common.text.patterns import Rule
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Device, Framework
 from tensorhaul._kernels.cast import cast_target
@@ -45,6 +46,16 @@ class ReadOptions(msgspec.Struct, frozen=True):
         dtypes, devices = Rule("dtype", dtype, cast_target), Rule("device", device, found.device)
         partitioner = None if rank is None else Partitioner(split, rank)
         return cls(found, devices, dtypes, io, partitioner, misaligned)
+
+    def warn_of_idle_patterns(self, catalog: Catalog) -> None:
+        """Say so if a pattern matches neither a tensor of the catalog nor one that it left out."""
+        rules: list[Rule[Any]] = [self.dtype, self.device]
+        if self.partitioner is not None:
+            rules.append(self.partitioner.dimensions)
+        for rule in rules:
+            if rule.exact and not catalog.is_partial:
+                names = dict.fromkeys([*catalog.tensors, *catalog.left_out()])
+                rule.warn_of_idle_patterns(names, catalog.name)
 
     def preferring_reads(self) -> "ReadOptions":
         return msgspec.structs.replace(self, io="read") if self.io == "auto" else self

@@ -37,10 +37,11 @@ class Partitioner:
     """Cuts as `torch.chunk` does, so a late rank's part may be empty."""
 
     def __init__(self, split: object, rank: Rank) -> None:
-        self.rank, self._dimensions = rank, Rule("split", split, _dimension)
+        self.rank = rank
+        self.dimensions = Rule("split", split, _dimension)
 
     def dimension(self, tensor: StoredTensor) -> int | None:
-        dim, rank = self._dimensions(tensor.name), len(tensor.shape)
+        dim, rank = self.dimensions(tensor.name), len(tensor.shape)
         if dim is not None and not -rank <= dim < rank:
             raise ValueError(
                 f"{printable(tensor.file)}: tensor {quote(tensor.name)} of shape {tensor.shape} "

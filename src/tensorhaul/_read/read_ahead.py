@@ -12,8 +12,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog, OpenFile
-from tensorhaul._common.runtime import cancellation
-from tensorhaul._common.runtime import host_memory
+from tensorhaul._common.runtime import cancellation, host_memory
 from tensorhaul._common.runtime.interrupts import Thread
 from tensorhaul._common.runtime.process import OneProcess
 from tensorhaul._common.runtime.progress import Meter

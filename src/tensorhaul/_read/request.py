@@ -3,9 +3,9 @@
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import printable, quote
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Bytes, Shape
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import Device, Framework, GpuMemory

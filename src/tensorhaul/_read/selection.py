@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tensorhaul._common.expression import Expression, Grid, Positions, shape_of, size_of
 from tensorhaul._common.runtime import host_memory
 from tensorhaul._common.values import packing
 from tensorhaul._common.values.dtypes import byte_size
-from tensorhaul._common.expression import Expression, Grid, Positions, shape_of, size_of
 from tensorhaul._common.values.tensors import Bytes, Shape, row_major
 from tensorhaul._compute.moves import Reinterpreted, Taken, moved
 from tensorhaul._formats.stored_tensor import Chunk, StoredTensor

@@ -9,9 +9,9 @@ import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.runtime import host_memory
-from tensorhaul._common.values.dtypes import DType
-from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.runtime.progress import Meter, ProgressOption, metering
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._kernels.cast import warn_overflow
@@ -132,6 +132,13 @@ class LoadSession:
         if self._gds is not None:
             self._gds.report(catalog.name)
         catalog.finish_streams()
+
+
+class Handle:
+    """What the inside needs of an open `Checkpoint`."""
+
+    _session: LoadSession
+    _catalog: Catalog
 
 
 @contextlib.contextmanager

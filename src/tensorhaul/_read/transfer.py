@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from tensorhaul._common.runtime import host_memory
 from tensorhaul._common.runtime.host_memory import BLOCK
 from tensorhaul._common.runtime.progress import Meter
-from tensorhaul._common.values.tensors import Bytes, flat_bytes
 from tensorhaul._common.runtime.threads import for_each
+from tensorhaul._common.values.tensors import Bytes, flat_bytes
 from tensorhaul._kernels.cast import cast
 from tensorhaul._read.planner import Picks, RangeRequest, ReadJob, plan
 from tensorhaul._read.request import Ranges

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.errors import UnstorableError, UnsupportedError
 from tensorhaul._common.text.messages import printable, quote
 from tensorhaul._formats import structure
 from tensorhaul._formats.structure import Converted, Noted, TensorRef, joined
@@ -162,10 +162,6 @@ class _Walk:
     def _refusal(self, path: str, cause: str) -> Exception:
         where = quote(path) if path else "the state"
         return UnstorableError(f"{printable(self._target)}: {where} {cause}. Nothing was written.")
-
-
-class UnstorableError(UnsupportedError, TypeError):
-    pass
 
 
 def _label(key: Any) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.values.dtypes import CASTABLE
 from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.values.dtypes import CASTABLE
 from tensorhaul._formats.structure import TensorRef
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Framework

@@ -4,12 +4,12 @@ import collections
 from collections.abc import Callable, Container, Mapping, MutableMapping
 from typing import Any
 
-from tensorhaul._fill.fill import Fill, prepare_all
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.runtime.host_memory import paused_collector
-from tensorhaul._common.text.messages import printable, quote
 from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import printable, quote
+from tensorhaul._fill.fill import Fill, prepare_all
 from tensorhaul._formats import structure
 from tensorhaul._formats.structure import Converted, Noted, TensorRef, Unbuilt, joined
 from tensorhaul._frameworks import python_objects

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tensorhaul._common.runtime.process import ProcessLock
 from tensorhaul._common.text.errors import Error, FormatError
 from tensorhaul._common.text.messages import printable
-from tensorhaul._common.runtime.process import ProcessLock
 from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._storage.base import Store
 

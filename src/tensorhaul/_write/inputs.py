@@ -7,19 +7,19 @@ from typing import Any
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.values.dtypes import DType
-from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.expression import Expression
 from tensorhaul._common.runtime.host_memory import address_of
+from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import check_text, listing, printable, quote, warn
 from tensorhaul._common.text.patterns import Rule
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats import annotations
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Spread
 from tensorhaul._kernels.cast import cast_target, warn_overflow
-from tensorhaul._read.cast_rule import CastRule
 from tensorhaul._lazy.tensor import LazyTensor
+from tensorhaul._read.cast_rule import CastRule
 from tensorhaul._read.leaves import Stored, expression_of
 from tensorhaul._read.scales import is_scale
 from tensorhaul._read.slices import Slice
@@ -98,11 +98,13 @@ class SaveInputs:
         lost: list[range],
         facts: Facts,
         has_group: bool = False,
+        checks_patterns: bool = True,
     ) -> None:
         """`lost` has the addresses that no longer hold values."""
         self._lost = lost
         self._facts = facts
         self._has_group = has_group
+        self._checks_patterns = checks_patterns and not has_group  # a rank has only some names
         self._origins: dict[Catalog, Facts] = {}
         self._overflowed: set[str] = set()
         self._target, self._check, self._dedupe = target, check, dedupe
@@ -131,6 +133,9 @@ class SaveInputs:
 
     def report(self) -> None:
         """Warn of what the casts did, once all data has passed."""
+        if self._checks_patterns:
+            self._checks_patterns = False
+            self._casts.wanted.warn_of_idle_patterns(self._dtypes, self._target)
         self._casts.report(self._target)
         if rounded := [name for name in self._cast_early if is_scale(name, self._dtypes.get)]:
             warn(

@@ -21,3 +21,4 @@ class SaveOptions(msgspec.Struct, frozen=True, kw_only=True):
     progress: ProgressOption = False
     group: object = None
     background: bool = False
+    has_checked_patterns: bool = False  # as a conversion has, against all the parts of its model

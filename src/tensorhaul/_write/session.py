@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
-from tensorhaul._common.text.messages import Advice, listing, option, printable, warn
 from tensorhaul._common.runtime.process import OneProcess
 from tensorhaul._common.runtime.progress import Meter, check_progress, metering
 from tensorhaul._common.runtime.threads import for_each
+from tensorhaul._common.text.messages import Advice, listing, option, printable, warn
 from tensorhaul._storage.base import cores
 from tensorhaul._storage.destination import Destination
 from tensorhaul._storage.local import in_place
@@ -119,6 +119,7 @@ class SaveSession:
             lost=in_place.lost(target.given),
             facts=facts,
             has_group=has_group,
+            checks_patterns=not options.has_checked_patterns,
         )
         self._files: list[FilePlan] = []
         self._builder: FileBuilder | None = None

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from tensorhaul._catalog.files import FolderSiblings
 from tensorhaul._common.text.errors import UnsupportedError
-from tensorhaul._common.text.messages import Advice, listing, option, parse_size, printable, quote, warn
+from tensorhaul._common.text.messages import (
+    Advice,
+    listing,
+    option,
+    parse_size,
+    printable,
+    quote,
+    warn,
+)
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._formats.base import Context, TensorOutline

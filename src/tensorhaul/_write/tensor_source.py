@@ -11,11 +11,11 @@ import numpy as np
 import xxhash
 
 from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._common.expression import Expression
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import quote
 from tensorhaul._common.values import packing
 from tensorhaul._common.values.dtypes import DType, byte_size
-from tensorhaul._common.text.errors import UnsupportedError
-from tensorhaul._common.expression import Expression
-from tensorhaul._common.text.messages import quote
 from tensorhaul._common.values.tensors import Bytes, Shape, Tensor, flat_bytes
 from tensorhaul._compute import arithmetic
 from tensorhaul._formats.stored_tensor import StoredTensor

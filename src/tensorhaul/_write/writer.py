@@ -5,10 +5,10 @@ import operator
 from collections.abc import Callable, Sequence
 
 from tensorhaul._common.runtime import cancellation
-from tensorhaul._common.text.errors import Error
-from tensorhaul._common.text.messages import quote
 from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._common.runtime.threads import Background
+from tensorhaul._common.text.errors import Error
+from tensorhaul._common.text.messages import quote
 from tensorhaul._formats.base import Layout
 from tensorhaul._storage.sinks import Sink
 from tensorhaul._write.tensor_source import TensorSource

@@ -12,11 +12,11 @@ import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.files import AS_SAFETENSORS, read_table
-from tensorhaul._common.values.dtypes import byte_size
-from tensorhaul._common.text.errors import FormatError, UnsupportedError
 from tensorhaul._common.runtime.interrupts import LiveSet
-from tensorhaul._common.text.messages import near
 from tensorhaul._common.runtime.process import ProcessLock
+from tensorhaul._common.text.errors import FormatError, UnsupportedError
+from tensorhaul._common.text.messages import near
+from tensorhaul._common.values.dtypes import byte_size
 from tensorhaul._common.values.tensors import Bytes, Shape, Tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import parse_device

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorhaul._common.runtime import host_memory
-from tensorhaul._common.values.dtypes import BY_LABEL, DType
-from tensorhaul._common.text.errors import Fault, UnsupportedError
 from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.text.errors import Fault, UnsupportedError
+from tensorhaul._common.values.dtypes import BY_LABEL, DType
 from tensorhaul._common.values.tensors import RawTensor
 from tensorhaul._formats import annotations
 from tensorhaul._formats.base import Layout, TensorOutline

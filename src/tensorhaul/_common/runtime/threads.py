@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from tensorhaul._common.runtime import cancellation
-from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.runtime.interrupts import Thread, uncovering_interrupts
+from tensorhaul._common.text.errors import UnsupportedError
 
 T = TypeVar("T")
 

@@ -34,6 +34,10 @@ class UnsupportedError(Error):
     """A framework, device or format cannot do what was asked."""
 
 
+class UnstorableError(UnsupportedError, TypeError):
+    """A state holds a value that has no stored form."""
+
+
 class GroupError(Error):
     """A rank of the process group failed, left, or asked for something else than the others.
 
@@ -41,11 +45,15 @@ class GroupError(Error):
     """
 
 
-class NoMatchError(KeyError, ValueError):
+class NoMatchError(Error, KeyError, ValueError):
     """A name or pattern finds no tensor: both a missing key and a bad argument."""
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class NoMatchWarning(UserWarning):
+    """A rule of `rename`, or a pattern of `dtype`, `device` or `split`, applies to no tensor."""
 
 
 class CastOverflowWarning(RuntimeWarning):

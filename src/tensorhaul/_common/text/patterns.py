@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from tensorhaul._common.text.errors import NoMatchError
-from tensorhaul._common.text.messages import near, printable, quote
+from tensorhaul._common.text.errors import NoMatchError, NoMatchWarning
+from tensorhaul._common.text.messages import Advice, near, option, printable, quote, warn
 from tensorhaul._common.text.text_index import Needle, TextIndex
 
 T = TypeVar("T")
@@ -39,15 +39,17 @@ def _needles(pattern: str) -> list[Needle]:
 class Rule(Generic[T]):
     """One value for every tensor, or one by name: an exact name wins, then the first glob."""
 
-    def __init__(self, option: str, spec: object, parse: Callable[[object], T]) -> None:
+    def __init__(self, name: str, spec: object, parse: Callable[[object], T]) -> None:
+        self._option = name
         self.exact: dict[str, T] = {}
         self._patterns: list[str] = []
         if spec is not None and isinstance(spec, Mapping):
             for pattern, value in spec.items():
                 if not isinstance(pattern, str):
-                    raise TypeError(f"{option}'s keys are names or globs, not {quote(pattern)}")
+                    raise TypeError(f"{name}'s keys are names or globs, not {quote(pattern)}")
                 self.exact[pattern] = parse(value)
-            self._patterns, spec = list(filter(_GLOB.search, self.exact)), None
+            self._patterns = list(filter(_GLOB.search, self.exact))
+            spec = None
         self._globs = Globs(self._patterns) if self._patterns else None
         self.default = parse(spec)
         self.is_set = self.default is not None or any(v is not None for v in self.exact.values())
@@ -59,9 +61,16 @@ class Rule(Generic[T]):
             return self.exact[self._patterns[min(found)]]
         return self.default
 
+    def warn_of_idle_patterns(self, names: Collection[str], source: str) -> None:
+        """Say so if one of its patterns matches none of the names."""
+        _, unmatched = matches([pattern for pattern in self.exact if pattern != "*"], names)
+        if unmatched:
+            cause = f" {quote(unmatched[0])} matches no tensor.{near(unmatched[0], names)}"
+            warn(f"{printable(source)}: " + option(self._option) + cause, NoMatchWarning)
 
-def settled(select: Select) -> Select:
-    """`select`, checked, and safe to use more than once."""
+
+def settled(select: Select, name: str = "select") -> Select:
+    """An option that picks names, checked, and safe to use more than once."""
     if select is None or callable(select):
         return select
     patterns = [select] if isinstance(select, str | bytes) else select
@@ -69,25 +78,43 @@ def settled(select: Select) -> Select:
         patterns = list(patterns)
         if all(isinstance(pattern, str) for pattern in patterns):
             return patterns
-    raise TypeError("select is a glob, a list of names or globs, or a function of the name")
+    raise TypeError(f"{name} is a glob, a list of names or globs, or a function of the name")
 
 
-def selected(select: Select, names: Collection[str], source: str) -> list[str]:
-    """The chosen names, in the order of `names`."""
+def selected(
+    select: Select, names: Collection[str], source: str, name: str = "select", kind: str = "tensor"
+) -> list[str]:
+    """The names that an option picks, in their order. It is an error if it picks none."""
     if select is None:
         return list(names)
-    if callable(select):
-        chosen = set(filter(select, names))
-    else:
-        chosen, unmatched = matches(select, names)
-        if unmatched:
-            raise NoMatchError(
-                f"{printable(source)} has no tensor that matches {quote(unmatched[0])}."
-                f"{near(unmatched[0], names)}"
-            )
+    chosen = _picked(select, names, source, name, kind)
     if not chosen:
-        raise NoMatchError(f"select matches no tensor of {printable(source)}")
-    return [name for name in names if name in chosen]
+        raise NoMatchError(option(name) + f" matches no {kind} of {printable(source)}")
+    return [own for own in names if own in chosen]
+
+
+def excluded(exclude: Select, names: Collection[str], source: str) -> set[str]:
+    return set() if exclude is None else _picked(exclude, names, source, "exclude", "tensor")
+
+
+def _picked(
+    picker: Iterable[str] | Callable[[str], object],
+    names: Collection[str],
+    source: str,
+    name: str,
+    kind: str,
+) -> set[str]:
+    if callable(picker):
+        return set(filter(picker, names))
+    chosen, unmatched = matches(picker, names)
+    if unmatched:
+        pattern = quote(unmatched[0])
+        message = Advice(
+            f"{printable(source)} has no {kind} that matches {pattern}.",
+            f"{printable(source)}: --{name} {pattern} matches no {kind}.",
+        )
+        raise NoMatchError(message + near(unmatched[0], names))
+    return chosen
 
 
 def matches(patterns: Iterable[str], names: Collection[str]) -> tuple[set[str], list[str]]:

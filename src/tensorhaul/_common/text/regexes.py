@@ -47,7 +47,7 @@ class Substitutions:
         # Flags that were given apart from the text, such as IGNORECASE, change what it matches.
         texts = [regex.pattern if regex.flags == re.UNICODE else "" for regex, _ in rules]
         self._index = RegexIndex(texts)
-        self.used: set[int] = set()  # the positions of the rules that have changed a name
+        self._used: set[int] = set()  # the positions of the rules that have changed a name
 
     def __call__(self, name: str) -> str:
         due = list(reversed(self._index.candidates(name)))
@@ -57,6 +57,11 @@ class Substitutions:
             changed = regex.sub(replacement, name)
             if changed != name:
                 name = changed
-                self.used.add(number)
+                self._used.add(number)
                 due = [later for later in reversed(self._index.candidates(name)) if later > number]
         return name
+
+    def unused(self) -> list[str]:
+        """The patterns of the rules that have changed no name so far."""
+        rules = enumerate(self._rules)
+        return [regex.pattern for number, (regex, _) in rules if number not in self._used]

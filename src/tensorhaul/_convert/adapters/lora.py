@@ -1,69 +1,35 @@
-"""`merge_lora`."""
+"""Adds an adapter's low-rank updates and saved modules to a model's weights."""
 
 import functools
 import math
 import os
 import re
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from tensorhaul._convert import embeddings
-from tensorhaul._convert.adapters.peft import Adapter, Update, open_adapter
-from tensorhaul._api.checkpoint import Checkpoint
-from tensorhaul._convert.adapters.tied_tensors import TiedTensors
-from tensorhaul._common.values.dtypes import CASTABLE
 from tensorhaul._common.text.errors import NoMatchError, UnsupportedError
 from tensorhaul._common.text.messages import Advice, near, option, printable, quote, warn
-from tensorhaul._lazy.tensor import LazyTensor, Tensors, as_lazy, concatenate, square_root
-from tensorhaul._storage.urls import StorageOptions, with_options
+from tensorhaul._common.values.dtypes import CASTABLE
+from tensorhaul._convert import embeddings
+from tensorhaul._convert.adapters.peft import Adapter, Update, open_adapter
+from tensorhaul._convert.adapters.tied_tensors import TiedTensors
+from tensorhaul._lazy.joining import concatenate
+from tensorhaul._lazy.tensor import LazyTensor, LazyTensors, as_lazy, square_root
 
 _WEIGHT_NAMES = ("weight", "in_proj_weight")
 _WRAPPERS = ("model", "vision_model", "text_model")
 _OF_EACH_TOKEN = "final_logits_bias"
 
 
-def merge_lora(
-    base: Mapping[str, Any],
-    adapter: str | os.PathLike[str],
-    *,
-    scale: float = 1.0,
-    storage_options: StorageOptions = None,
-) -> dict[str, LazyTensor]:
-    """Add a LoRA or DoRA adapter to a model's weights, lazily, as PEFT's merge does.
-
-    Each weight is computed in float32, and rounded once to its own dtype.
-
-    Args:
-        base: The model's tensors, such as `Checkpoint.lazy()` gives. It is left unchanged.
-        adapter: A folder or URL with PEFT's `adapter_config.json` and weights.
-        scale: A factor on the low-rank updates. Whole modules that it saved are not scaled.
-        storage_options: For URLs: the endpoint, region, keys, profile and other settings.
-
-    Returns:
-        Lazy tensors under the base's names, and then those that only the adapter has.
-
-    Raises:
-        NoMatchError: The base lacks a layer that the adapter changes.
-        ValueError: A shape does not fit.
-        UnsupportedError: The adapter has a kind, start or setting that is not understood, or the
-            base is quantised.
-        FormatError: A file is damaged.
-        OSError: A file or URL cannot be read.
-    """
-    adapter = with_options(adapter, storage_options)
-    if not isinstance(base, Mapping):
-        raise TypeError(f"base is a mapping, such as `Checkpoint.lazy()`, not {quote(base)}")
+def merged(base: LazyTensors, adapter: str | os.PathLike[str], scale: float) -> LazyTensors:
+    """The base's tensors with the adapter added, and then those that only the adapter has."""
     if not math.isfinite(scale):
         raise ValueError(option("scale") + f" is a finite number, not {scale}")
-    given = base.lazy() if isinstance(base, Checkpoint) else base
-    tensors = {name: as_lazy(tensor) for name, tensor in given.items()}
-    return _Merge(tensors, open_adapter(adapter), float(scale)).run()
+    return _Merge(base, open_adapter(adapter), float(scale)).run()
 
 
 class _Merge:
-    def __init__(self, base: Tensors, adapter: Adapter, scale: float) -> None:
+    def __init__(self, base: LazyTensors, adapter: Adapter, scale: float) -> None:
         self._base = base
         self._adapter = adapter
         self._scale = scale
@@ -72,7 +38,7 @@ class _Merge:
         self._embedding = embeddings.input_name(base)
         self._dropped, self._added = _prefixes(base, list(adapter.updates))
 
-    def run(self) -> Tensors:
+    def run(self) -> LazyTensors:
         for name, tensor in self._adapter.saved.items():
             self._replace(name, tensor)
         updated_groups = set()
@@ -266,7 +232,7 @@ def _with_magnitude(weight: LazyTensor, magnitude: LazyTensor, is_flipped: bool)
     return rows.T if is_flipped else rows
 
 
-def _prefixes(base: Tensors, modules: list[str]) -> tuple[str, str]:
+def _prefixes(base: LazyTensors, modules: list[str]) -> tuple[str, str]:
     """What to drop and to add. A model with a head has its body under a prefix; a file may not."""
     firsts = [
         dict.fromkeys(re.sub(r"(?s)\..*", ".", n) for n in names) for names in (modules, base)

@@ -6,15 +6,19 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tensorhaul._convert.adapters.peft_config import CONFIG, USE_PEFT, AdapterConfig, read_adapter_config
-from tensorhaul._calls.sources import lazy_tensors
 from tensorhaul._catalog import model_folder
 from tensorhaul._catalog.sources import Entries, open_catalog
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import printable, quote
 from tensorhaul._common.text.regexes import RegexIndex
+from tensorhaul._convert.adapters.peft_config import (
+    CONFIG,
+    USE_PEFT,
+    AdapterConfig,
+    read_adapter_config,
+)
 from tensorhaul._formats.base import bad_file
-from tensorhaul._lazy.tensor import LazyTensor
+from tensorhaul._lazy.tensor import LazyTensor, lazy_tensors
 from tensorhaul._storage import opening
 from tensorhaul._storage.folder import locate
 
@@ -173,10 +177,13 @@ class _AlphaPatterns:
         return [key for key in keys if key in self._names]
 
 
-def is_adapter(source: str) -> bool:
+def is_adapter(source: object) -> bool:
+    path = opening.as_path(source)
+    if path is None:
+        return False
     folder = model_folder.folder_of(source)
     if folder is None:
-        return os.path.basename(source).startswith("adapter_model")
+        return os.path.basename(path).startswith("adapter_model")
     return folder.has(CONFIG) and not any(map(model_folder.is_main, folder.contents()[0]))
 
 

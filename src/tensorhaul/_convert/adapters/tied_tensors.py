@@ -3,13 +3,13 @@
 import collections
 from collections.abc import Iterator, Mapping
 
-from tensorhaul._lazy.tensor import LazyTensor, Tensors
+from tensorhaul._lazy.tensor import LazyTensor, LazyTensors
 
 
 class TiedTensors(Mapping[str, LazyTensor]):
     """Tensors by name. Tied names are a group, which is changed in one step."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: LazyTensors) -> None:
         self._given = tensors
         self._changed: dict[object, LazyTensor] = {}  # by group
         self._groups = {name: tensor._expression.identity() for name, tensor in tensors.items()}

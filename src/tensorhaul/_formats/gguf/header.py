@@ -6,10 +6,10 @@ from typing import Annotated
 
 import msgspec
 
-from tensorhaul._common.values.block_types import BLOCK_TYPES, BlockType
-from tensorhaul._common.values.dtypes import DType, byte_size
 from tensorhaul._common.text.errors import Fault
 from tensorhaul._common.text.messages import quote
+from tensorhaul._common.values.block_types import BLOCK_TYPES, BlockType
+from tensorhaul._common.values.dtypes import DType, byte_size
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats import annotations
 from tensorhaul._formats.base import Table, bad_file, unsupported_tensor, wrong_size

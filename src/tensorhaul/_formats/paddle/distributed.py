@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.values.dtypes import BY_LABEL, DType
 from tensorhaul._common.text.messages import listing, quote
+from tensorhaul._common.values.dtypes import BY_LABEL, DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats import assembly, shard_index, structure
 from tensorhaul._formats.base import Context, Siblings, Table, bad_file, damaged_tensor

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.messages import printable
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import MAX_RANK, Shape
 from tensorhaul._formats.base import bad_file
 from tensorhaul._formats.stored_tensor import ByteSource

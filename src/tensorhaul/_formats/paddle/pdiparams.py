@@ -7,9 +7,9 @@ import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 
-from tensorhaul._common.values.dtypes import DType, OtherDType
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote, warn
+from tensorhaul._common.values.dtypes import DType, OtherDType
 from tensorhaul._common.values.tensors import Shape, shape_overflows
 from tensorhaul._formats.base import (
     Context,

@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.values.dtypes import CARRIERS, CASTABLE, DType
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import option, quote
+from tensorhaul._common.values.dtypes import CARRIERS, CASTABLE, DType
 from tensorhaul._common.values.tensors import shape_overflows
 from tensorhaul._formats.base import (
     REPAIR,

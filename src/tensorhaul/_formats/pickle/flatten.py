@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.runtime.host_memory import extent
 from tensorhaul._common.text.messages import listing, quote
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import row_major
 from tensorhaul._formats.base import Table, bad_file, damaged_tensor, unsupported_tensor
 from tensorhaul._formats.pickle.graph import Children, Graph, children

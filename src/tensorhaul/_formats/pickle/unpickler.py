@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.text.errors import Error, FormatError
 from tensorhaul._common.runtime.host_memory import paused_collector
+from tensorhaul._common.text.errors import Error, FormatError
 from tensorhaul._common.text.messages import quote
 from tensorhaul._formats.base import bad_file
 from tensorhaul._formats.diagnosis import UNKNOWN, diagnose

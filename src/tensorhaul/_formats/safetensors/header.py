@@ -9,10 +9,10 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from tensorhaul._common.values.dtypes import BITS, DType
-from tensorhaul._common.text.errors import Fault, FormatError
 from tensorhaul._common.runtime.host_memory import paused_collector
+from tensorhaul._common.text.errors import Fault, FormatError
 from tensorhaul._common.text.messages import printable, quote
+from tensorhaul._common.values.dtypes import BITS, DType
 from tensorhaul._common.values.tensors import MAX_RANK
 from tensorhaul._formats import json_outline
 from tensorhaul._formats.base import Table, TensorOutline, bad_file, trailing_fault, wrong_size

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import msgspec
 
+from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._common.text.messages import quote
 from tensorhaul._common.values.tensors import MAX_RANK, Shape
-from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._formats import assembly, json_outline, shard_index
 from tensorhaul._formats.base import Siblings, Table, bad_file
 from tensorhaul._formats.safetensors import header

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.errors import Error, FormatError
 from tensorhaul._common.text.messages import quote
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats import assembly, shard_index, structure
 from tensorhaul._formats.base import Siblings, Table, bad_file, damaged_tensor, unsupported_tensor

@@ -9,10 +9,19 @@ import jax.experimental
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.values.dtypes import NUMPY, DType
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import warn
-from tensorhaul._common.values.tensors import Box, Bytes, Shape, Tensor, blocks, box_of, index_in, overlap
+from tensorhaul._common.values.dtypes import NUMPY, DType
+from tensorhaul._common.values.tensors import (
+    Box,
+    Bytes,
+    Shape,
+    Tensor,
+    blocks,
+    box_of,
+    index_in,
+    overlap,
+)
 from tensorhaul._frameworks.base import (
     WHOLE_BYTES,
     Device,

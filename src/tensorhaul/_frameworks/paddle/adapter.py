@@ -10,8 +10,8 @@ import paddle
 from numpy.typing import NDArray
 
 from tensorhaul._common.runtime import host_memory
-from tensorhaul._common.values.dtypes import CARRIERS, LABELS, STANDARD, DType
 from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.dtypes import CARRIERS, LABELS, STANDARD, DType
 from tensorhaul._common.values.tensors import Bytes, Shape, Tensor
 from tensorhaul._frameworks.base import (
     INTEGERS,

@@ -2,8 +2,8 @@
 
 import paddle
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Box, Shape, Tensor
 from tensorhaul._frameworks.base import LocalShard, Sharding
 

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from tensorhaul._common.runtime import host_memory
-from tensorhaul._common.values.dtypes import CARRIERS, LABELS, STANDARD, DType
 from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.dtypes import CARRIERS, LABELS, STANDARD, DType
 from tensorhaul._common.values.tensors import Bytes, Shape, Tensor
 from tensorhaul._frameworks.base import (
     INTEGERS,

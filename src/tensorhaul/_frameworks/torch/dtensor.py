@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape, Tensor
 from tensorhaul._frameworks.base import LocalShard, Sharding
 

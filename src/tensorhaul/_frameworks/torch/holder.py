@@ -10,9 +10,9 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrizations, parametrize
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import listing, warn
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape, Tensor
 from tensorhaul._frameworks.base import Device, FillTarget, Framework, Sharding
 from tensorhaul._frameworks.torch.buffers import compute_buffers

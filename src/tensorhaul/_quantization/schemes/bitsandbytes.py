@@ -6,9 +6,9 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from tensorhaul._common.values.dtypes import CASTABLE, DType
 from tensorhaul._common.expression import Expression
 from tensorhaul._common.text.messages import printable
+from tensorhaul._common.values.dtypes import CASTABLE, DType
 from tensorhaul._compute.arithmetic import Constant, Elementwise, converted
 from tensorhaul._compute.reshape import reshape
 from tensorhaul._kernels.scaled import Packing

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.expression import Expression
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._compute.decoding import Given, Unpacked
 from tensorhaul._compute.moves import Transposed

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from tensorhaul._common.values.dtypes import CASTABLE, DType
 from tensorhaul._common.expression import Expression
+from tensorhaul._common.values.dtypes import CASTABLE, DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._compute.arithmetic import Elementwise, converted
 from tensorhaul._compute.decoding import LookedUp

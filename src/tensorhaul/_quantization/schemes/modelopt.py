@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.expression import Expression
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._compute.arithmetic import Elementwise
 from tensorhaul._compute.reshape import reshape
 from tensorhaul._quantization.parts import FLOAT8, MisfitError, Parts

@@ -1,7 +1,7 @@
 """gpt-oss's experts: 4-bit floats, with a power of two for each 32."""
 
-from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.expression import Expression
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._compute.reshape import reshape
 from tensorhaul._quantization.parts import Parts
 from tensorhaul._quantization.schemes.base import Decoded, Scheme

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorhaul._common.runtime import host_memory
-from tensorhaul._common.text.errors import FormatError
 from tensorhaul._common.runtime.host_memory import BLOCK
 from tensorhaul._common.runtime.interrupts import Finalizer
+from tensorhaul._common.text.errors import FormatError
 from tensorhaul._common.text.messages import printable
 from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._storage import depth

@@ -19,8 +19,8 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.runtime.interrupts import LiveSet
+from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import quote
 from tensorhaul._storage.remote import faults, replies
 from tensorhaul._storage.remote.settings import Settings

@@ -1,0 +1,77 @@
+"""`select`, `exclude` and `rename`, which mean the same in every call."""
+
+from collections.abc import Collection, Sequence
+
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._common.text.errors import NoMatchError, NoMatchWarning
+from tensorhaul._common.text.messages import option, printable, quote, warn
+from tensorhaul._common.text.patterns import Select, excluded, selected, settled
+from tensorhaul._common.text.regexes import Substitutions
+from tensorhaul._common.text.renaming import Rename, renamed, renamer
+
+
+class NameRules:
+    """Which stored tensors a call takes, and what it calls them. Creation checks the arguments."""
+
+    def __init__(
+        self, select: Select = None, exclude: Select = None, rename: Rename = None
+    ) -> None:
+        self.select = settled(select)
+        self.exclude = settled(exclude, "exclude")
+        self.rename = renamer(rename)
+        self.are_set = not (select is None and exclude is None and rename is None)
+
+    def kept(self, names: Collection[str], source: str) -> list[str]:
+        """The names that `select` takes and `exclude` leaves, in their order."""
+        chosen = selected(self.select, names, source)
+        if self.exclude is None:
+            return chosen
+        unwanted = excluded(self.exclude, names, source)
+        left = [name for name in chosen if name not in unwanted]
+        if not left:
+            raise NoMatchError(option("exclude") + f" leaves no tensor of {printable(source)}")
+        return left
+
+    def new_names(self, parts: Sequence[Collection[str]], source: str) -> list[dict[str, str]]:
+        """For each checkpoint of a model, the new name of each tensor that is kept.
+
+        A pattern or a rule has to match in one of them, and not in each.
+        """
+        every = dict.fromkeys(name for part in parts for name in part)
+        kept = set(self.kept(every, source))
+        results = []
+        for part in parts:
+            own = (name for name in part if name in kept)
+            results.append({old: new for new, old in renamed(own, self.rename, source).items()})
+        self._warn_of_idle_rules(every.keys() - kept, source)
+        return results
+
+    def applied(self, catalog: Catalog) -> Catalog:
+        """A view of the tensors that are kept, under their new names."""
+        if not self.are_set:
+            return catalog
+        return catalog.renamed(self.new_names([catalog.tensors], catalog.name)[0])
+
+    def applied_to_pair(self, before: Catalog, after: Catalog) -> tuple[Catalog, Catalog]:
+        """Views of two catalogs to compare. Only the first is renamed, to match the second."""
+        if not self.are_set:
+            return before, after
+        every = dict.fromkeys([*before.tensors, *after.tensors])
+        kept = set(self.kept(every, f"{before.name} or {after.name}"))
+        own = (name for name in before.tensors if name in kept)
+        stored_names = renamed(own, self.rename, before.name)
+        self._warn_of_idle_rules(before.tensors.keys() - kept, before.name)
+        counterparts = (name for name in after.tensors if name in kept or name in stored_names)
+        return (
+            before.renamed({old: new for new, old in stored_names.items()}),
+            after.renamed({name: name for name in counterparts}),
+        )
+
+    def _warn_of_idle_rules(self, left_out: Collection[str], source: str) -> None:
+        if not isinstance(self.rename, Substitutions) or not self.rename.unused():
+            return
+        for name in left_out:  # one set of rules may serve several selections
+            self.rename(name)
+        if unused := self.rename.unused():
+            message = option("rename") + f" {quote(unused[0])} changes no name"
+            warn(f"{printable(source)}: " + message, NoMatchWarning)

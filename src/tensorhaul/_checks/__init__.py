@@ -1,0 +1,1 @@
+"""Reads checkpoints to judge them: whether one is sound, and whether two are equal."""
