@@ -16,7 +16,6 @@ _MOVED = {
     "_common.errors": errors,
     "_common.messages": messages,
     "_common.tensors": tensors,
-    "_write.capture": errors,
 }
 
 

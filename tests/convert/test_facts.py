@@ -366,7 +366,11 @@ def test_positions_may_be_swapped(tmp_path, kind):
 @pytest.mark.parametrize("write", [torch.save, tensorhaul.save_state])
 def test_a_prefix_may_be_added(tmp_path, prefix, write):
     write({"model": (model := Tied()).state_dict(), "step": 1}, tmp_path / "a")
-    tensorhaul.convert(tmp_path / "a", f"{tmp_path}/b/", rename={r"^(model\.)?": f"{prefix}."})
+
+    def rename(name):
+        return f"{prefix}.{name.removeprefix('model.')}"
+
+    tensorhaul.convert(tmp_path / "a", f"{tmp_path}/b/", rename=rename)
     for container in (dict, torch.nn.ModuleDict):
         tensorhaul.load_state(tmp_path / "b", into=(into := container({prefix: Tied()})))
         assert weights_equal(into[prefix], model)

@@ -140,3 +140,11 @@ def test_pickles_of_the_first_release():
         tensorhaul.VerifyReport(1, 0, [], []),
         tensorhaul.DiffReport(1, [], [], {}, {}),
     ]
+
+
+def test_pickles_of_the_second_release():
+    """The released code wrote this file. Its objects named modules that have moved since."""
+    functions, error, advised, info = pickle.loads((DATA / "release-2.pickle").read_bytes())
+    assert functions and all(f is getattr(tensorhaul, f.__name__) for f in functions)
+    assert isinstance(error, tensorhaul.FormatError) and "max_shard_size" in str(advised)
+    assert info.dtype.value == "complex128"

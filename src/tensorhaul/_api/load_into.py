@@ -109,7 +109,7 @@ def load_into(
             opening = SourceOptions(
                 format=format, names=names, variant=variant, dequantize=dequantize, io=io
             )
-            catalog = open_source(source, opening, select=rules.select)
+            catalog = open_source(source, opening, select=rules.shards_to_open())
             cleanup.callback(catalog.close)
             catalog.warn()
             match = matching.Match(

@@ -23,7 +23,7 @@ def begin(
     catalog = open_source(
         source,
         opening,
-        select=rules.select,
+        select=rules.shards_to_open(),
         one_pass=ranks.rank is None,
         # A cast has to see a scale's weight, to know that it is one.
         companions=possible_weights if options.dtype.is_set else lambda name: [],

@@ -21,6 +21,10 @@ class NameRules:
         self.rename = renamer(rename)
         self.are_set = not (select is None and exclude is None and rename is None)
 
+    def shards_to_open(self) -> Select:
+        """Which names' shards are needed. A pattern of `exclude` has to be found in any."""
+        return self.select if self.exclude is None or callable(self.exclude) else None
+
     def kept(self, names: Collection[str], source: str) -> list[str]:
         """The names that `select` takes and `exclude` leaves, in their order."""
         chosen = selected(self.select, names, source)
@@ -32,7 +36,9 @@ class NameRules:
             raise NoMatchError(option("exclude") + f" leaves no tensor of {printable(source)}")
         return left
 
-    def new_names(self, parts: Sequence[Collection[str]], source: str) -> list[dict[str, str]]:
+    def new_names(
+        self, parts: Sequence[Collection[str]], source: str, are_all_known: bool = True
+    ) -> list[dict[str, str]]:
         """For each checkpoint of a model, the new name of each tensor that is kept.
 
         A pattern or a rule has to match in one of them, and not in each.
@@ -43,14 +49,16 @@ class NameRules:
         for part in parts:
             own = (name for name in part if name in kept)
             results.append({old: new for new, old in renamed(own, self.rename, source).items()})
-        self._warn_of_idle_rules(every.keys() - kept, source)
+        if are_all_known:
+            self._warn_of_idle_rules(every.keys() - kept, source)
         return results
 
     def applied(self, catalog: Catalog) -> Catalog:
         """A view of the tensors that are kept, under their new names."""
         if not self.are_set:
             return catalog
-        return catalog.renamed(self.new_names([catalog.tensors], catalog.name)[0])
+        (names,) = self.new_names([catalog.tensors], catalog.name, not catalog.is_partial)
+        return catalog.renamed(names)
 
     def applied_to_pair(self, before: Catalog, after: Catalog) -> tuple[Catalog, Catalog]:
         """Views of two catalogs to compare. Only the first is renamed, to match the second."""

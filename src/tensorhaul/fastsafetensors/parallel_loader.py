@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-from tensorhaul._common.runtime.interrupts import safe_to_drop
+from tensorhaul._common.runtime.interrupts import safe_to_drop as _safe_to_drop
 from tensorhaul.fastsafetensors._loader import SafeTensorsFileLoader
 
 __all__ = ["ParallelLoader"]
@@ -63,7 +63,7 @@ class ParallelLoader:
 
     def iterate_weights(self) -> Iterator[tuple[str, Any]]:
         """Every `(name, tensor)`, file by file. With a group, all its ranks iterate together."""
-        return safe_to_drop(self._weights())
+        return _safe_to_drop(self._weights())
 
     def _weights(self) -> Generator[tuple[str, Any], None, None]:
         with contextlib.closing(self.loader) as loader:
