@@ -150,7 +150,7 @@ def failures():
     save_schedule.BUDGET, target, tensors = 20_000, folder / "kept", distributed()
     tensorhaul.save(old := {"old": floats(2)}, target, group=world)
     steps = [(1, AtomicFile, "write"), (0, AtomicFile, "write"), (1, AtomicFile, "commit")]
-    steps += [(0, FolderDestination, "invitation"), (0, FolderDestination, "_seal")]
+    steps += [(0, FolderDestination, "join_details"), (0, FolderDestination, "_seal")]
     for background in (False, True):
         for culprit, owner, method in steps:
             with pytest.MonkeyPatch.context() as patch:

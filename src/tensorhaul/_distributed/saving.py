@@ -14,7 +14,7 @@ from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._distributed.gathering import Gathering, PartKey
 from tensorhaul._formats import structure
 from tensorhaul._formats.assembly import cover_fault
-from tensorhaul._storage.destination import Destination, Guest
+from tensorhaul._storage.destination import Destination, JoinedDestination
 from tensorhaul._write.file_builder import FileBuilder
 from tensorhaul._write.plan import Alias, SavePlanner
 from tensorhaul._write.session import SaveSession
@@ -187,15 +187,17 @@ class GroupSave:
         files = [number for number, writer in enumerate(plan.writers) if writer == self._me]
         with contextlib.ExitStack() as cleanup:
             destination: Destination | None = None
-            invitation = None
+            join_details = None
             with ranks.together(), ranks.busy():
                 if self._me == 0:
                     destination = cleanup.enter_context(contextlib.closing(target.open()))
-                    invitation = destination.invitation() if any(plan.writers) else None
-            invitation = ranks.share(invitation)[0]
+                    join_details = destination.join_details() if any(plan.writers) else None
+            join_details = ranks.share(join_details)[0]
             with ranks.together():
                 if destination is None and files:
-                    destination = cleanup.enter_context(contextlib.closing(target.join(invitation)))
+                    destination = cleanup.enter_context(
+                        contextlib.closing(target.join(join_details))
+                    )
                 sources, finish = self._sources()
                 total = sum(source.nbytes for source in sources.values())
                 with metering(self._session.progress, total, "Saving") as meter:
@@ -204,13 +206,13 @@ class GroupSave:
                         self._write_file(number, sources, destination, meter, cleanup)
                 finish()
                 self._session.inputs.report()
-            receipts = ranks.share(
-                destination.receipts() if isinstance(destination, Guest) else None
+            finished = ranks.share(
+                destination.finished_files() if isinstance(destination, JoinedDestination) else None
             )
             with ranks.together(), ranks.busy():
                 if destination is not None and self._me == 0:
-                    for theirs in filter(None, receipts):
-                        destination.adopt(theirs)
+                    for theirs in filter(None, finished):
+                        destination.add_finished(theirs)
                     destination.publish(plan.plan.names, plan.index)
                 cleanup.close()  # so that no rank returns to a folder that is being tidied
                 if afterwards is not None:

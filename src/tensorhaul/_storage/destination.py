@@ -68,26 +68,26 @@ class Destination(abc.ABC):
     def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
         """Make the files the checkpoint."""
 
-    def invitation(self) -> Any:
-        """Plain data with which other ranks make a `Guest`. It needs `takes_many`."""
+    def join_details(self) -> Any:
+        """What other ranks need for a `JoinedDestination`, as plain data. It needs `takes_many`."""
         raise NotImplementedError
 
-    def adopt(self, receipts: Any) -> None:
-        """Take over the files that a `Guest` has finished."""
+    def add_finished(self, finished: Any) -> None:
+        """Take over the `finished_files` of another rank's `JoinedDestination`."""
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027 (only some have anything to remove)
         """Remove what was not published."""
 
 
-class Guest(Destination):
-    """Another rank's way into a destination, which publishes or removes what this one writes."""
+class JoinedDestination(Destination):
+    """Writes into a destination that another rank has opened. That rank publishes or cleans up."""
 
     takes_many = True
 
     @abc.abstractmethod
-    def receipts(self) -> Any:
-        """Plain data for `adopt`."""
+    def finished_files(self) -> Any:
+        """The files that this rank has written, as plain data for `add_finished`."""
 
     def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
         raise NotImplementedError

@@ -26,14 +26,14 @@ from tensorhaul._storage import opening
 from tensorhaul._storage.destination import (
     Destination,
     FileDestination,
-    Guest,
+    JoinedDestination,
     StreamDestination,
     file_destination,
 )
 from tensorhaul._storage.folder import Folder, LocalFolder
 from tensorhaul._storage.local import disk
 from tensorhaul._storage.local.folder_destination import FolderDestination
-from tensorhaul._storage.local.guest_destination import GuestDestination
+from tensorhaul._storage.local.joined_destination import JoinedFolderDestination
 from tensorhaul._storage.local.local_store import anchored
 from tensorhaul._storage.sinks import Sink
 from tensorhaul._storage.urls import is_url, options_of, with_options
@@ -213,15 +213,15 @@ class SaveTarget:
         shown = os.path.join(self._shown_folder, self.file)
         return FileDestination(os.path.join(self.folder, self.file), shown, *options)
 
-    def join(self, invitation: Any) -> Guest:
+    def join(self, join_details: Any) -> JoinedDestination:
         """For a rank that writes some files of a save which another rank has opened."""
         assert self.folder is not None
         if self.bucket is not None:
-            from tensorhaul._storage.remote.bucket_destination import BucketGuest
+            from tensorhaul._storage.remote.bucket_destination import JoinedBucketDestination
 
-            return BucketGuest(self.bucket, self.file, invitation)
-        return GuestDestination(
-            self.folder, os.path.join(self._shown_folder, self.file), *invitation
+            return JoinedBucketDestination(self.bucket, self.file, join_details)
+        return JoinedFolderDestination(
+            self.folder, os.path.join(self._shown_folder, self.file), *join_details
         )
 
     def warn_if_misleading(self) -> None:

@@ -79,11 +79,11 @@ class FolderDestination(Destination):
         assert isinstance(file, AtomicFile)
         self._files[number] = file.path, file.commit_unsealed()
 
-    def invitation(self) -> tuple[str, bool]:
+    def join_details(self) -> tuple[str, bool]:
         return self._name, self._durable
 
-    def adopt(self, receipts: Iterable[tuple[int, str]]) -> None:
-        for number, name in receipts:
+    def add_finished(self, finished: Iterable[tuple[int, str]]) -> None:
+        for number, name in finished:
             self._files[number] = os.path.join(self._folder, self._name, name), None
 
     def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:

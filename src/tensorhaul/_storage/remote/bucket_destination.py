@@ -16,8 +16,8 @@ from tensorhaul._common.text.messages import printable, warn
 from tensorhaul._storage.destination import (
     CheckpointFiles,
     Destination,
-    Guest,
     IndexMaker,
+    JoinedDestination,
     temporary_file,
 )
 from tensorhaul._storage.local import disk
@@ -66,12 +66,12 @@ class _Uploading(Destination):
         request(self._shown, lambda: self._client.put(self._prefix + name, data, "overwrite"))
 
 
-class BucketGuest(_Uploading, Guest):
+class JoinedBucketDestination(_Uploading, JoinedDestination):
     def __init__(self, folder: RemoteFolder, single: str, tag: str) -> None:
         super().__init__(folder, single, tag)
         folder.has(single)  # finds the bucket's region, which an upload cannot
 
-    def receipts(self) -> list[tuple[int, str]]:
+    def finished_files(self) -> list[tuple[int, str]]:
         return list(self._shards.items())
 
 
@@ -109,11 +109,11 @@ class BucketDestination(_Uploading):
         else:
             super().finish(number, file)
 
-    def invitation(self) -> str:
+    def join_details(self) -> str:
         return self._tag
 
-    def adopt(self, receipts: Iterable[tuple[int, str]]) -> None:
-        self._shards.update(receipts)
+    def add_finished(self, finished: Iterable[tuple[int, str]]) -> None:
+        self._shards.update(finished)
 
     def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
         before = self._listing()

@@ -4,12 +4,12 @@ import errno
 import os
 import secrets
 
-from tensorhaul._storage.destination import Guest
+from tensorhaul._storage.destination import JoinedDestination
 from tensorhaul._storage.local.atomic_file import AtomicFile
 from tensorhaul._storage.sinks import Sink
 
 
-class GuestDestination(Guest):
+class JoinedFolderDestination(JoinedDestination):
     """Each file is whole, synced and closed before another machine hears of it, as NFS needs."""
 
     def __init__(self, folder: str, shown: str, hidden: str, durable: bool) -> None:
@@ -23,7 +23,7 @@ class GuestDestination(Guest):
         return self.scratch()
 
     def scratch(self) -> AtomicFile:
-        path = os.path.join(self._hidden, f"guest-{secrets.token_hex(8)}.part")
+        path = os.path.join(self._hidden, f"rank-{secrets.token_hex(8)}.part")
         return AtomicFile(path, self._shown, durable=self._durable)
 
     def finish(self, number: int, file: Sink) -> None:
@@ -31,5 +31,5 @@ class GuestDestination(Guest):
         file.commit()
         self._finished.append((number, os.path.basename(file.path)))
 
-    def receipts(self) -> list[tuple[int, str]]:
+    def finished_files(self) -> list[tuple[int, str]]:
         return self._finished
