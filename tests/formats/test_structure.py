@@ -25,6 +25,6 @@ def test_a_record_has_the_oldest_version_that_holds_it(node, is_foreign, version
 
 def test_an_optimizers_notes_follow_renamed_tensors():
     moments = {0: TensorRef("optim.0", "torch")}
-    node = {"optim": [Noted(moments, {STORED_NAMES: ["model.a", None, "model.b"]})]}
+    node = {"optim": [Noted(moments, {STORED_NAMES: [["gone.a", "model.a"], [], ["model.b"]]})]}
     renamed = structure.with_renamed_parameters(node, {"model.a": "net.z"})
-    assert renamed == {"optim": [Noted(moments, {STORED_NAMES: ["net.z", None, "model.b"]})]}
+    assert renamed == {"optim": [Noted(moments, {STORED_NAMES: [["net.z"], [], ["model.b"]]})]}

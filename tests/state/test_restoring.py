@@ -314,6 +314,12 @@ def test_extra_state_is_whatever_was_saved(tmp_path, before):
     assert load_state(tmp_path, into=WithExtra(before)).extra == {"b": [2]}
 
 
+def test_extra_state_that_is_refused_names_its_model(tmp_path):
+    save_state({"net": WithExtra("text")}, tmp_path)
+    with pytest.raises(ValueError, match=r"'net' of `into`: it refused.*partly restored"):
+        load_state(tmp_path, into={"net": WithExtra(1)})
+
+
 def test_extra_state_that_was_not_saved_is_missed(tmp_path):
     save_state({k: v for k, v in WithExtra(1).state_dict().items() if "extra" not in k}, tmp_path)
     with pytest.raises(NoMatchError, match="lacks '_extra_state'"):
@@ -386,7 +392,6 @@ class Average:
         ("average", Average(1.0, 2), Average(2.0, 3)),
         ("scaler", torch.amp.GradScaler(enabled=False), torch.amp.GradScaler("cpu")),
         ("generator", np.random.default_rng(), np.random.Generator(np.random.MT19937())),
-        ("extra", WithExtra("text"), WithExtra(1)),
     ],
 )
 def test_an_object_that_refuses_is_named_and_nothing_changes(tmp_path, key, saved, own):
@@ -507,7 +512,7 @@ def test_a_whole_run_may_be_a_dataclass_and_a_scheduler_may_hold_one(tmp_path):
         (structure.Converted("python", "os.system", "true"), tensorhaul.UnsupportedError),
         (structure.Converted("torch", "dtype", "load"), ValueError),
         (structure.Converted("python", "Namespace", [1]), ValueError),
-        (structure.Noted({}, {structure.STORED_NAMES: [[]]}), FormatError),
+        (structure.Noted({}, {structure.STORED_NAMES: [[1]]}), FormatError),
     ],
 )
 def test_a_file_cannot_name_what_to_make(node, error):

@@ -114,9 +114,7 @@ def _check_alike(first: Weights, other: Weights) -> None:
             f"of {both}, one is torch's and the other Paddle's, so their Linear weights are "
             "transposed, unless one was converted already"
         )
-    ours = first.facts.optimizers_orders()
-    theirs = other.facts.optimizers_orders()
-    if len(ours) == len(theirs) and ours != theirs:
+    if first.facts.orders_parameters_unlike(other.facts):
         raise ValueError(
             f"the optimizers of {both} list their parameters differently; average only the "
             "models, with " + Advice("select=", "--select")

@@ -17,7 +17,7 @@ import msgspec
 from tensorhaul._formats import annotations
 
 MAX_DEPTH = 100
-# In an optimizer's notes: for each parameter, the name of the tensor that stores it, or None.
+# In an optimizer's notes: for each parameter, a list of the names of the tensors that store it.
 STORED_NAMES = "stored_names"
 NESTED = "nested"  # in the notes of an object in another's state: the name of its class
 RANKS = "ranks"  # in the notes of a value that is one rank's own: how many ranks there were
@@ -115,8 +115,8 @@ def with_renamed_parameters(node: Any, new_names: Mapping[str, str]) -> Any:
     if isinstance(node, Noted):
         value, notes = without_notes(node)
         if STORED_NAMES in notes:
-            renamed = [new_names.get(name, name) for name in notes[STORED_NAMES]]
-            notes = {**notes, STORED_NAMES: renamed}
+            lists = [_following(names, new_names) for names in notes[STORED_NAMES]]
+            notes = {**notes, STORED_NAMES: lists}
         return with_notes(with_renamed_parameters(value, new_names), notes)
     if isinstance(node, Converted):
         return msgspec.structs.replace(node, value=with_renamed_parameters(node.value, new_names))
@@ -125,9 +125,16 @@ def with_renamed_parameters(node: Any, new_names: Mapping[str, str]) -> Any:
     # The names in a torch optimizer's own state dict are now out of date.
     if stored_names := _tensors_named_by(node, new_names):
         renamed = [new_names[name] for name in stored_names]
-        return node if renamed == stored_names else Noted(node, {STORED_NAMES: renamed})
+        if renamed == stored_names:
+            return node
+        return Noted(node, {STORED_NAMES: [[name] for name in renamed]})
     inner = {key: with_renamed_parameters(item, new_names) for key, item in items.items()}
     return rebuilt(node, inner)
+
+
+def _following(names: list[str], new_names: Mapping[str, str]) -> list[str]:
+    """A parameter's new names. If none of its tensors is kept, the old names still describe it."""
+    return [new_names[name] for name in names if name in new_names] or names
 
 
 def _tensors_named_by(node: Any, stored_names: Collection[str]) -> list[str]:
@@ -265,8 +272,10 @@ def _text(value: Any) -> str:
 def _checked_notes(notes: Any) -> Any:
     if type(notes) is not dict or type(notes.get(RANKS, 0)) is not int:
         raise TypeError("an object's notes are not what they should be")
-    names = notes.get(STORED_NAMES, [])
-    if type(names) is not list or not all(name is None or type(name) is str for name in names):
+    lists = notes.get(STORED_NAMES, [])
+    if type(lists) is not list or not all(type(names) is list for names in lists):
+        raise TypeError("a parameter's names are not a list")
+    if not all(type(name) is str for names in lists for name in names):
         raise TypeError("a parameter's name is not text")
     return notes
 

@@ -25,6 +25,7 @@ _BUILT_IN = {
 _MODULES = {"torch": "torch.adapter", "paddle": "paddle.adapter", "jax": "jax.adapter"}
 _BY_NAME = {alias: name for name, (aliases, _) in _BUILT_IN.items() for alias in (name, *aliases)}
 _BY_PACKAGE = {package: name for name, (_, packages) in _BUILT_IN.items() for package in packages}
+_BY_PACKAGE["accelerate"] = "torch"  # it wraps torch's schedulers in a class of its own
 
 _loaded: dict[str, Framework] = {}
 _registered: dict[str, Framework] = {}

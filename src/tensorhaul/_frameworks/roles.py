@@ -61,11 +61,15 @@ class Stateful:
         restore: Callable[[Any], object] | None,
         is_repeatable: bool = False,
     ) -> None:
-        """`is_repeatable` if restoring it twice is known to be the same as doing so once."""
+        """`is_repeatable` if it is known to depend on nothing, and may be restored twice."""
         self.owner = owner
         self.state = state
         self.is_repeatable = is_repeatable
         self._restore = restore
+
+    def is_independent(self) -> bool:
+        """Whether its restore is known to use nothing else, whatever the object holds."""
+        return False
 
     def notes(self) -> dict[str, Any]:
         """Plain values that `check` will need, beside the state."""

@@ -34,19 +34,24 @@ class _Walk:
         self.tensors: dict[str, Any] = {}
         self.buffers: set[str] = set()
         self.scalar_weights: set[str] = set()
-        self._stored_names: dict[int, str] = {}  # of the models' parameters, by their ids
+        # Of the models' parameters, by their ids. One that is shared has several.
+        self._stored_names: dict[int, list[str]] = collections.defaultdict(list)
         self._optimizers: list[tuple[Optimizer, dict[str, Any]]] = []  # with their notes
         self._open_objects = 0  # whose states the walk is inside
 
     def name_parameters(self) -> None:
         """Note for each optimizer which tensors store its parameters, once all are known."""
+        of_models = {name for names in self._stored_names.values() for name in names}
         for optimizer, notes in self._optimizers:
-            stored_names = [self._stored_names.get(id(p)) for p in optimizer.parameters]
-            if None in stored_names:  # they may be in the state by themselves, or in a state dict
-                names = {optimizer.key(t): name for name, t in reversed(self.tensors.items())}
-                for position, parameter in enumerate(optimizer.parameters):
-                    if stored_names[position] is None:
-                        stored_names[position] = names.get(optimizer.key(parameter))
+            # They may also be in the state by themselves, or in a state dict.
+            loose_names = collections.defaultdict(list)
+            for name, tensor in self.tensors.items():
+                if name not in of_models:
+                    loose_names[optimizer.key(tensor)].append(name)
+            stored_names = [
+                self._stored_names[id(parameter)] + loose_names[optimizer.key(parameter)]
+                for parameter in optimizer.parameters
+            ]
             if any(stored_names):
                 notes[structure.STORED_NAMES] = stored_names
 
@@ -121,7 +126,7 @@ class _Walk:
         entries = {plain_name(str(key)): item for key, item in state.items()}
         for name, parameter in model.parameters().items():
             if isinstance(entry := entries.get(plain_name(name)), TensorRef):
-                self._stored_names.setdefault(id(parameter), entry.name)
+                self._stored_names[id(parameter)].append(entry.name)
         return state
 
     def _branch(self, value: Any, branch: Branch, path: str, depth: int) -> Any:

@@ -47,23 +47,26 @@ class KnownParameters:
 def match(
     optimizer: Optimizer,
     saved: Sequence[SavedParameter],
-    stored_names: Sequence[str | None],
+    stored_names: Sequence[Sequence[str]],
     known: KnownParameters,
 ) -> list[int]:
     """For each saved parameter, the position in the optimizer of the one that takes its state.
 
     Args:
-        stored_names: For each saved parameter, the tensor that stores it, if that was recorded.
+        stored_names: For each saved parameter, the tensors that are recorded to store it.
 
     Raises:
         ValueError: The names differ, or the order is in doubt.
     """
+    if len(stored_names) != len(saved):
+        raise ValueError(f"it has {len(saved)} parameters, and the saved one {len(stored_names)}")
     own = _OwnParameters(optimizer, known)
     candidates = [own.called(p.name, stored) for p, stored in zip(saved, stored_names, strict=True)]
     given_names = {plain_name(parameter.name) for parameter in saved if parameter.name}
     is_of_a_model = any(given_names.intersection(names) for names in known.names.values())
     has_names = is_of_a_model or (given_names and any(optimizer.names))
-    if not any(candidates) and not has_names:
+    is_recorded = any(stored_names) and bool(own.filled)
+    if not any(candidates) and not has_names and not is_recorded:
         return _without_names(optimizer, saved, known)
 
     positions: dict[int, int] = {}
@@ -78,10 +81,11 @@ def match(
     is_complete = len(saved) == len(optimizer.parameters)
     in_order = list(free) if is_complete else [saved[index].position for index in left]
     for index, position in zip(left, in_order, strict=True):
-        name = saved[index].name or stored_names[index]
+        name = next(iter(stored_names[index]), saved[index].name)
         if position is None or position not in free:
             raise _unknown(name)
-        if name and own.names[position] and position not in candidates[index]:
+        is_named = own.names[position] or (stored_names[index] and position in own.filled)
+        if name and is_named and position not in candidates[index]:
             raise _unknown(name)
         positions[index] = position
     return [positions[index] for index in range(len(saved))]
@@ -103,8 +107,12 @@ class _OwnParameters:
         self._by_name: dict[str, list[int]] = defaultdict(list)
         self._by_ending: dict[str, list[int]] = defaultdict(list)
         self.names: list[set[str]] = []
+        self.filled: set[int] = set()  # the positions of those that a stored tensor fills
+        loose_keys = {optimizer.key(tensor) for tensor in known.loose.values()}
         for position, parameter in enumerate(optimizer.parameters):
             self._by_key[optimizer.key(parameter)].append(position)
+            if id(parameter) in known.places or optimizer.key(parameter) in loose_keys:
+                self.filled.add(position)
             names = set(known.names.get(id(parameter), ()))
             if given := optimizer.names[position]:
                 self._by_given_name[plain_name(given)].append(position)
@@ -115,27 +123,44 @@ class _OwnParameters:
             for ending in {ending for name in names for ending in _endings(name)}:
                 self._by_ending[ending].append(position)
 
-    def called(self, given_name: str | None, stored_name: str | None) -> list[int]:
+    def called(self, given_name: str | None, stored_names: Sequence[str]) -> list[int]:
         """The positions of the parameters that a saved one may be, by the surest of its names."""
-        if stored_name in self._known.by_stored_name:
-            position = self._by_id.get(self._known.by_stored_name[stored_name])
-            if position is None:
-                raise _unknown(stored_name)
-            return [position]
-        if stored_name in self._known.loose:
-            key = self._key(self._known.loose[stored_name])
-            if key in self._by_key:
-                return self._by_key[key]
-        if given_name and plain_name(given_name) in self._by_given_name:
-            return self._by_given_name[plain_name(given_name)]
-        # One side's names may have a prefix: that of a wrapper, or of the model that holds a layer.
-        for name in filter(None, (stored_name, given_name)):
-            name = plain_name(name)
-            if name in self._by_name or name in self._by_ending:
-                return self._by_name.get(name) or self._by_ending[name]
-            for ending in _endings(name):
-                if ending in self._by_name:
-                    return self._by_name[ending]
+        if found := self._filled_from(stored_names):
+            return found
+        for name in stored_names:
+            if name in self._known.by_stored_name:
+                raise _unknown(name)
+
+        given_name = plain_name(given_name or "")
+        searches = (
+            self._by_given_name.get(given_name, []),
+            [position for name in stored_names for position in self._like(plain_name(name))],
+            self._like(given_name),
+        )
+        for positions in searches:
+            # One that another tensor fills is another parameter, however alike their names are.
+            found = [p for p in positions if not (stored_names and p in self.filled)]
+            if found:
+                return sorted(set(found))
+        return []
+
+    def _filled_from(self, stored_names: Sequence[str]) -> list[int]:
+        positions = set()
+        for name in stored_names:
+            parameter_id = self._known.by_stored_name.get(name)
+            if parameter_id in self._by_id:
+                positions.add(self._by_id[parameter_id])
+            if name in self._known.loose:
+                positions.update(self._by_key.get(self._key(self._known.loose[name]), ()))
+        return sorted(positions)
+
+    def _like(self, name: str) -> list[int]:
+        """One side's names may have a prefix: that of a wrapper, or of a layer's model."""
+        if name in self._by_name or name in self._by_ending:
+            return self._by_name.get(name) or self._by_ending[name]
+        for ending in _endings(name):
+            if ending in self._by_name:
+                return self._by_name[ending]
         return []
 
 

@@ -1,6 +1,7 @@
 """Puts a saved state together again, in the caller's objects where there are some."""
 
 import collections
+import functools
 from collections.abc import Callable, Container, Mapping, MutableMapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import printable, quote
 from tensorhaul._fill.fill import Fill, prepare_all
+from tensorhaul._fill.overlap import Targets, span_of
 from tensorhaul._formats import structure
 from tensorhaul._formats.structure import Converted, Noted, TensorRef, Unbuilt, joined
 from tensorhaul._frameworks import python_objects
@@ -27,9 +29,10 @@ from tensorhaul._frameworks.roles import (
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.options import IoMode
 from tensorhaul._read.request import TensorRequest
-from tensorhaul._state import conforming, containers, parameters
+from tensorhaul._state import conforming, containers, parameters, rank_keys
 from tensorhaul._state.containers import NOTHING
 from tensorhaul._state.findings import Findings
+from tensorhaul._state.independence import Independence
 from tensorhaul._state.reading import NewTensors, Result
 from tensorhaul._state.steps import Step, Steps
 
@@ -55,6 +58,7 @@ class Restore:
         self._loose_sources: dict[str, Any] = {}  # by the same keys
         self._parameters = parameters.KnownParameters()
         self._steps = Steps(self.findings)
+        self._independence = Independence(self._is_filled)
         self._postponed: collections.deque[Callable[[], None]] = collections.deque()
         self._result: Result = lambda: None
 
@@ -87,7 +91,7 @@ class Restore:
     def begin(self, meter: Meter) -> None:
         """Do all that can still be undone."""
         self._new.read(meter)
-        self._steps.run_early(parameter_ids=self._parameters.names)
+        self._steps.run_early(self._independence.holds_for)
 
     def undo(self) -> None:
         self._steps.undo()
@@ -98,8 +102,16 @@ class Restore:
         for fill in self._fills:
             fill.run(Ranks(), meter)
             replaced |= fill.holder.replaced
-        self._steps.run_late(replaced)
+        self._steps.begin_late(replaced)
         return self._result()
+
+    @functools.cached_property
+    def _filled_memory(self) -> Targets:
+        return Targets(span for fill in self._fills for span in fill.spans())
+
+    def _is_filled(self, framework: Framework, tensor: Any) -> bool:
+        span = span_of(framework, tensor)
+        return span is not None and self._filled_memory.count_in(span) > 0
 
     def _node(self, saved: Any, target: Any, path: str, is_private: bool) -> Result:
         saved, notes = structure.without_notes(saved)
@@ -151,6 +163,8 @@ class Restore:
         items = structure.parts(saved) or {}
         own = role.children if isinstance(role, Branch) else containers.parts(target)
         is_new = is_private and not isinstance(role, Branch)
+        if not is_private and not isinstance(target, tuple):
+            self._independence.add_changing([target])
         if not is_new:
             if isinstance(saved, Mapping):
                 items = containers.grouped(items, own)
@@ -195,13 +209,14 @@ class Restore:
             if isinstance(item, Noted) and structure.RANKS in item.notes
         }
         # An object gets all of them, and will pick its own.
-        taken = list(counts)[:1] if is_private else [key for key in counts if key in own]
-        if len(taken) != 1:
+        taken = list(counts)[:1] if is_private else rank_keys.taken_singly(counts, own)
+        if not taken:
             return items
         rank = self._ranks.rank
         count = frameworks.process_count() if rank is None else rank.size
-        if counts[taken[0]] != count:
-            self.findings.add_other_ranks(joined(path, taken[0]), counts[taken[0]], count)
+        for key in taken:
+            if counts[key] != count:
+                self.findings.add_other_ranks(joined(path, key), counts[key], count)
         if is_private:
             return items
         # They would go stale, and the next save would find that the ranks disagree.
@@ -293,9 +308,15 @@ class Restore:
             # A model that was taken out of a run has the run's plain values beside it.
             if not is_known and (path or _belongs_to_a_model(key, item)):
                 self.findings.unexpected.append(joined(path, key))
-        if extras:
-            self._extras({key: saved[key] for key in extras if key in saved}, holder, path)
-        return lambda: target
+        if not extras:
+            return lambda: target
+        restore_extras = self._extras({k: saved[k] for k in extras if k in saved}, holder, path)
+
+        def result() -> Any:
+            restore_extras()
+            return target
+
+        return result
 
     def _convention_of(self, saved: Mapping[Any, Any]) -> str | None:
         """Whose layout a model has. A state may hold models of both frameworks."""
@@ -304,12 +325,12 @@ class Restore:
             return origins.pop()
         return self._catalog.convention()
 
-    def _extras(self, saved: dict[str, Any], holder: FillTarget, path: str) -> None:
+    def _extras(self, saved: dict[str, Any], holder: FillTarget, path: str) -> Result:
         """Plan the entries of a model's state dict that only the model can put back."""
         own = dict(holder.extras)
         self._compare_keys(saved, own, target=own, role=None, path=path)
-        role = Stateful(None, lambda: own, holder.load_extras, is_repeatable=True)
-        self._object(saved, {}, role, path, is_nested=False)
+        role = Stateful(None, lambda: own, holder.load_extras)
+        return self._object(saved, {}, role, path, is_nested=False)
 
     def _object(
         self, saved: Any, notes: Mapping[str, Any], role: Stateful, path: str, is_nested: bool
@@ -329,8 +350,9 @@ class Restore:
         with self.findings.misfits(path):
             role.check(outline, notes)
 
-        step = Step(path, role, has_tensors=bool(structure.tensor_names(saved)))
+        step = Step(path, role)
         if isinstance(role, Optimizer):
+            self._independence.add_changing(role.parameters)
             # The models that name its parameters may come after it in the state.
             self._postponed.append(lambda: self._optimizer(step, role, saved, outline, notes))
         else:
@@ -340,7 +362,12 @@ class Restore:
             step.has_fills = len(self._loose_sources) + len(self._fills) > filled_before
             step.inner = self._steps.since(first_inner)
         self._steps.add(step)
-        return lambda: role.owner
+
+        def result() -> Any:
+            self._steps.reach(step)
+            return role.owner
+
+        return result
 
     def _optimizer(
         self, step: Step, role: Optimizer, saved: Any, outline: Any, notes: Mapping[str, Any]
@@ -348,7 +375,7 @@ class Restore:
         self._steps.on_undo(role.undo_prepare)
         with self.findings.misfits(step.path):
             theirs = role.saved_parameters(outline, notes)
-            stored_names = notes.get(structure.STORED_NAMES, [None] * len(theirs))
+            stored_names = notes.get(structure.STORED_NAMES, [[] for _ in theirs])
             positions = parameters.match(role, theirs, stored_names, self._parameters)
             targets = role.prepare(outline, notes, positions)
         step.state = self._node(saved, targets, step.path, is_private=True)

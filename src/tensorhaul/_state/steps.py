@@ -1,13 +1,14 @@
 """Hands states to objects, in an order that lets a refusal leave everything as it was.
 
-Only an object knows whether it takes a state. So objects go first, and are put back if one of them
-refuses. Models and optimizers, which are too large to put back, are checked instead, and go last.
+Only an object knows whether it takes a state. So those that are known to be independent go first,
+and are put back if one of them refuses. The others may use models and optimizers, which are too
+large to put back. They follow the models' tensors, in the order of the state.
 """
 
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorhaul._common.text.messages import printable
@@ -23,7 +24,6 @@ class Step:
 
     path: str
     role: Stateful
-    has_tensors: bool
     state: Callable[[], Any] = dict  # makes the saved state, once its tensors are read
     has_fills: bool = False  # whether some of those are filled in place, along with the models
     inner: list["Step"] = dataclasses.field(default_factory=list)  # of the objects nested in it
@@ -38,6 +38,7 @@ class Steps:
         self._steps: list[Step] = []
         self._trials: list[Callable[[], object]] = []
         self._undos: list[Undo] = []
+        self._is_late = False
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -55,7 +56,7 @@ class Steps:
     def on_undo(self, undo: Undo) -> None:
         self._undos.append(undo)
 
-    def run_early(self, parameter_ids: Container[int]) -> None:
+    def run_early(self, is_independent: Callable[[Stateful], bool]) -> None:
         """Restore the objects that need not wait for the models."""
         for make in self._trials:
             make()
@@ -64,7 +65,7 @@ class Steps:
                 continue
             if not all(inner.is_done for inner in step.inner):
                 continue
-            if not _needs_models(step, parameter_ids):
+            if is_independent(step.role):
                 self.on_undo(_undo_of(step.role))
                 self._run(step, outcome="Nothing was changed.")
 
@@ -72,14 +73,23 @@ class Steps:
         while self._undos:
             self._undos.pop()()
 
-    def run_late(self, replaced: Mapping[int, Any]) -> None:
-        """Restore the rest. `replaced` has the tensors that took placeholders' places, by id."""
+    def begin_late(self, replaced: Mapping[int, Any]) -> None:
+        """The models are filled. `replaced` has the tensors in placeholders' places, by id."""
+        self._is_late = True
         for step in self._steps:
             if isinstance(step.role, Optimizer):
                 step.role.follow(replaced)
-            # Filling a model may draw random numbers, and extra state expects the new weights.
-            if not step.is_done or step.role.is_repeatable:
-                self._run(step, outcome="`into` is partly restored.")
+
+    def reach(self, step: Step) -> None:
+        """The result is being put together, and it is this object's turn if it had to wait."""
+        if not self._is_late:
+            return
+        # Filling a model may draw random numbers, so generators are restored again.
+        if not step.is_done or step.role.is_repeatable:
+            self._run(step, outcome="`into` is partly restored.")
+            return
+        for inner in step.inner:
+            self.reach(inner)
 
     def _run(self, step: Step, outcome: str) -> None:
         state = step.state()
@@ -119,19 +129,3 @@ def _copied(state: Any) -> Any:
     if framework is not None and framework.writable:
         return state.detach().clone() if hasattr(state, "detach") else copy.copy(state)
     return copy.copy(state) if structure.parts(state) is not None else state
-
-
-def _needs_models(step: Step, parameter_ids: Container[int]) -> bool:
-    """Whether an object holds weights, and so may use their values or devices in a restore."""
-    for attribute in getattr(step.role.owner, "__dict__", {}).values():
-        if isinstance(attribute, Mapping):
-            attribute = next(iter(attribute.values()), None)
-        elif isinstance(attribute, list | tuple):
-            attribute = next(iter(attribute), None)
-        kind = type(attribute)
-        if id(attribute) in parameter_ids or hasattr(kind, "named_parameters"):
-            return True
-        is_optimizer = hasattr(kind, "zero_grad") or hasattr(kind, "clear_grad")
-        if is_optimizer and step.has_tensors and frameworks.of(attribute) is None:
-            return True
-    return False

@@ -56,9 +56,13 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
         is_named_so = _COUNTS_STEPS.fullmatch(name) or _PADDLES_COUNTER.fullmatch(name)
         return bool(is_named_so) and self.is_counter(name, shape)
 
-    def optimizers_orders(self) -> list[Any]:
-        """For each optimizer that records them, the names of its parameters."""
-        return [] if self.state is None else list(_parameter_names(self.state.root))
+    def orders_parameters_unlike(self, other: "Facts") -> bool:
+        """Whether the optimizers of two states are known to list their parameters differently."""
+        if self.state is None or other.state is None:
+            return False
+        ours = list(_parameter_names(self.state.root))
+        theirs = list(_parameter_names(other.state.root))
+        return len(ours) == len(theirs) and not all(map(_is_same_order, ours, theirs))
 
     def following(
         self, new_names: Mapping[str, str], source: str, added: Collection[str] = ()
@@ -184,13 +188,22 @@ def _models_tensors(node: Any) -> Iterator[str]:
         yield from _models_tensors(item)
 
 
-def _parameter_names(node: Any) -> Iterator[Any]:
+def _is_same_order(ours: list[list[str]], theirs: list[list[str]]) -> bool:
+    """One name in common is enough, since only one of the runs may share a parameter."""
+    if len(ours) != len(theirs):
+        return False
+    pairs = zip(ours, theirs, strict=True)
+    return all(own == other or not set(own).isdisjoint(other) for own, other in pairs)
+
+
+def _parameter_names(node: Any) -> Iterator[list[list[str]]]:
+    """For each optimizer that records them, the names of each of its parameters."""
     node, notes = structure.without_notes(node)
     if structure.STORED_NAMES in notes:
         yield notes[structure.STORED_NAMES]
         return
     items = structure.parts(node) or {}
-    if "param_names" in items:
-        yield items["param_names"]
+    if isinstance(items.get("param_names"), list):
+        yield [[str(name)] for name in items["param_names"]]
     for item in items.values():
         yield from _parameter_names(item)

@@ -14,9 +14,9 @@ from tensorhaul._formats.structure import Noted, TensorRef
 def with_optimizer_notes(pickled: Any, nesting: Callable[[], Any]) -> Any:
     """The nesting of the `pickled` state, with notes of which tensor each parameter is."""
     root = nesting()
-    stored_names: dict[str, str] = {}
+    stored_names: dict[str, list[str]] = {}
     for generated, tensor in _named_tensors(pickled, root):
-        stored_names.setdefault(generated, tensor.name)
+        stored_names.setdefault(generated, []).append(tensor.name)
     return _noted(pickled, root, stored_names)
 
 
@@ -40,7 +40,7 @@ def _named_tensors(pickled: Any, node: Any) -> Iterator[tuple[str, TensorRef]]:
         yield from _named_tensors(original, item)
 
 
-def _noted(pickled: Any, node: Any, stored_names: Mapping[str, str]) -> Any:
+def _noted(pickled: Any, node: Any, stored_names: Mapping[str, list[str]]) -> Any:
     inner = list(_inner(pickled, node))
     if not inner:
         return node
@@ -57,7 +57,7 @@ def _noted(pickled: Any, node: Any, stored_names: Mapping[str, str]) -> Any:
     return structure.rebuilt(node, items)
 
 
-def _parameter_of(accumulator: Any, stored_names: Mapping[str, str]) -> str | None:
+def _parameter_of(accumulator: Any, stored_names: Mapping[str, list[str]]) -> str | None:
     """For `linear_0.w_0_moment1_0`, `linear_0.w_0`."""
     name = str(accumulator).partition("_fp32_master_")[0]
     if name != accumulator:

@@ -13,7 +13,10 @@ from tensorhaul._frameworks.roles import KIND, Stateful, another_kind, check_kin
 class Scheduler(Stateful):
     def __init__(self, scheduler: Any) -> None:
         super().__init__(
-            scheduler, scheduler.state_dict, scheduler.set_state_dict, is_repeatable=True
+            scheduler,
+            scheduler.state_dict,
+            scheduler.set_state_dict,
+            is_repeatable=_is_paddles(scheduler),
         )
 
     def notes(self) -> dict[str, Any]:
@@ -32,6 +35,13 @@ class Scheduler(Stateful):
             super().restore(state)
         if isinstance(self.owner, lr.CosineAnnealingWarmRestarts):
             _find_period(self.owner)
+
+
+def _is_paddles(scheduler: Any) -> bool:
+    inner = scheduler.learning_rate if isinstance(scheduler, lr.LinearWarmup) else None
+    if isinstance(inner, lr.LRScheduler) and not _is_paddles(inner):
+        return False
+    return type(scheduler).__module__.startswith("paddle.")
 
 
 def _kind(scheduler: Any) -> str:

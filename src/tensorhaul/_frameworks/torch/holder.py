@@ -109,10 +109,12 @@ class TorchTarget(FillTarget):
 
     def load_extras(self, values: Mapping[str, Any]) -> None:
         assert self._module is not None
-        entries: Any = collections.OrderedDict(values)
-        # Without their versions, modules would take this for an old file, and reset some buffers.
-        modules = self._module.named_modules(remove_duplicate=False)
-        entries._metadata = {name: {"version": module._version} for name, module in modules}
+        # Loaders and hooks may reset what they find missing, so they get the whole state dict,
+        # with its versions. Copying a tensor onto itself costs nothing.
+        entries = self._module.state_dict()
+        for name in [name for name, value in entries.items() if is_lazy(value)]:
+            del entries[name]
+        entries.update(values)
         self._module.load_state_dict(entries, strict=False)
 
     def sharding(self, name: str) -> tuple[Shape, Sharding] | None:
@@ -183,7 +185,7 @@ class TorchTarget(FillTarget):
         if self._module is None:
             return
         if self._derived:
-            self.load_extras(self._beside_resized(changed) | self._derived)
+            self.load_extras(self._derived)
         stored = {id(tensor) for tensor in self._whole.values()}
         left = [n for n, b in self._module.named_buffers() if b.is_meta and id(b) not in stored]
         if left:
@@ -192,12 +194,6 @@ class TorchTarget(FillTarget):
                 "device; compute them, or build them on a real device",
                 UserWarning,
             )
-
-    def _beside_resized(self, changed: list[str]) -> dict[str, Tensor]:
-        """The filled tensors of the modules that resize others, since they may look at them all."""
-        modules = {name.rpartition(".")[0] for name in self._resized}
-        beside = [name for name in changed if name.rpartition(".")[0] in modules]
-        return {name: self._whole[name] for name in beside if not self.is_placeholder(name)}
 
 
 def _is_extra_state(name: str) -> bool:

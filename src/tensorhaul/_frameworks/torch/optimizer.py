@@ -8,6 +8,7 @@ import torch
 from tensorhaul._common.text.messages import listing, quote
 from tensorhaul._common.values.tensors import Shape, TensorInfo
 from tensorhaul._frameworks.roles import (
+    BY_HAND,
     KIND,
     Optimizer,
     SavedParameter,
@@ -32,6 +33,7 @@ class TorchOptimizer(Optimizer):
         self._unwrapped = _unwrapped(optimizer)
         self._is_torchs = type(self._unwrapped).__module__.startswith("torch.optim.")
         self._positions: list[int] = []
+        self._has_own_layout = False  # whether its state dict is unlike torch's
         self.parameters = []
         self.names = []
         self.groups = []
@@ -57,7 +59,9 @@ class TorchOptimizer(Optimizer):
 
     def check(self, saved: Any, notes: Mapping[str, Any]) -> None:
         if not _is_optimizer_state(saved):
-            raise ValueError("what is saved there is not the state of a torch optimizer")
+            self._check_own_layout(saved, notes)
+            self._has_own_layout = True
+            return
         check_kind(self._kind(), notes.get(KIND))
         ours = [len(group["params"]) for group in self.owner.param_groups]
         theirs = [len(group["params"]) for group in saved["param_groups"]]
@@ -66,19 +70,35 @@ class TorchOptimizer(Optimizer):
         if KIND not in notes:
             self._check_unrecorded_kind(saved)
 
+    def _check_own_layout(self, saved: Any, notes: Mapping[str, Any]) -> None:
+        """A subclass may lay its state out as it likes, and then gets it back as it was saved."""
+        if self._is_torchs or _is_optimizer_state(own := self.state()):
+            raise ValueError("what is saved there is not the state of a torch optimizer")
+        check_kind(self._kind(), notes.get(KIND))
+        if KIND not in notes and isinstance(own, Mapping):
+            saved_keys = set(map(str, saved)) if isinstance(saved, Mapping) else set()
+            if differing := saved_keys ^ set(map(str, own)):
+                raise another_kind(f"only one of them has {listing(sorted(differing))}")
+        if any(map(is_dtensor, self.parameters)):
+            raise ValueError(
+                f"its state dict is unlike torch's, so how to distribute it is not known; {BY_HAND}"
+            )
+
     def _check_unrecorded_kind(self, saved: Any) -> None:
         kind = self._kind()
         for own, group in zip(self.owner.param_groups, saved["param_groups"], strict=True):
             if differing := _SETTINGS & (own.keys() ^ group.keys()):
                 raise another_kind(f"only one of them has {listing(sorted(differing))}")
             if kind in ("Adam", "AdamW") and "decoupled_weight_decay" in group:
-                check_kind(kind, "AdamW" if group["decoupled_weight_decay"] else "Adam")
+                check_kind(_adams_kind(own, kind), _adams_kind(group, kind))
         # Adamax and RAdam have the same settings.
         needed = {"Adamax": "exp_inf", "RAdam": "exp_avg_sq"}.get(kind)
         if needed and any(entries and needed not in entries for entries in _entries(saved)):
             raise another_kind(f"it lacks {quote(needed)}")
 
     def saved_parameters(self, saved: Any, notes: Mapping[str, Any]) -> list[SavedParameter]:
+        if self._has_own_layout:
+            return [SavedParameter(position=position) for position in range(len(self.parameters))]
         names = [name for group in saved["param_groups"] for name in _given_names(group)]
         parameters = []
         for position, entries in enumerate(_entries(saved)):
@@ -91,8 +111,12 @@ class TorchOptimizer(Optimizer):
     def prepare(self, saved: Any, notes: Mapping[str, Any], positions: list[int]) -> Any:
         self._positions = positions
         is_flat = isinstance(self._unwrapped, torch.optim.LBFGS)
-        if is_flat and positions != sorted(positions):
-            raise ValueError("its state is one vector, so its parameters need the saved order")
+        if positions != sorted(positions):
+            if is_flat:
+                raise ValueError("its state is one vector, so its parameters need the saved order")
+            self._check_reorderable(saved)
+        if self._has_own_layout:
+            return {}
 
         targets = {}
         labelled = zip(_labels(saved), _entries(saved), strict=True)
@@ -110,6 +134,21 @@ class TorchOptimizer(Optimizer):
             # A distributed checkpoint turns the keys into text.
             targets[label] = targets[str(label)] = self._distributed(position, entries)
         return {"state": targets}
+
+    def _check_reorderable(self, saved: Any) -> None:
+        """What a subclass adds to the state dict may go by position, in a way that is not known."""
+        cure = "give it its parameters in the saved run's order"
+        if self._has_own_layout:
+            raise ValueError(f"its state dict is unlike torch's, and cannot be reordered; {cure}")
+
+        labels = set(map(str, _labels(saved)))
+        added = [item for item in saved.items() if item[0] not in ("state", "param_groups")]
+        added += [item for item in saved.get("state", {}).items() if str(item[0]) not in labels]
+        settings = {"params", "param_names", *_SETTINGS, *getattr(self._unwrapped, "defaults", ())}
+        for group in saved["param_groups"]:
+            added += [item for item in group.items() if item[0] not in settings]
+        if unknown := sorted({str(key) for key, value in added if _has_several_values(value)}):
+            raise ValueError(f"its saved {listing(unknown)} cannot be reordered; {cure}")
 
     def _check_vector(self, entries: Mapping[Any, Any]) -> None:
         direction = entries.get("d")
@@ -147,7 +186,8 @@ class TorchOptimizer(Optimizer):
             group["params"][:] = [replaced.get(id(old), old) for old in group["params"]]
 
     def restore(self, state: Any) -> None:
-        state = self._in_own_order(state)
+        if not self._has_own_layout:
+            state = self._in_own_order(state)
         super().restore(state)
         if not self._is_torchs:
             return
@@ -187,6 +227,19 @@ def _unwrapped(optimizer: Any) -> Any:
     if isinstance(inner, torch.optim.Optimizer) and inner.state is optimizer.state:
         return _unwrapped(inner)
     return optimizer
+
+
+def _adams_kind(group: Mapping[str, Any], default: str) -> str:
+    """Each of Adam's groups may decay its weights as AdamW does."""
+    if "decoupled_weight_decay" not in group:
+        return default
+    return "AdamW" if group["decoupled_weight_decay"] else "Adam"
+
+
+def _has_several_values(saved: Any) -> bool:
+    if isinstance(saved, TensorInfo):
+        return any(size > 1 for size in saved.shape)
+    return bool(saved) and not isinstance(saved, int | float | str)
 
 
 def _is_optimizer_state(saved: Any) -> bool:

@@ -29,10 +29,10 @@ _SCHEDULER_SETTINGS |= {"lr_lambdas", "_schedulers", "_milestones"}
 def role(value: Any) -> Role | None:
     if isinstance(value, torch.nn.Module):
         return _model(value)
-    if isinstance(value, torch.optim.Optimizer):
+    if isinstance(value, torch.optim.Optimizer) and hasattr(value, "param_groups"):
         return TorchOptimizer(value)
-    if isinstance(value, LRScheduler | ReduceLROnPlateau):
-        return _Scheduler(value, value.state_dict, value.load_state_dict)
+    if isinstance(_unwrapped(value), LRScheduler | ReduceLROnPlateau):
+        return _Scheduler(value)
     if isinstance(value, torch.Generator):
         return Stateful(value, value.get_state, value.set_state, is_repeatable=True)
     if isinstance(value, torch.dtype):
@@ -64,12 +64,31 @@ def _model(module: Any) -> Model:
 class _Scheduler(Stateful):
     """Its `load_state_dict` takes any dict for its attributes, and checks nothing."""
 
+    def __init__(self, owner: Any) -> None:
+        super().__init__(owner, owner.state_dict, owner.load_state_dict)
+        self._scheduler = _unwrapped(owner)
+
+    def is_independent(self) -> bool:
+        return _has_torchs_loader(self._scheduler)
+
     def notes(self) -> dict[str, Any]:
-        return {KIND: _scheduler_kind(self.owner)}
+        return {KIND: _scheduler_kind(self._scheduler)}
 
     def check(self, saved: Any, notes: Mapping[str, Any]) -> None:
-        check_kind(_scheduler_kind(self.owner), notes.get(KIND))
-        _check_scheduler(self.owner, saved, is_same_kind=KIND in notes)
+        check_kind(_scheduler_kind(self._scheduler), notes.get(KIND))
+        _check_scheduler(self._scheduler, saved, is_same_kind=KIND in notes)
+
+
+def _unwrapped(value: Any) -> Any:
+    """Accelerate's wrapper only passes on the state of the scheduler that it holds."""
+    is_wrapper = type(value).__module__ == "accelerate.scheduler"
+    return _unwrapped(value.scheduler) if is_wrapper else value
+
+
+def _has_torchs_loader(scheduler: Any) -> bool:
+    module = getattr(scheduler.load_state_dict, "__module__", None) or ""
+    inner = getattr(scheduler, "_schedulers", ())
+    return module.startswith("torch.") and all(map(_has_torchs_loader, inner))
 
 
 def _inner_schedulers(scheduler: Any) -> list[Any]:
