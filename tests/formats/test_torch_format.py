@@ -13,7 +13,7 @@ import transformers
 
 import tensorhaul
 from tensorhaul import FormatError, UnsupportedError
-from tensorhaul._frameworks.torch.adapter import NATIVE
+from tensorhaul._frameworks.torch.dtypes import NATIVE
 
 import support
 from support import assert_same, flip, floats, piped

@@ -4,7 +4,7 @@ import torch
 
 import tensorhaul
 from tensorhaul import UnsupportedError
-from tensorhaul._frameworks.torch.adapter import NATIVE
+from tensorhaul._frameworks.torch.dtypes import NATIVE
 
 from support import assert_same, floats
 

@@ -11,7 +11,7 @@ import torch
 import tensorhaul
 from tensorhaul import CastOverflowWarning, DType
 from tensorhaul._common.values.dtypes import NUMPY
-from tensorhaul._frameworks.torch.adapter import NATIVE
+from tensorhaul._frameworks.torch.dtypes import NATIVE
 from tensorhaul._kernels import cast
 
 from support import WHOLE, assert_same, emulated, floats, handmade, sample

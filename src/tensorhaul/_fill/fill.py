@@ -14,7 +14,8 @@ from tensorhaul._common.values.dtypes import CASTABLE
 from tensorhaul._common.values.tensors import Bytes, flat_bytes
 from tensorhaul._fill import overlap, suspicions
 from tensorhaul._formats.stored_tensor import StoredTensor
-from tensorhaul._frameworks.base import FillTarget, GpuMemory
+from tensorhaul._frameworks.base import GpuMemory
+from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._gpu import pinned_pool
 from tensorhaul._lazy.tensor import LazyTensor, as_lazy
 from tensorhaul._read.executor import Ranks

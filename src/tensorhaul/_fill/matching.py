@@ -11,7 +11,8 @@ from tensorhaul._common.text.renaming import suggestion
 from tensorhaul._fill.fill import Fill
 from tensorhaul._fill.suspicions import Cures
 from tensorhaul._frameworks import registry as frameworks
-from tensorhaul._frameworks.base import FillTarget, Framework
+from tensorhaul._frameworks.base import Framework
+from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._frameworks.roles import Model
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.options import ReadOptions
@@ -41,8 +42,10 @@ def holders_of(target: Any) -> list[FillTarget]:
                 f"the target's {quote(name)} is a {type(tensor).__name__}, not a tensor"
             )
         groups[framework][name] = tensor
-    holders = (framework.holder(target, tensors) for framework, tensors in groups.items())
-    return [holder for holder in holders if holder is not None]
+    return [
+        frameworks.mapping_holder(framework, target, tensors)
+        for framework, tensors in groups.items()
+    ]
 
 
 class Match:

@@ -10,8 +10,8 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks import conventions
 from tensorhaul._frameworks import registry as frameworks
-from tensorhaul._frameworks.base import FillTarget
 from tensorhaul._frameworks.conventions import Counterpart, Side
+from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._lazy.joining import concatenate
 from tensorhaul._lazy.tensor import LazyTensor, as_lazy
 from tensorhaul._read.leaves import expression_of

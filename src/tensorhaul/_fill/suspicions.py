@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.messages import listing
 from tensorhaul._formats.stored_tensor import StoredTensor
-from tensorhaul._frameworks.base import FillTarget
+from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._read.scales import is_scale
 
 

@@ -3,8 +3,8 @@
 import abc
 import functools
 import re
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container, Hashable, Iterator, Mapping
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,10 +15,6 @@ from tensorhaul._common.text.messages import quote
 from tensorhaul._common.values import packing
 from tensorhaul._common.values.dtypes import BY_LABEL, NUMPY, DType, byte_size
 from tensorhaul._common.values.tensors import MAX_RANK, Bytes, Shape, Tensor, blocks
-
-if TYPE_CHECKING:
-    from tensorhaul._frameworks.groups import Group
-    from tensorhaul._frameworks.roles import Role
 
 WHOLE_BYTES = frozenset(dtype for dtype in DType if dtype.bits >= 8)
 # Stand-ins of the same width, for frameworks that take no NumPy array of the real dtype.
@@ -37,7 +33,7 @@ class Sharding(abc.ABC):
 
     @abc.abstractmethod
     def local_shards(self, shape: Shape) -> list[LocalShard]:
-        """Each distinct one. Raises `UnsupportedError` if the shape cannot be spread so."""
+        """This process's distinct shards. Raises `UnsupportedError` if the shape does not fit."""
 
     @abc.abstractmethod
     def assemble(self, shards: list[Tensor], dtype: DType, shape: Shape) -> Tensor:
@@ -54,7 +50,7 @@ class Spread(msgspec.Struct, frozen=True):
 
 
 class Device(msgspec.Struct, frozen=True):
-    """Somewhere other than host memory. `native` is the framework's own name for it."""
+    """A place other than host memory. `native` is the framework's own name for it."""
 
     kind: str
     index: int | None = None
@@ -94,7 +90,8 @@ class Framework(abc.ABC):
     writable = True
 
     @abc.abstractmethod
-    def owns(self, tensor: object) -> bool: ...
+    def owns(self, tensor: object) -> bool:
+        """Whether an object is one of the framework's tensors."""
 
     def check(self, dtype: DType, shape: Shape) -> None:
         """Raise if the framework cannot hold such a tensor."""
@@ -132,32 +129,8 @@ class Framework(abc.ABC):
         """A key that tied tensors share, and an object for whose lifetime the key holds."""
         return id(tensor), tensor
 
-    def group(self, group: object) -> "Group | None":
-        """A `Group` for one of the framework's process groups; None for anything else."""
-        return None
-
-    def process_count(self) -> int:
-        """How many processes the framework knows this run to have."""
-        return 1
-
-    def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> "FillTarget | None":
-        """What fills the given `tensors` of a mapping; without them, a model, if it is one."""
-        return None if tensors is None else FillTarget(self, target, tensors)
-
-    def layers(self, model: Any) -> Iterable[tuple[str, Any]]:
-        """A model and its parts, each under every path by which its state names it."""
-        return ()
-
-    def role(self, value: Any) -> "Role | None":
-        """What one of the framework's objects is in a training state."""
-        return None
-
-    def revive(self, kind: str, value: Any) -> Any:
-        """The value that a `Convertible` stood for."""
-        raise UnsupportedError(f"{self.name} has no {quote(kind)}; upgrade tensorhaul to read it")
-
     def spread(self, tensor: Tensor) -> Spread | None:
-        """None for a tensor that is all in this process."""
+        """The parts of a tensor that this process holds; None if it holds the whole."""
         return None
 
     def own_group(self, tensor: Tensor) -> object:
@@ -185,7 +158,8 @@ class Framework(abc.ABC):
 
     def fetch(self, tensor: Tensor, index: tuple[int | slice, ...]) -> NDArray[Any]:
         """As `view`, for a copy of one block of a tensor that has no view."""
-        return np.asarray((tensor[index] if index else tensor).numpy())
+        block = tensor[index] if index else tensor
+        return np.asarray(block.numpy())
 
     def arrays(self, tensor: Tensor, limit: int) -> Iterator[NDArray[Any]]:
         """The tensor in row-major order, in blocks of at most `limit` elements."""
@@ -201,7 +175,7 @@ class Framework(abc.ABC):
 
 
 class GpuFramework(Framework):
-    """One whose GPU memory can be filled and read by address, through the pinned pool."""
+    """A framework whose GPU memory can be filled and read by address, through the pinned pool."""
 
     @abc.abstractmethod
     def empty(self, dtype: DType, shape: Shape, device: Device) -> Tensor:
@@ -220,68 +194,6 @@ class GpuFramework(Framework):
         """Overwrite a tensor that cannot be filled through its memory."""
 
 
-class FillTarget:
-    """Named tensors of one framework. This one suits those that are plain memory."""
-
-    def __init__(self, framework: Framework, target: Any, tensors: Mapping[str, Tensor]) -> None:
-        self.framework, self.target, self.tensors = framework, target, tensors
-        self.replaced: dict[int, Tensor] = {}  # by the id of the placeholder that each stands for
-        self.extras: Mapping[str, Any] = {}  # the entries that only the model itself can put back
-
-    def describe(self, name: str) -> tuple[DType, Shape]:
-        """Raises if the tensor cannot be filled."""
-        tensor = self.tensors[name]
-        if not self.framework.writable:
-            raise UnsupportedError(f"{self.framework.name} tensors cannot be filled; use `load`")
-        described = self.framework.describe(tensor)
-        view = self.framework.view(tensor)
-        if view is not None and view.size:
-            repeats = any(n > 1 and not s for n, s in zip(view.shape, view.strides, strict=True))
-            if repeats or not view.flags.writeable:
-                raise UnsupportedError("it is read-only or broadcast; give a writable copy")
-        return described
-
-    def adapt(self, stored: Mapping[str, Any], shape_of: Callable[[str], Shape]) -> None:
-        """Settle the names and shapes that depend on the tensors that the checkpoint has."""
-
-    def load_extras(self, values: Mapping[str, Any]) -> None:
-        """Give a model values for some of its `extras`."""
-        raise NotImplementedError
-
-    def sharding(self, name: str) -> tuple[Shape, Sharding] | None:
-        """For a tensor that is the one local shard of a larger one: that one's shape and spread."""
-        return None
-
-    def key(self, name: str) -> Hashable:
-        """Equal for tied names."""
-        tensor = self.tensors[name]  # an empty one's address says nothing
-        return id(tensor) if 0 in tensor.shape else self.framework.identity(tensor)[0]
-
-    def is_placeholder(self, name: str) -> bool:
-        """Whether the tensor has no memory to fill, and must be replaced."""
-        return False
-
-    def replace(self, names: list[str], tensor: Tensor) -> None:
-        """Put a loaded tensor in the place of tied placeholders."""
-        raise NotImplementedError
-
-    def assign(self, name: str, values: Tensor) -> None:
-        """Copy host values into a tensor."""
-        framework, tensor = self.framework, self.tensors[name]
-        view, source = framework.view(tensor), framework.view(values)
-        if view is not None and source is not None:
-            np.copyto(view, source)
-        else:
-            assert isinstance(framework, GpuFramework)
-            framework.assign(tensor, values)
-
-    def begin(self, device: Device | None) -> None:
-        """All checks have passed, and the tensors are about to change."""
-
-    def end(self, changed: list[str]) -> None:
-        """The tensors have changed."""
-
-
 def parse_device(spec: object) -> tuple[str, int | None]:
     """The kind and index in "cpu", "cuda:1", 1 and the like."""
     if isinstance(spec, int | np.integer) and not isinstance(spec, bool):
@@ -293,7 +205,12 @@ def parse_device(spec: object) -> tuple[str, int | None]:
     match = re.fullmatch(r"([a-z_]+)(?::(\d+))?", text)
     if match is None:
         raise ValueError(f'unknown device {quote(spec)}; use "cpu", "cuda", "cuda:1" or the like')
-    return "cuda" if match[1] == "gpu" else match[1], None if match[2] is None else int(match[2])
+    kind, number = match.groups()
+    if kind == "gpu":
+        kind = "cuda"
+    if number is None:
+        return kind, None
+    return kind, int(number)
 
 
 def no_such_device(spec: object, cause: str) -> UnsupportedError:
@@ -311,6 +228,7 @@ def as_numpy(memory: Bytes, offset: int, dtype: DType, shape: Shape) -> NDArray[
 
 @functools.lru_cache(maxsize=256)
 def numpy_dtype(dtype: np.dtype[Any]) -> DType:
+    """Our dtype for one of NumPy's."""
     found = BY_LABEL.get(dtype.name)
     if found is None:
         raise no_code_for(dtype)
@@ -318,7 +236,7 @@ def numpy_dtype(dtype: np.dtype[Any]) -> DType:
 
 
 class UnknownDTypeError(UnsupportedError):
-    pass
+    """A tensor has a dtype that safetensors has no code for."""
 
 
 def no_code_for(dtype: object) -> UnsupportedError:

@@ -2,14 +2,16 @@
 
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import near, quote
-from tensorhaul._frameworks.base import FillTarget, Framework
+from tensorhaul._frameworks.base import Framework
+from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._frameworks.groups import Group
 from tensorhaul._frameworks.roles import Role
+from tensorhaul._frameworks.training import TrainingFramework, unknown_kind
 
 # Each adapter is the module of its name. With it: its other names, and the packages that
 # define its tensors' classes.
@@ -33,6 +35,7 @@ _by_class: dict[type, Framework] = {}
 
 
 def get(name: object) -> Framework:
+    """The adapter for any of a framework's names."""
     if not isinstance(name, str):
         raise TypeError(f'a framework is a name such as "torch", not {quote(name)}')
     found = _loaded.get(name) or _registered.get(name)
@@ -52,12 +55,12 @@ def get(name: object) -> Framework:
         raise MissingFrameworkError(
             f"{canonical} is not installed; install it, or tensorhaul's `{canonical}` extra"
         ) from error
-    found = _loaded[name] = _loaded.setdefault(canonical, module.Adapter())
-    return found
+    _loaded[name] = _loaded.setdefault(canonical, module.Adapter())
+    return _loaded[name]
 
 
 class MissingFrameworkError(UnsupportedError, ModuleNotFoundError):
-    pass
+    """A framework that was asked for is not installed."""
 
 
 def of(tensor: object) -> Framework | None:
@@ -74,23 +77,41 @@ def of(tensor: object) -> Framework | None:
     return None
 
 
+def mapping_holder(framework: Framework, mapping: Any, tensors: Mapping[str, Any]) -> FillTarget:
+    """What fills `tensors`, which are one framework's entries of a mapping."""
+    if isinstance(framework, TrainingFramework):
+        return framework.mapping_holder(mapping, tensors)
+    return FillTarget(framework, mapping, tensors)
+
+
 def model_holder(model: object) -> FillTarget | None:
-    holders = (adapter.holder(model, None) for adapter in _defining(model))
-    return next(filter(None, holders), None)
+    """What fills a model; None for an object that is not one."""
+    for adapter in _defining_training(model):
+        holder = adapter.model_holder(model)
+        if holder is not None:
+            return holder
+    return None
 
 
-def of_model(model: object) -> Framework:
-    return next(_defining(model))
+def of_model(model: object) -> TrainingFramework:
+    """The framework that a model belongs to."""
+    return next(_defining_training(model))
 
 
 def role_of(value: object) -> Role | None:
+    """What an object is in a training state; None if nothing knows its type."""
     from tensorhaul._frameworks import python_objects
 
-    found = next(filter(None, (adapter.role(value) for adapter in _defining(value))), None)
+    for adapter in _defining_training(value):
+        role = adapter.role(value)
+        if role is not None:
+            return role
     # Any library may register its classes as JAX's pytrees, and some of those have any attribute.
-    if found is None and sys.modules.get("jax") and not hasattr(type(value), "state_dict"):
-        found = get("jax").role(value)
-    return found or python_objects.role(value)
+    if sys.modules.get("jax") and not hasattr(type(value), "state_dict"):
+        role = _get_training("jax").role(value)
+        if role is not None:
+            return role
+    return python_objects.role(value)
 
 
 def revive(framework: str, kind: str, value: Any, example: Any) -> Any:
@@ -99,18 +120,43 @@ def revive(framework: str, kind: str, value: Any, example: Any) -> Any:
 
     if framework == python_objects.PYTHON:
         return python_objects.revive(kind, value, example)
-    return get(framework).revive(kind, value)
+    adapter = get(framework)
+    if not isinstance(adapter, TrainingFramework):
+        raise unknown_kind(adapter, kind)
+    return adapter.revive(kind, value)
 
 
 def process_count() -> int:
     """How many processes this run has, by the frameworks that it uses."""
-    return max((get(name).process_count() for name in _MODULES if sys.modules.get(name)), default=1)
+    imported = [_get_training(name) for name in _MODULES if sys.modules.get(name)]
+    return max((adapter.process_count() for adapter in imported), default=1)
 
 
 def process_group(group: object) -> Group | None:
+    """A `Group` for a framework's process group or name; None for anything else."""
     if isinstance(group, str):
-        return get(group).group(group) if group in _BUILT_IN else None
-    return next(filter(None, (adapter.group(group) for adapter in _defining(group))), None)
+        adapters = [get(group)] if group in _BUILT_IN else []
+    else:
+        adapters = list(_defining(group))
+    for adapter in adapters:
+        if isinstance(adapter, TrainingFramework):
+            found = adapter.group(group)
+            if found is not None:
+                return found
+    return None
+
+
+def _get_training(name: str) -> TrainingFramework:
+    adapter = get(name)
+    assert isinstance(adapter, TrainingFramework)
+    return adapter
+
+
+def _defining_training(value: object) -> Iterator[TrainingFramework]:
+    """As `_defining`, without the frameworks that have only tensors."""
+    for adapter in _defining(value):
+        if isinstance(adapter, TrainingFramework):
+            yield adapter
 
 
 def _defining(value: object) -> Iterator[Framework]:

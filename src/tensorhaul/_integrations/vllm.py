@@ -6,9 +6,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._integrations.vllm_format import LOAD_FORMAT, incompatible_vllm
 
-_FORMAT = "tensorhaul"
 _REGISTRY = "vllm.model_executor.model_loader"
 
 
@@ -57,10 +56,10 @@ def _offer(registry: ModuleType) -> None:
         # vLLM wants a class. This one puts off all use of its private parts until it is called.
         members = {"__new__": _make_loader, "__module__": __name__}
         entry = type("TensorhaulLoader", (registry.BaseModelLoader,), members)
-        registry.register_model_loader(_FORMAT)(entry)
+        registry.register_model_loader(LOAD_FORMAT)(entry)
     except Exception as error:
         logging.getLogger(__name__).warning(
-            "This vLLM cannot offer --load-format %s: %r", _FORMAT, error
+            "This vLLM cannot offer --load-format %s: %r", LOAD_FORMAT, error
         )
 
 
@@ -68,12 +67,5 @@ def _make_loader(_class: type, load_config: Any) -> Any:
     try:
         from tensorhaul._integrations.vllm_loader import Loader
     except ImportError as error:
-        raise unfit(str(error)) from error
+        raise incompatible_vllm(str(error)) from error
     return Loader(load_config)
-
-
-def unfit(reason: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"--load-format {_FORMAT} does not fit this version of vLLM ({reason}); "
-        "use another load format"
-    )

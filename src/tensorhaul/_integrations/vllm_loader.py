@@ -18,7 +18,7 @@ from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._common.text.errors import FormatError, NoMatchError, UnsupportedError
 from tensorhaul._common.text.messages import parse_size
 from tensorhaul._formats.stored_tensor import StoredTensor
-from tensorhaul._integrations.vllm import unfit
+from tensorhaul._integrations.vllm_format import incompatible_vllm
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.session import LoadSession
 
@@ -31,7 +31,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         for name in ("_prepare_weights", "_get_weights_iterator", "get_all_weights"):
             if not hasattr(DefaultModelLoader, name):
-                raise unfit(f"its default loader has no {name}")
+                raise incompatible_vllm(f"its default loader has no {name}")
         self._options = load_config.model_loader_extra_config
         if not isinstance(self._options.get("weights", ""), str):
             raise TypeError('"weights" in --model-loader-extra-config must be one URL or path')
@@ -113,11 +113,11 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             if hasattr(source, field):
                 arguments[name] = getattr(source, field)
             elif parameter.default is parameter.empty:
-                raise unfit(f"_prepare_weights wants {name!r}")
+                raise incompatible_vllm(f"_prepare_weights wants {name!r}")
         match self._prepare_weights(**arguments):
             case (_, list(files), bool(are_safetensors), *_):
                 return sorted(files, key=_shard_order), are_safetensors
-        raise unfit("_prepare_weights gives no list of files")
+        raise incompatible_vllm("_prepare_weights gives no list of files")
 
     def _wanted(self, source: Any) -> Callable[[str], bool]:
         unused = getattr(source, "is_unused_weight", None) or (lambda _: False)
@@ -125,7 +125,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         if experts is None:
             return lambda name: not unused(name)
         if (foreign := getattr(weight_utils, "should_skip_weight", None)) is None:
-            raise unfit("it has no should_skip_weight")
+            raise incompatible_vllm("it has no should_skip_weight")
         return lambda name: not (unused(name) or foreign(name, experts))
 
 

@@ -16,7 +16,8 @@ from tensorhaul._formats import structure
 from tensorhaul._formats.structure import Converted, Noted, TensorRef, Unbuilt, joined
 from tensorhaul._frameworks import python_objects
 from tensorhaul._frameworks import registry as frameworks
-from tensorhaul._frameworks.base import FillTarget, Framework
+from tensorhaul._frameworks.base import Framework
+from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._frameworks.roles import (
     Branch,
     Convertible,
@@ -72,8 +73,7 @@ class Restore:
             while self._postponed:
                 self._postponed.popleft()()
             for framework, tensors in self._loose.items():
-                holder = framework.holder(tensors, tensors)
-                assert holder is not None
+                holder = frameworks.mapping_holder(framework, tensors, tensors)
                 session = self._new.session(framework)
                 convention = self._catalog.convention()
                 fill = Fill(holder, session, self._loose_sources, convention=convention)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tensorhaul._common.runtime import host_memory as _host_memory
 from tensorhaul._frameworks.torch import adapter as _adapter
+from tensorhaul._frameworks.torch import dtypes as _dtypes
 from tensorhaul.safetensors import (
     TensorSpec,
     _open,
@@ -52,8 +53,8 @@ __all__ = [
     "storage_size",
 ]
 
-_TYPES = {dtype.value: native for dtype, native in _adapter.NATIVE.items()}
-_SIZE = {native: native.itemsize for native in _adapter.NATIVE.values()}
+_TYPES = {dtype.value: native for dtype, native in _dtypes.NATIVE.items()}
+_SIZE = {native: native.itemsize for native in _dtypes.NATIVE.values()}
 
 
 def _getdtype(dtype_str: str) -> Any:

@@ -25,7 +25,6 @@ from tensorhaul._common.values.tensors import (
 from tensorhaul._frameworks.base import (
     WHOLE_BYTES,
     Device,
-    Framework,
     LocalShard,
     Sharding,
     Spread,
@@ -35,6 +34,7 @@ from tensorhaul._frameworks.base import (
     numpy_dtype,
     parse_device,
 )
+from tensorhaul._frameworks.training import TrainingFramework, unknown_kind
 
 _NARROW = {DType.I64: DType.I32, DType.U64: DType.U32, DType.F64: DType.F32}
 _X64 = 'call jax.config.update("jax_enable_x64", True) or set JAX_ENABLE_X64=1'
@@ -75,8 +75,9 @@ class _Sharding(Sharding):
         return [LocalShard(index, Device("jax", native=places[0])) for index, places in owners]
 
     def assemble(self, shards: list[Tensor], dtype: DType, shape: Shape) -> Tensor:
-        owners = zip(shards, self._owners(shape), strict=True)
-        arrays = [jax.device_put(shard, place) for shard, (_, places) in owners for place in places]
+        arrays = []
+        for shard, (_, places) in zip(shards, self._owners(shape), strict=True):
+            arrays += [jax.device_put(shard, place) for place in places]
         if not arrays:  # this process holds none of it
             held = jax.dtypes.canonicalize_dtype(NUMPY[dtype])
             return jax.make_array_from_single_device_arrays(shape, self._native, [], dtype=held)
@@ -110,9 +111,9 @@ def _is_elsewhere(tensor: Tensor) -> bool:
     if isinstance(tensor, jax.core.Tracer) or tensor.is_fully_addressable or tensor.is_deleted():
         return False
     is_whole_here = tensor.is_fully_replicated and tensor.sharding.addressable_devices
-    return not (is_whole_here or _is_unreduced(tensor.sharding)) and isinstance(
-        tensor.dtype, np.dtype
-    )
+    if is_whole_here or _is_unreduced(tensor.sharding):
+        return False
+    return isinstance(tensor.dtype, np.dtype)
 
 
 def _is_viewable(tensor: Tensor) -> bool:
@@ -136,7 +137,8 @@ class _Shard:
     """One device's part of an array, from which blocks are copied to the host."""
 
     def __init__(self, data: Tensor, box: Box, largest_block: Box) -> None:
-        self.box, self._data = box, data
+        self.box = box
+        self._data = data
         self._view = np.asarray(data) if _is_viewable(data) else None
         self._cut_shape = tuple(map(min, data.shape, map(len, largest_block)))
         (self._device,) = data.devices()
@@ -161,7 +163,7 @@ class _Shard:
         return values[index_in(cut, part)]
 
 
-class Adapter(Framework):
+class Adapter(TrainingFramework):
     name = "jax"
     views_on_any_thread = True
     dtypes = frozenset(d for d in (*WHOLE_BYTES, DType.F4) if hasattr(jax.numpy, NUMPY[d].name))
@@ -205,7 +207,7 @@ class Adapter(Framework):
 
             return state.SCALAR_TYPES[value]
         if not kind.startswith("key:"):
-            return super().revive(kind, value)
+            raise unknown_kind(self, kind)
         return jax.random.wrap_key_data(value, impl=kind.removeprefix("key:"))
 
     def process_count(self) -> int:
@@ -258,6 +260,7 @@ class Adapter(Framework):
             box = box_of(index, shape)
             block = np.empty(tuple(map(len, box)), tensor.dtype)
             for shard in shards:
-                if all(part := overlap(box, shard.box)):
+                part = overlap(box, shard.box)
+                if all(part):
                     block[index_in(box, part)] = shard.values(part)
             yield block

@@ -39,9 +39,9 @@ def _key(entry: Any) -> Any:
 
 def _array(framework: Framework, array: Any) -> Role | None:
     if not isinstance(array.dtype, np.dtype):
-        if not (
-            isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-        ):
+        if not isinstance(array, jax.Array):
+            return None
+        if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
             return None
         kind = f"key:{jax.random.key_impl(array)}"
         return Convertible(framework.name, kind, jax.random.key_data(array))

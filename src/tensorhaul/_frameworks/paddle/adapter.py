@@ -11,31 +11,28 @@ from numpy.typing import NDArray
 
 from tensorhaul._common.runtime import host_memory
 from tensorhaul._common.text.errors import UnsupportedError
-from tensorhaul._common.values.dtypes import CARRIERS, LABELS, STANDARD, DType
+from tensorhaul._common.values.dtypes import CARRIERS, STANDARD, DType
 from tensorhaul._common.values.tensors import Bytes, Shape, Tensor
 from tensorhaul._frameworks.base import (
     INTEGERS,
     Device,
-    FillTarget,
     GpuFramework,
     GpuMemory,
-    Sharding,
     Spread,
     no_code_for,
     no_such_device,
     parse_device,
 )
-from tensorhaul._frameworks.paddle.dist_tensor import DistSharding, local_box
+from tensorhaul._frameworks.fill_target import FillTarget
+from tensorhaul._frameworks.paddle.dist_tensor import local_box
+from tensorhaul._frameworks.paddle.dtypes import CODES, NATIVE
 from tensorhaul._frameworks.paddle.group import PaddleGroup
+from tensorhaul._frameworks.paddle.holder import PaddleTarget
+from tensorhaul._frameworks.training import TrainingFramework, unknown_kind
 
-NATIVE: dict[DType, Any] = {
-    dtype: getattr(paddle, label) for dtype, label in LABELS.items() if hasattr(paddle, label)
-}
-CODES = {native: dtype for dtype, native in NATIVE.items()}
-NATIVE[DType.U16] = NATIVE[DType.BF16]  # Paddle's own convention
 # The dtypes that Paddle takes from NumPy. The rest travel as integers of the same width:
 # a `.view` to another width crashes on 3.0 and misplaces offsets on 3.3.
-_SHARED: dict[DType, np.dtype[Any]] = {
+_FROM_NUMPY: dict[DType, np.dtype[Any]] = {
     dtype: CARRIERS[dtype]
     for dtype in NATIVE
     if dtype is DType.BF16 or (dtype in STANDARD and dtype not in (DType.U32, DType.U64))
@@ -55,12 +52,13 @@ def _share(array: NDArray[Any]) -> Tensor:
 
 @functools.cache
 def _constructor() -> Callable[[NDArray[Any]], Tensor]:
-    """The zero-copy route, which is not public API, if this Paddle has it."""
+    """What makes a tensor of an array: the private zero-copy route, if this Paddle has it."""
     probe = np.zeros(4, np.float32)
     try:
-        return _share if _share(probe).data_ptr() == host_memory.address_of(probe) else _copy
+        is_shared = _share(probe).data_ptr() == host_memory.address_of(probe)
     except (AttributeError, TypeError, ValueError, RuntimeError):
-        return _copy
+        is_shared = False
+    return _share if is_shared else _copy
 
 
 def _eagerly(function: Callable[..., Any], *arguments: object) -> Any:
@@ -78,7 +76,32 @@ def _alias(tensor: Tensor) -> Tensor:
     return alias
 
 
-class Adapter(GpuFramework):
+def _gpu(spec: object, index: int | None) -> Device:
+    """The GPU with this number; without one, the GPU in use, or else the first."""
+    count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+    if index is None:
+        current_kind, current_index = parse_device(paddle.device.get_device())
+        index = 0
+        if current_kind == "cuda" and current_index is not None:
+            index = current_index
+    if index >= count:
+        raise no_such_device(spec, f"Paddle sees {count} GPUs")
+    kind = "hip" if paddle.is_compiled_with_rocm() else "cuda"
+    return Device(kind, index, paddle.CUDAPlace(index))
+
+
+def _other_place(spec: object, kind: str, index: int) -> Any:
+    """Paddle's place for a device that is neither the CPU nor a GPU."""
+    if type(spec).__module__.startswith("paddle"):
+        return spec
+    if kind == "xpu" and paddle.is_compiled_with_xpu():
+        return paddle.XPUPlace(index)
+    if kind in (paddle.device.get_all_custom_device_type() or ()):
+        return paddle.CustomPlace(kind, index)
+    raise no_such_device(spec, f"this Paddle has no {kind} devices")
+
+
+class Adapter(GpuFramework, TrainingFramework):
     name = "paddle"
     views_on_any_thread = True
     dtypes = frozenset(NATIVE)
@@ -92,36 +115,22 @@ class Adapter(GpuFramework):
         if spec is None:
             return None
         kind, index = parse_device(spec)
-        if (
-            isinstance(spec, int)
-            and (current := parse_device(paddle.device.get_device())[0]) != "cpu"
-        ):
-            kind = current  # a number means the accelerator in use
+        if isinstance(spec, int):  # a number means the accelerator in use
+            current_kind, _ = parse_device(paddle.device.get_device())
+            if current_kind != "cpu":
+                kind = current_kind
         if kind == "cpu":
             return None
         if kind == "cuda":
-            count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
-            if index is None:
-                current, number = parse_device(paddle.device.get_device())
-                index = number or 0 if current == "cuda" else 0
-            if index >= count:
-                raise no_such_device(spec, f"Paddle sees {count} GPUs")
-            kind = "hip" if paddle.is_compiled_with_rocm() else kind
-            return Device(kind, index, paddle.CUDAPlace(index))
-        if type(spec).__module__.startswith("paddle"):
-            return Device(kind, index, spec)
-        if kind == "xpu" and paddle.is_compiled_with_xpu():
-            return Device(kind, index, paddle.XPUPlace(index or 0))
-        if kind in (paddle.device.get_all_custom_device_type() or ()):
-            return Device(kind, index, paddle.CustomPlace(kind, index or 0))
-        raise no_such_device(spec, f"this Paddle has no {kind} devices")
+            return _gpu(spec, index)
+        return Device(kind, index, _other_place(spec, kind, index or 0))
 
     def wrap(self, memory: Bytes, offset: int, dtype: DType, shape: Shape) -> Tensor:
         if not paddle.in_dynamic_mode():
             return _eagerly(self.wrap, memory, offset, dtype, shape)
-        shared = _SHARED.get(dtype)
-        if shared is not None:
-            return _constructor()(np.ndarray(shape, shared, memory, offset))
+        numpy_dtype = _FROM_NUMPY.get(dtype)
+        if numpy_dtype is not None:
+            return _constructor()(np.ndarray(shape, numpy_dtype, memory, offset))
         array = np.ndarray(shape, INTEGERS[dtype.bits], memory, offset)
         return _constructor()(array).view(NATIVE[dtype])
 
@@ -133,43 +142,55 @@ class Adapter(GpuFramework):
     def empty(self, dtype: DType, shape: Shape, device: Device) -> Tensor:
         if not paddle.in_dynamic_mode():
             return _eagerly(self.empty, dtype, shape, device)
-        if dtype in _SHARED:
+        if dtype in _FROM_NUMPY:
             return paddle._C_ops.empty(shape, NATIVE[dtype], device.native)
         integer = getattr(paddle, INTEGERS[dtype.bits].name)
         return paddle._C_ops.empty(shape, integer, device.native).view(NATIVE[dtype])
 
     def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
-        if tensor.place.is_gpu_place() and 0 not in tensor.shape and tensor.is_contiguous():
-            tensor = _alias(tensor)
-            address = None if paddle.is_compiled_with_rocm() else tensor.data_ptr()
-            return GpuMemory(tensor.place.gpu_device_id(), address, tensor) if address else None
-        return None
+        if not tensor.place.is_gpu_place() or 0 in tensor.shape or not tensor.is_contiguous():
+            return None
+        alias = _alias(tensor)
+        if paddle.is_compiled_with_rocm():
+            return None
+        address = alias.data_ptr()
+        if not address:
+            return None
+        return GpuMemory(alias.place.gpu_device_id(), address, alias)
 
     def synchronize(self, gpu: int) -> None:
         paddle.device.synchronize(paddle.CUDAPlace(gpu))
 
     def identity(self, tensor: Tensor) -> tuple[Hashable, object]:
-        return (str(tensor.place), tensor.data_ptr(), tuple(tensor.strides)), tensor
+        key = (str(tensor.place), tensor.data_ptr(), tuple(tensor.strides))
+        return key, tensor
 
     def assign(self, tensor: Tensor, values: Tensor) -> None:
         with paddle.no_grad():
             tensor.detach()[...] = values._copy_to(tensor.place, True)
 
     def group(self, group: object) -> Any:
-        is_group = isinstance(group, paddle.distributed.communication.group.Group)
-        return PaddleGroup(self, group) if is_group else None
+        if isinstance(group, paddle.distributed.communication.group.Group):
+            return PaddleGroup(self, group)
+        return None
 
-    def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> FillTarget | None:
-        if tensors is None and isinstance(target, paddle.nn.Layer):
-            tensors = target.state_dict(use_hook=False)  # a hook's copies would be filled in vain
-        return None if tensors is None else _PaddleTarget(self, target, tensors)
+    def mapping_holder(self, mapping: Any, tensors: Mapping[str, Tensor]) -> FillTarget:
+        return PaddleTarget(self, mapping, tensors)
+
+    def model_holder(self, model: Any) -> FillTarget | None:
+        if not isinstance(model, paddle.nn.Layer):
+            return None
+        tensors = model.state_dict(use_hook=False)  # a hook's copies would be filled in vain
+        return PaddleTarget(self, model, tensors)
 
     def layers(self, model: Any, path: str = "") -> Iterable[tuple[str, Any]]:
-        model = model._layers if isinstance(model, paddle.DataParallel) else model
+        if isinstance(model, paddle.DataParallel):
+            model = model._layers
         yield path, model
         for name, layer in model._sub_layers.items():
             if layer is not None:
-                yield from self.layers(layer, f"{path}.{name}" if path else name)
+                inner_path = f"{path}.{name}" if path else name
+                yield from self.layers(layer, inner_path)
 
     def role(self, value: Any) -> Any:
         from tensorhaul._frameworks.paddle import state
@@ -180,7 +201,9 @@ class Adapter(GpuFramework):
         from tensorhaul._frameworks.paddle import state
 
         revived = state.revive(kind, value)
-        return super().revive(kind, value) if revived is None else revived
+        if revived is None:
+            raise unknown_kind(self, kind)
+        return revived
 
     def process_count(self) -> int:
         return int(paddle.distributed.get_world_size())
@@ -191,8 +214,10 @@ class Adapter(GpuFramework):
         if tensor.dtype not in CODES:
             raise no_code_for(tensor.dtype)
         box = local_box(tensor)
-        is_held = box is not None and all(box)
-        parts = [(tuple(a.start for a in box or ()), tensor._local_value())] if is_held else []
+        parts = []
+        if box is not None and all(box):  # this process holds some of it
+            origin = tuple(axis.start for axis in box)
+            parts.append((origin, tensor._local_value()))
         return Spread(CODES[tensor.dtype], tuple(tensor.shape), parts, id(tensor))
 
     def hold(self, tensor: Tensor) -> Tensor:
@@ -202,15 +227,17 @@ class Adapter(GpuFramework):
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if tensor.is_dist() or not tensor.is_dense():
             raise UnsupportedError("it is sparse or distributed; save a whole, dense tensor")
-        dtype, shape = CODES.get(tensor.dtype), tuple(tensor.shape)
+        dtype = CODES.get(tensor.dtype)
         if dtype is None:
             raise no_code_for(tensor.dtype)
+        shape = tuple(tensor.shape)
         if 0 not in shape and not tensor._is_initialized():
             raise UnsupportedError("it has no values yet; initialise it first")
         return dtype, shape
 
     def view(self, tensor: Tensor) -> NDArray[Any] | None:
-        item, shape = CARRIERS[CODES[tensor.dtype]], tuple(tensor.shape)
+        item = CARRIERS[CODES[tensor.dtype]]
+        shape = tuple(tensor.shape)
         if 0 in shape:
             return np.empty(shape, item)
         if not tensor.place.is_cpu_place():
@@ -223,45 +250,11 @@ class Adapter(GpuFramework):
     def fetch(self, tensor: Tensor, index: tuple[int | slice, ...]) -> NDArray[Any]:
         if not paddle.in_dynamic_mode():
             return _eagerly(self.fetch, tensor, index)  # type: ignore[no-any-return]
-        dtype, block = CODES[tensor.dtype], tensor.detach()
-        if dtype not in _SHARED:  # these cannot be sliced
+        dtype = CODES[tensor.dtype]
+        block = tensor.detach()
+        if dtype not in _FROM_NUMPY:  # these cannot be sliced
             block = block.view(getattr(paddle, INTEGERS[dtype.bits].name))
-        array: NDArray[Any] = (block[index] if index else block).numpy()
+        if index:
+            block = block[index]
+        array: NDArray[Any] = block.numpy()
         return array.view(CARRIERS[dtype])
-
-
-class _PaddleTarget(FillTarget):
-    """Parameters made under `LazyGuard` have no memory yet, and take the loaded tensor's."""
-
-    def __init__(self, framework: Adapter, target: Any, tensors: Mapping[str, Tensor]) -> None:
-        self._distributed = {name: tensor for name, tensor in tensors.items() if tensor.is_dist()}
-        local = {name: tensor._local_value() for name, tensor in self._distributed.items()}
-        super().__init__(framework, target, {**tensors, **local})
-
-    def sharding(self, name: str) -> tuple[Shape, Sharding] | None:
-        tensor = self._distributed.get(name)
-        return None if tensor is None else (tuple(tensor.shape), DistSharding(tensor))
-
-    def is_placeholder(self, name: str) -> bool:
-        return name not in self._distributed and not self.tensors[name]._is_initialized()
-
-    def describe(self, name: str) -> tuple[DType, Shape]:
-        tensor = self.tensors[name]
-        if self.is_placeholder(name) and tensor.dtype in CODES:
-            return CODES[tensor.dtype], tuple(tensor.shape)
-        return super().describe(name)
-
-    def key(self, name: str) -> Hashable:
-        if name in self._distributed:
-            return id(self._distributed[name])
-        return id(self.tensors[name]) if self.is_placeholder(name) else super().key(name)
-
-    def replace(self, names: list[str], tensor: Tensor) -> None:
-        self.tensors[names[0]].get_tensor()._share_data_with(tensor.get_tensor())
-
-    def end(self, changed: list[str]) -> None:
-        for name in changed:
-            if self.tensors[name]._is_initialized():
-                (self._distributed if name in self._distributed else self.tensors)[
-                    name
-                ]._bump_inplace_version()

@@ -10,44 +10,25 @@ from numpy.typing import NDArray
 
 from tensorhaul._common.runtime import host_memory
 from tensorhaul._common.text.errors import UnsupportedError
-from tensorhaul._common.values.dtypes import CARRIERS, LABELS, STANDARD, DType
+from tensorhaul._common.values.dtypes import CARRIERS, STANDARD, DType
 from tensorhaul._common.values.tensors import Bytes, Shape, Tensor
 from tensorhaul._frameworks.base import (
     INTEGERS,
     Device,
-    FillTarget,
     GpuFramework,
     GpuMemory,
     Spread,
-    no_code_for,
     no_such_device,
     parse_device,
 )
+from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._frameworks.torch import dtensor
+from tensorhaul._frameworks.torch.dtypes import CODES, NATIVE, dtype_and_shape, torch_shape
 from tensorhaul._frameworks.torch.holder import TorchTarget
+from tensorhaul._frameworks.training import TrainingFramework, unknown_kind
 
-NATIVE: dict[DType, torch.dtype] = {
-    dtype: getattr(torch, label)
-    for dtype, label in {**LABELS, DType.F4: "float4_e2m1fn_x2"}.items()
-    if hasattr(torch, label)
-}
-CODES = {native: dtype for dtype, native in NATIVE.items()}
 # The dtypes that `from_numpy` takes as they are; the rest travel as integers.
-_SHARED = {dtype: STANDARD[dtype] for dtype in NATIVE if dtype in STANDARD}
-
-
-def _stored_shape(dtype: DType, shape: Shape) -> Shape:
-    """torch counts F4 values in pairs."""
-    return (*shape[:-1], shape[-1] // 2) if dtype is DType.F4 else shape
-
-
-def _outline(tensor: Tensor) -> tuple[DType, Shape]:
-    dtype, shape = CODES.get(tensor.dtype), tuple(tensor.shape)
-    if dtype is None:
-        raise no_code_for(tensor.dtype)
-    if dtype is DType.F4:
-        shape = (*shape[:-1], shape[-1] * 2) if shape else (2,)
-    return dtype, shape
+_FROM_NUMPY = {dtype: STANDARD[dtype] for dtype in NATIVE if dtype in STANDARD}
 
 
 def makes_own_values(tensor: Tensor) -> bool:
@@ -59,23 +40,27 @@ def makes_own_values(tensor: Tensor) -> bool:
 
 
 def _host_view(tensor: Tensor) -> NDArray[Any] | None:
+    """An array on the tensor's memory, if that holds its logical values on the host."""
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return None
     # Not `.numpy()`, which would forbid resizing the caller's storage for good.
-    item, storage = CARRIERS[CODES[tensor.dtype]], tensor.untyped_storage()
+    item = CARRIERS[CODES[tensor.dtype]]
+    storage = tensor.untyped_storage()
     address = storage.data_ptr() + tensor.storage_offset() * item.itemsize
     return host_memory.strided_view(address, item, tensor.shape, tensor.stride(), storage)
 
 
 def _check_storage(tensor: Tensor) -> None:
-    if tensor.is_cpu or tensor.is_cuda:
-        needed = host_memory.extent(tensor.shape, tensor.stride())
-        needed = needed and (needed + tensor.storage_offset()) * tensor.element_size()
-        if tensor.untyped_storage().nbytes() < needed:
-            raise UnsupportedError("its storage was freed or shrunk; gather it again first")
+    """Raise if the tensor reaches past the end of its storage."""
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return
+    extent = host_memory.extent(tensor.shape, tensor.stride())
+    needed = (extent + tensor.storage_offset()) * tensor.element_size() if extent else 0
+    if tensor.untyped_storage().nbytes() < needed:
+        raise UnsupportedError("its storage was freed or shrunk; gather it again first")
 
 
-class Adapter(GpuFramework):
+class Adapter(GpuFramework, TrainingFramework):
     name = "torch"
     views_on_any_thread = True
     dtypes = frozenset(NATIVE) - {DType.F4}
@@ -112,15 +97,16 @@ class Adapter(GpuFramework):
                 raise no_such_device(spec, f"torch sees {count} {kind} devices")
             if index is None and hasattr(backend, "current_device"):
                 native = torch.device(kind, backend.current_device())
-        return Device("hip" if torch.version.hip and kind == "cuda" else kind, native.index, native)
+        if kind == "cuda" and torch.version.hip:
+            kind = "hip"
+        return Device(kind, native.index, native)
 
     def wrap(self, memory: Bytes, offset: int, dtype: DType, shape: Shape) -> Tensor:
-        shared = _SHARED.get(dtype)
-        if shared is not None:
-            return torch.from_numpy(np.ndarray(shape, shared, memory, offset))
-        array = np.ndarray(
-            _stored_shape(dtype, shape), INTEGERS[max(8, dtype.bits)], memory, offset
-        )
+        numpy_dtype = _FROM_NUMPY.get(dtype)
+        if numpy_dtype is not None:
+            return torch.from_numpy(np.ndarray(shape, numpy_dtype, memory, offset))
+        integer = INTEGERS[max(8, dtype.bits)]
+        array = np.ndarray(torch_shape(dtype, shape), integer, memory, offset)
         return torch.from_numpy(array).view(NATIVE[dtype])
 
     def move(
@@ -129,7 +115,7 @@ class Adapter(GpuFramework):
         return self.wrap(memory, offset, dtype, shape).to(device.native)
 
     def empty(self, dtype: DType, shape: Shape, device: Device) -> Tensor:
-        return torch.empty(_stored_shape(dtype, shape), dtype=NATIVE[dtype], device=device.native)
+        return torch.empty(torch_shape(dtype, shape), dtype=NATIVE[dtype], device=device.native)
 
     def gpu_memory(self, tensor: Tensor) -> GpuMemory | None:
         if not tensor.is_cuda or torch.version.hip or makes_own_values(tensor):
@@ -151,29 +137,35 @@ class Adapter(GpuFramework):
     def identity(self, tensor: Tensor) -> tuple[Hashable, object]:
         if makes_own_values(tensor):
             return id(tensor), tensor
-        flags = tensor.is_conj(), tensor.is_neg()
-        return (tensor.device, tensor.data_ptr(), tensor.stride(), flags), tensor.untyped_storage()
+        flags = (tensor.is_conj(), tensor.is_neg())
+        key = (tensor.device, tensor.data_ptr(), tensor.stride(), flags)
+        return key, tensor.untyped_storage()
 
     def assign(self, tensor: Tensor, values: Tensor) -> None:
         with torch.no_grad():
             tensor.copy_(values)
 
     def group(self, group: object) -> Any:
-        if not (
-            torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)
-        ):
+        if not torch.distributed.is_available():
+            return None
+        if not isinstance(group, torch.distributed.ProcessGroup):
             return None
         from tensorhaul._frameworks.torch.group import TorchGroup
 
         return TorchGroup(self, group)
 
-    def holder(self, target: Any, tensors: Mapping[str, Tensor] | None) -> FillTarget | None:
-        fits = tensors is not None or isinstance(target, torch.nn.Module)
-        return TorchTarget(self, target, tensors, _outline, NATIVE) if fits else None
+    def mapping_holder(self, mapping: Any, tensors: Mapping[str, Tensor]) -> FillTarget:
+        return TorchTarget(self, mapping, tensors)
+
+    def model_holder(self, model: Any) -> FillTarget | None:
+        if isinstance(model, torch.nn.Module):
+            return TorchTarget(self, model, tensors=None)
+        return None
 
     def layers(self, model: Any) -> Iterable[tuple[str, Any]]:
         for path, module in model.named_modules(remove_duplicate=False):
-            yield ".".join(p for p in path.split(".") if not p.endswith("_wrapped_module")), module
+            parts = [part for part in path.split(".") if not part.endswith("_wrapped_module")]
+            yield ".".join(parts), module
 
     def role(self, value: Any) -> Any:
         from tensorhaul._frameworks.torch import state
@@ -184,29 +176,35 @@ class Adapter(GpuFramework):
         from tensorhaul._frameworks.torch import state
 
         revived = state.revive(kind, value)
-        return super().revive(kind, value) if revived is None else revived
+        if revived is None:
+            raise unknown_kind(self, kind)
+        return revived
 
     def process_count(self) -> int:
-        is_launched = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return int(torch.distributed.get_world_size()) if is_launched else 1
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return int(torch.distributed.get_world_size())
+        return 1
 
     def spread(self, tensor: Tensor) -> Spread | None:
         if type(tensor) is torch.Tensor or not dtensor.is_dtensor(tensor):
             return None
         local = tensor._local_tensor
-        dtype, shape = self.describe(local)[0], tuple(tensor.shape)
-        identity = local.untyped_storage()._cdata, local.storage_offset(), local.stride()
-        return Spread(dtype, shape, dtensor.local_parts(tensor), identity)
+        dtype, _ = self.describe(local)
+        identity = (local.untyped_storage()._cdata, local.storage_offset(), local.stride())
+        return Spread(dtype, tuple(tensor.shape), dtensor.local_parts(tensor), identity)
 
     def hold(self, tensor: Tensor) -> Tensor:
-        is_odd = torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided
-        return tensor if is_odd or tensor.is_nested or makes_own_values(tensor) else tensor.data
+        if torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
+            return tensor
+        if tensor.is_nested or makes_own_values(tensor):
+            return tensor
+        return tensor.data
 
     def describe(self, tensor: Tensor) -> tuple[DType, Shape]:
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise UnsupportedError("it is sparse or nested; save `.to_dense()`, or its parts")
         if makes_own_values(tensor):
-            return _outline(tensor)
+            return dtype_and_shape(tensor)
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             raise UnsupportedError("it is a meta or lazy tensor, with no values; fill it first")
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -215,7 +213,7 @@ class Adapter(GpuFramework):
                 "save a plain tensor"
             )
         _check_storage(tensor)
-        return _outline(tensor)
+        return dtype_and_shape(tensor)
 
     def view(self, tensor: Tensor) -> NDArray[Any] | None:
         return None if makes_own_values(tensor) else _host_view(tensor)

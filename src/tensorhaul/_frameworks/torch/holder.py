@@ -14,24 +14,19 @@ from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import listing, warn
 from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape, Tensor
-from tensorhaul._frameworks.base import Device, FillTarget, Framework, Sharding
+from tensorhaul._frameworks.base import Device, Framework, Sharding
+from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._frameworks.torch.buffers import compute_buffers
 from tensorhaul._frameworks.torch.dtensor import DTensorSharding, is_dtensor
+from tensorhaul._frameworks.torch.dtypes import NATIVE, dtype_and_shape
 
 _MAGNITUDE = re.compile(r"(?P<module>.*)parametrizations\.(?P<tensor>[^.]+)\.original0")
 
 
 class TorchTarget(FillTarget):
     def __init__(
-        self,
-        framework: Framework,
-        target: Any,
-        tensors: Mapping[str, Tensor] | None,
-        outline: Callable[[Tensor], tuple[DType, Shape]],
-        native_dtypes: Mapping[DType, Any],
+        self, framework: Framework, target: Any, tensors: Mapping[str, Tensor] | None
     ) -> None:
-        self._outline = outline
-        self._native_dtypes = native_dtypes
         self._resized: set[str] = set()  # the names whose module gives them the stored shape
         extras = {}
         self._module = target if tensors is None else None
@@ -73,8 +68,8 @@ class TorchTarget(FillTarget):
         """Extra state is whatever was saved, and need not be like what the module has now."""
         placeholders = {}
         for name in filter(_is_extra_state, self.extras):
-            if name in stored and stored[name].dtype in self._native_dtypes:
-                dtype = self._native_dtypes[stored[name].dtype]
+            if name in stored and stored[name].dtype in NATIVE:
+                dtype = NATIVE[stored[name].dtype]
                 placeholders[name] = torch.empty(shape_of(name), dtype=dtype, device="meta")
         self._whole = {**self._whole, **placeholders}
         self.tensors = {**self.tensors, **placeholders}
@@ -128,7 +123,7 @@ class TorchTarget(FillTarget):
         is_frozen = self._module is None and not isinstance(self.target, MutableMapping)
         if is_frozen and self._whole[name].is_meta:
             raise UnsupportedError("it is a meta tensor, in a mapping that cannot be changed")
-        return self._outline(tensor)
+        return dtype_and_shape(tensor)
 
     def key(self, name: str) -> Hashable:
         if is_dtensor(self._whole[name]):  # the same on every rank, whatever its part
@@ -158,7 +153,7 @@ class TorchTarget(FillTarget):
         for name in names:
             old = self._whole[name]
             new = (
-                DTensorSharding(old).assemble([tensor], *self._outline(old))
+                DTensorSharding(old).assemble([tensor], *dtype_and_shape(old))
                 if is_dtensor(old)
                 else tensor
             )

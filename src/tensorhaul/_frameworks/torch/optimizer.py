@@ -16,8 +16,8 @@ from tensorhaul._frameworks.roles import (
     check_kind,
     library_class,
 )
-from tensorhaul._frameworks.torch.adapter import NATIVE
 from tensorhaul._frameworks.torch.dtensor import is_dtensor
+from tensorhaul._frameworks.torch.dtypes import NATIVE
 
 # The settings that tell torch's optimizers apart, and that every release has stored.
 _SETTINGS = {"betas", "amsgrad", "momentum", "dampening", "momentum_decay", "weight_decay", "alpha"}
