@@ -8,7 +8,7 @@ import os
 import pytest
 
 from tensorhaul._storage.destination import FileDestination, StreamDestination
-from tensorhaul._storage.local.folder_destination import FolderDestination
+from tensorhaul._storage.folder_destination import FolderDestination
 from tensorhaul._write.replaced import ShardedFiles
 
 SINGLE = "model.safetensors"

@@ -13,8 +13,8 @@ import tensorhaul
 from tensorhaul import GroupError
 from tensorhaul._distributed import ranks_of, save_schedule
 from tensorhaul._distributed.coordinator import Coordinator
+from tensorhaul._storage.folder_destination import FolderDestination
 from tensorhaul._storage.local.atomic_file import AtomicFile
-from tensorhaul._storage.local.folder_destination import FolderDestination
 
 from support import assert_same, bytes_read, floats, sample
 

@@ -19,7 +19,7 @@ from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Device
 from tensorhaul._gpu import gds, pinned_pool
 from tensorhaul._read.session import LoadSession
-from tensorhaul._storage.local.folder_destination import FolderDestination
+from tensorhaul._storage.folder_destination import FolderDestination
 from tensorhaul._write import background, tensor_source
 from tensorhaul._write.snapshot import Buffers
 

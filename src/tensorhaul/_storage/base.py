@@ -103,3 +103,10 @@ class Store(abc.ABC):
 
     def _closed(self) -> ValueError:
         return ValueError(f"{printable(self.name)} is closed; open it again")
+
+
+def with_filename(error: OSError, name: str) -> OSError:
+    """The same failure, naming the file that the user knows."""
+    if not error.errno:
+        return error
+    return OSError(error.errno, error.strerror, name)

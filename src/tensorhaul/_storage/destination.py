@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tensorhaul._storage import opening
-from tensorhaul._storage.base import cores
+from tensorhaul._storage.base import cores, with_filename
 from tensorhaul._storage.folder import Folder
 from tensorhaul._storage.local import disk
 from tensorhaul._storage.local.atomic_file import AtomicFile
-from tensorhaul._storage.local.local_store import anchored, with_filename
+from tensorhaul._storage.local.local_store import anchored
 from tensorhaul._storage.sinks import Sink
 
 # Gives the bytes of an index, for the names that the files have.

@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from tensorhaul._storage.local.local_store import with_filename
+from tensorhaul._storage.base import with_filename
 
 
 class Sink:

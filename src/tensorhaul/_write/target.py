@@ -31,9 +31,9 @@ from tensorhaul._storage.destination import (
     file_destination,
 )
 from tensorhaul._storage.folder import Folder, LocalFolder
+from tensorhaul._storage.folder_destination import FolderDestination
+from tensorhaul._storage.joined_destination import JoinedFolderDestination
 from tensorhaul._storage.local import disk
-from tensorhaul._storage.local.folder_destination import FolderDestination
-from tensorhaul._storage.local.joined_destination import JoinedFolderDestination
 from tensorhaul._storage.local.local_store import anchored
 from tensorhaul._storage.sinks import Sink
 from tensorhaul._storage.urls import is_url, options_of, with_options

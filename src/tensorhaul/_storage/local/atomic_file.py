@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 
 from tensorhaul._common.runtime import host_memory
+from tensorhaul._storage.base import with_filename
 from tensorhaul._storage.local import mounts
 from tensorhaul._storage.local.disk import (
     copy_access,
@@ -20,7 +21,7 @@ from tensorhaul._storage.local.disk import (
     sync_folder,
     write_at,
 )
-from tensorhaul._storage.local.local_store import O_BINARY, Descriptor, LocalStore, with_filename
+from tensorhaul._storage.local.local_store import O_BINARY, Descriptor, LocalStore
 from tensorhaul._storage.sinks import Sink
 
 _O_TMPFILE = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0

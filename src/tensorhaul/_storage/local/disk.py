@@ -9,7 +9,8 @@ import threading
 from collections.abc import Iterator
 
 from tensorhaul._common.text.messages import Advice
-from tensorhaul._storage.local.local_store import Descriptor, with_filename
+from tensorhaul._storage.base import with_filename
+from tensorhaul._storage.local.local_store import Descriptor
 
 if sys.platform != "win32":
     import fcntl

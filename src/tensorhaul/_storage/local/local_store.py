@@ -17,7 +17,7 @@ from tensorhaul._common.text.errors import FormatError
 from tensorhaul._common.text.messages import printable
 from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._storage import depth
-from tensorhaul._storage.base import ReadTuning, Store, cores
+from tensorhaul._storage.base import ReadTuning, Store, cores, with_filename
 from tensorhaul._storage.local import mounts
 
 _POSITIONAL = hasattr(os, "preadv")
@@ -278,8 +278,3 @@ class DirectStore(Store):
             out[length - tail :] = scratch[BLOCK : BLOCK + tail]
         else:
             np.copyto(out, scratch[lead : lead + length])
-
-
-def with_filename(error: OSError, name: str) -> OSError:
-    """The same failure, naming the file that the user knows."""
-    return OSError(error.errno, error.strerror, name) if error.errno else error

@@ -15,11 +15,12 @@ import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
+from tensorhaul._storage.base import with_filename
 from tensorhaul._storage.destination import CheckpointFiles, Destination, IndexMaker
 from tensorhaul._storage.folder import LocalFolder
 from tensorhaul._storage.local import atomic_file, disk
 from tensorhaul._storage.local.atomic_file import AtomicFile
-from tensorhaul._storage.local.local_store import O_BINARY, Descriptor, with_filename
+from tensorhaul._storage.local.local_store import O_BINARY, Descriptor
 from tensorhaul._storage.sinks import Sink
 
 # The saves that are changing a folder now, by process, thread, folder and checkpoint.
