@@ -177,3 +177,37 @@ def test_a_keyword_has_one_default():
                 if keyword.kind is keyword.KEYWORD_ONLY:
                     defaults.setdefault(keyword.name, set()).add(repr(keyword.default))
     assert {name for name, found in defaults.items() if len(found) > 1} == {"dedupe", "scale"}
+
+
+def test_load_state_takes_a_part_of_a_run_under_other_names(tmp_path):
+    import torch
+
+    saved, model = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    tensorhaul.save_state({"a": saved, "b": torch.nn.Linear(2, 2), "step": 3}, tmp_path)
+    state = tensorhaul.load_state(tmp_path, {"net": model}, exclude="b.*", rename={"^a": "net"})
+    assert state == {"net": model, "step": 3} and torch.equal(model.weight, saved.weight)
+
+
+def test_load_state_ports_each_model(tmp_path):
+    import paddle
+    import torch
+
+    saved = paddle.nn.Sequential(paddle.nn.Linear(3, 3), paddle.nn.BatchNorm1D(3))
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    tensorhaul.save_state({"net": saved, "step": 3}, tmp_path)
+    tensorhaul.load_state(tmp_path, into := {"net": model, "step": 0}, convention="paddle")
+    assert into["step"] == 3 and np.array_equal(model[0].weight.detach().T, saved[0].weight)
+    with pytest.raises(TypeError, match="put the model in `into`"):
+        tensorhaul.load_state(tmp_path, convention="paddle")
+
+
+def test_load_state_dequantises(tmp_path):
+    import torch
+
+    from support.quantized import fp8_codes, write_model
+
+    tensors = {"l.weight": (codes := fp8_codes(4, 4)), "l.weight_scale": torch.tensor(0.5)}
+    write_model(tmp_path, tensors, {"quant_method": "fp8"})
+    layer = torch.nn.Linear(4, 4, bias=False)
+    tensorhaul.load_state(tmp_path, {"l": layer}, dequantize=True)
+    assert torch.equal(layer.weight, codes.float() / 2)

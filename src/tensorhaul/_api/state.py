@@ -1,22 +1,27 @@
 """`save_state` and `load_state`."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Unpack, overload
 
 from tensorhaul._api.types import SaveStateKeywords, Source, Target
 from tensorhaul._calls import save_sequence
+from tensorhaul._calls.name_rules import NameRules
 from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._common.runtime.progress import ProgressOption, check_progress
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import printable
+from tensorhaul._common.text.patterns import Rule, Select
+from tensorhaul._common.text.renaming import Rename
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats.registry import FormatName
+from tensorhaul._frameworks.conventions import Convention, check_convention
 from tensorhaul._read.options import IoMode, ReadOptions
 from tensorhaul._read.session import loading_meter
 from tensorhaul._state.capture import capture
+from tensorhaul._state.choosing import chosen
 from tensorhaul._state.containers import NOTHING
 from tensorhaul._state.restore import Restore
 from tensorhaul._storage import opening
@@ -132,8 +137,15 @@ def load_state(
     device: object = None,
     group: object = None,
     strict: bool = True,
+    select: Select = None,
+    exclude: Select = None,
+    rename: Rename = None,
+    convention: Convention | None = None,
+    dequantize: bool | None = None,
     io: IoMode = "auto",
+    variant: str | None = None,
     format: FormatName | None = None,
+    names: Iterable[str] | None = None,
     progress: ProgressOption = False,
     storage_options: StorageOptions = None,
 ) -> Any:
@@ -154,8 +166,16 @@ def load_state(
         strict: Whether it is an error if the checkpoint lacks something that `into` holds, if a
             model's names differ, or if a rank's own value is from a run with another number of
             ranks. Otherwise that is a warning.
+        select: A glob, a list of names or globs, or a function of a tensor's stored name. The
+            state is then what `convert` would leave of it, with its plain values.
+        exclude: The same, for names to leave out.
+        rename: As for `load`. The state's keys follow its tensors' new names.
+        convention: "torch" or "paddle": whose layout the saved models have, as for `load_into`.
+        dequantize: As for `load`.
         io: As for `load`.
+        variant: As for `load`.
         format: The format, where neither the file's suffix nor its content tells.
+        names: For a Paddle tensor stream, which stores none: one name for each record.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
         storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
@@ -175,15 +195,24 @@ def load_state(
     with contextlib.ExitStack() as cleanup:
         with ranks.together():
             check_progress(progress)
+            check_convention(convention)
             ReadOptions.parse(framework or "numpy", io=io)
-            catalog = cleanup.enter_context(
-                contextlib.closing(open_source(source, SourceOptions(format=format)))
+            rules = NameRules(select, exclude, rename)
+            opening = SourceOptions(
+                format=format, names=names, variant=variant, dequantize=dequantize, io=io
             )
-            catalog.warn()
-            restore = Restore(catalog, ranks, framework, device, io)
+            whole = cleanup.enter_context(contextlib.closing(open_source(source, opening)))
+            whole.warn()
+            catalog, saved = chosen(whole, rules)
+            if isinstance(device, Mapping):
+                known = dict.fromkeys([*catalog.tensors, *catalog.left_out()])
+                Rule("device", device, repr).warn_of_idle_patterns(known, catalog.name)
+            restore = Restore(
+                catalog, ranks, framework=framework, device=device, io=io, convention=convention
+            )
             undoing = cleanup.enter_context(contextlib.ExitStack())
             undoing.callback(restore.undo)
-            restore.plan(NOTHING if into is None else into)
+            restore.plan(saved, NOTHING if into is None else into)
         ranks.agree({"has a different checkpoint than {other}": catalog.fingerprint()})
         claimed: set[str] = set()
         if any(ranks.share(bool(restore.findings.unexpected))):

@@ -11,7 +11,7 @@ from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote, warn
 from tensorhaul._common.values.dtypes import CASTABLE
-from tensorhaul._common.values.tensors import Bytes, flat_bytes
+from tensorhaul._common.values.tensors import Bytes, Shape, flat_bytes
 from tensorhaul._fill import overlap, suspicions
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import GpuMemory
@@ -31,12 +31,6 @@ _TRANSPOSED = (
 )
 
 
-_CURES_FOR_A_STATE = suspicions.Cures(
-    for_layout='call load_into with convention="{theirs}"',
-    for_quantised="open it with dequantize=True, and pass that",
-)
-
-
 class Fill:
     """One framework's share of the work. Creation checks it, and changes nothing.
 
@@ -50,14 +44,12 @@ class Fill:
         stored: Mapping[str, StoredTensor],
         *,
         convention: str | None,
-        cures: suspicions.Cures = _CURES_FOR_A_STATE,
     ) -> None:
         """`stored` is by the target's names. `convention` is its layout, if that is known."""
         self.holder = holder
         self._session = session
         self._stored = stored
-        self._cures = cures
-        self._layout_warning = suspicions.of_layout(convention, holder, stored, cures)
+        self._layout_warning = suspicions.of_layout(convention, holder, stored)
         holder.adapt(stored, lambda name: session.request(stored[name]).shape)
         tied: dict[object, list[str]] = defaultdict(list)
         for name in holder.tensors:
@@ -84,43 +76,51 @@ class Fill:
         """A sentence on why names, shapes or dtypes may not fit; or nothing."""
         catalog = self._session.catalog
         return self._layout_warning or suspicions.of_quantisation(
-            catalog, self.holder, self._stored, self._cures
+            catalog, self.holder, self._stored
         )
 
     def _request(self, name: str, tensor: StoredTensor) -> TensorRequest:
-        holder = self.holder
-        where = f"{printable(tensor.file)}: tensor {quote(name)}"
-        dtype, shape = holder.describe(name)
-        whole, sharding = holder.sharding(name) or (tensor.shape, None)
-        try:
-            index = ... if sharding is None else sharding.local_shards(whole)[0].index
-        except UnsupportedError as error:
-            raise UnsupportedError(f"the target's {quote(name)}: {error}") from None
-        request = self._session.request(tensor, index if whole == tensor.shape else ...)
-        found, shape = (request.shape, shape) if whole == tensor.shape else (tensor.shape, whole)
-        if found != shape:
-            cure = "check that the model's configuration fits the checkpoint."
-            if len(found) > 1 and found[::-1] == shape:
-                cure = _TRANSPOSED
-            message = f"{where} has shape {found}, but the target's has {shape}."
-            cure = f"{cure} {self.likely_cause()}".rstrip()
-            raise ValueError(f"{message} Nothing was changed; {cure}")
+        """The request that fills the target's `name`. Raises if the stored tensor does not fit."""
+        dtype, shape = self.holder.describe(name)
+        request = self._local_part(name, tensor)
+        self._check_shape(name, tensor, request.shape, shape)
         # The request's dtype is what the stored one means to the framework: U16 is Paddle's BF16.
         if dtype is not request.dtype and not {dtype, request.dtype} <= CASTABLE:
-            raise ValueError(
-                f"{where} is {tensor.dtype}, but the target's is {dtype}, and only wide floats are "
-                "cast. Nothing was changed; give the target that dtype. "
-                f"{self.likely_cause()}".rstrip()
-            )
-        if holder.is_placeholder(name):
+            cause = f"is {tensor.dtype}, but the target's is {dtype}, and only wide floats are cast"
+            raise self._misfit(name, tensor, cause, "give the target that dtype.")
+        if self.holder.is_placeholder(name):
             return msgspec.structs.replace(request, dtype=dtype)
-        return msgspec.structs.replace(
-            request, dtype=dtype, device=None, into=self._memory(name, request)
-        )
+        memory = self._memory(name, request)
+        return msgspec.structs.replace(request, dtype=dtype, device=None, into=memory)
+
+    def _local_part(self, name: str, tensor: StoredTensor) -> TensorRequest:
+        """A request for as much of the stored tensor as this process holds of the target."""
+        index: object = ...
+        if (spread := self.holder.sharding(name)) is not None:
+            whole_shape, sharding = spread
+            try:
+                index = sharding.local_shards(whole_shape)[0].index
+            except UnsupportedError as error:
+                raise UnsupportedError(f"the target's {quote(name)}: {error}") from None
+            self._check_shape(name, tensor, tensor.shape, whole_shape)
+        return self._session.request(tensor, index)
+
+    def _check_shape(self, name: str, tensor: StoredTensor, found: Shape, wanted: Shape) -> None:
+        if found == wanted:
+            return
+        cure = "check that the model's configuration fits the checkpoint."
+        if len(found) > 1 and found[::-1] == wanted:
+            cure = _TRANSPOSED
+        raise self._misfit(name, tensor, f"has shape {found}, but the target's has {wanted}", cure)
+
+    def _misfit(self, name: str, tensor: StoredTensor, cause: str, cure: str) -> ValueError:
+        message = f"{printable(tensor.file)}: tensor {quote(name)} {cause}."
+        return ValueError(f"{message} Nothing was changed; {cure} {self.likely_cause()}".rstrip())
 
     def _memory(self, name: str, request: TensorRequest) -> Bytes | GpuMemory | None:
         """The tensor's own bytes, if the file's can go straight there."""
-        framework, tensor = self.holder.framework, self.holder.tensors[name]
+        framework = self.holder.framework
+        tensor = self.holder.tensors[name]
         view = framework.view(tensor)
         source = request.tensor.expression  # which may be made from this very tensor
         if not request.can_land_in(on_gpu=view is None) or (source and source.is_live):
@@ -132,7 +132,8 @@ class Fill:
         return flat_bytes(view) if straight else None
 
     def _check_tie(self, requests: list[TensorRequest]) -> None:
-        catalog, names = self._session.catalog, [request.tensor.name for request in requests]
+        catalog = self._session.catalog
+        names = [request.tensor.name for request in requests]
         distinct = {catalog.ties.get(r.tensor.name, r.tensor.name): r.tensor for r in requests}
         if len(distinct) > 1:
             items = [
@@ -177,7 +178,8 @@ class Fill:
                 self.requests[number] = self._request(name, aside)
 
     def run(self, ranks: Ranks, meter: Meter) -> None:
-        holder, session = self.holder, self._session
+        holder = self.holder
+        session = self._session
         pairs = list(zip(self.requests, self._names, strict=True))
         # Values that have to be copied into their tensors come in bounded batches, on every rank.
         copies = any(r.into is None and not holder.is_placeholder(names[0]) for r, names in pairs)

@@ -9,7 +9,6 @@ from tensorhaul._common.text.errors import NoMatchError
 from tensorhaul._common.text.messages import listing, near, printable, quote, warn
 from tensorhaul._common.text.renaming import suggestion
 from tensorhaul._fill.fill import Fill
-from tensorhaul._fill.suspicions import Cures
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Framework
 from tensorhaul._frameworks.fill_target import FillTarget
@@ -17,11 +16,6 @@ from tensorhaul._frameworks.roles import Model
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.session import LoadSession
-
-_CURES = Cures(
-    for_layout='pass convention="{theirs}", or convention="{own}" if it was converted already',
-    for_quantised="pass dequantize=True",
-)
 
 
 def holders_of(target: Any) -> list[FillTarget]:
@@ -71,9 +65,7 @@ class Match:
         self.fills = []
         for holder, its_options in zip(holders, options, strict=True):
             session = LoadSession(catalog, its_options, ranks)
-            self.fills.append(
-                Fill(holder, session, catalog.tensors, cures=_CURES, convention=layout)
-            )
+            self.fills.append(Fill(holder, session, catalog.tensors, convention=layout))
         self.requests = [request for fill in self.fills for request in fill.requests]
         self._wanted = _names_of(holders)  # only now, since a fill may add some
         missing = (name for fill in self.fills for name in fill.missing)

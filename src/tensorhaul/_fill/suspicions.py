@@ -1,7 +1,6 @@
 """Reasons why a checkpoint may give a model wrong values, even where names and shapes fit."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.messages import listing
@@ -10,21 +9,12 @@ from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._read.scales import is_scale
 
 
-class Cures(NamedTuple):
-    """What to tell the caller to do, in the words of the function that was called."""
-
-    for_layout: str  # with {theirs} and {own} for the two frameworks
-    for_quantised: str
-
-
-def of_layout(
-    theirs: str | None, holder: FillTarget, stored: Mapping[str, StoredTensor], cures: Cures
-) -> str:
+def of_layout(theirs: str | None, holder: FillTarget, stored: Mapping[str, StoredTensor]) -> str:
     """A sentence if the checkpoint is the other framework's, and that matters to the target."""
     own = holder.framework.name
     if own not in ("torch", "paddle") or theirs in (None, own):
         return ""
-    cure = cures.for_layout.format(theirs=theirs, own=own)
+    cure = f'pass convention="{theirs}", or convention="{own}" if it was converted already'
     if not hasattr(holder.target, "state_dict"):
         # Without layers to ask, only the weights that would fit either way are in question.
         square = [name for name in holder.tensors if _is_square_weight(name, stored.get(name))]
@@ -54,10 +44,10 @@ def _is_square_weight(name: str, tensor: StoredTensor | None) -> bool:
 
 
 def of_quantisation(
-    catalog: Catalog, holder: FillTarget, stored: Mapping[str, StoredTensor], cures: Cures
+    catalog: Catalog, holder: FillTarget, stored: Mapping[str, StoredTensor]
 ) -> str:
     """A sentence if the checkpoint has scales for which the target has no place."""
     unplaced = (tensor for name, tensor in stored.items() if name not in holder.tensors)
     if any(is_scale(tensor.name, catalog.dtype_of) for tensor in unplaced):
-        return f"It is quantised; for its values, {cures.for_quantised}."
+        return "It is quantised; for its values, pass dequantize=True."
     return ""

@@ -1,7 +1,7 @@
 """Mends what other formats lose of a state, by the example of the object that will take it."""
 
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tensorhaul._formats import restructuring, structure
@@ -10,15 +10,15 @@ from tensorhaul._frameworks.roles import Stateful
 from tensorhaul._state import containers
 
 
-def is_hollow(state: Any) -> bool:
+def has_no_values(state: Any) -> bool:
     """Whether it is containers alone, which a distributed checkpoint drops."""
     items = structure.parts(state)
-    return items is not None and all(map(is_hollow, items.values()))
+    return items is not None and all(map(has_no_values, items.values()))
 
 
 def has_no_state(target: Any) -> bool:
     role = containers.role_of(target)
-    return is_hollow(role.state() if isinstance(role, Stateful) else target)
+    return has_no_values(role.state() if isinstance(role, Stateful) else target)
 
 
 def conformed(saved: Any, own: Any, path: str, unbuilt: list[str]) -> Any:
@@ -37,22 +37,35 @@ def conformed(saved: Any, own: Any, path: str, unbuilt: list[str]) -> Any:
     if items is None or examples is None or isinstance(saved, Mapping) != isinstance(own, Mapping):
         return saved
 
-    own_keys = {str(key): key for key in examples}
-    has_numbers = bool(examples) and all(type(key) is int for key in examples)
+    own_key = _own_keys(examples)
     mended = {}
     for key, item in items.items():
-        if isinstance(key, str) and key not in examples:
-            key = int(key) if has_numbers and key.isdecimal() else own_keys.get(key, key)
+        key = own_key(key)
         if key not in examples:
             mended[key] = item
-        elif item is None and not isinstance(saved, Mapping) and is_hollow(examples[key]):
+        elif item is None and not isinstance(saved, Mapping) and has_no_values(examples[key]):
             mended[key] = examples[key]
         else:
             mended[key] = conformed(item, examples[key], joined(path, key), unbuilt)
     for key, example in examples.items():
-        if key not in mended and is_hollow(example) and not structure.is_named_tuple(saved):
+        if key not in mended and has_no_values(example) and not structure.is_named_tuple(saved):
             mended[key] = example
     return structure.rebuilt(own if type(own) is collections.Counter else saved, mended)
+
+
+def _own_keys(examples: Mapping[Any, Any]) -> Callable[[Any], Any]:
+    """A function that gives a key, which may have been turned into text, its type again."""
+    by_text = {str(key): key for key in examples}
+    has_numbers = bool(examples) and all(type(key) is int for key in examples)
+
+    def own_key(key: Any) -> Any:
+        if not isinstance(key, str) or key in examples:
+            return key
+        if has_numbers and key.isdecimal():
+            return int(key)
+        return by_text.get(key, key)
+
+    return own_key
 
 
 class Kept:

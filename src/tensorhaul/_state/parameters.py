@@ -62,15 +62,30 @@ def match(
         raise ValueError(f"it has {len(saved)} parameters, and the saved one {len(stored_names)}")
     own = _OwnParameters(optimizer, known)
     candidates = [own.called(p.name, stored) for p, stored in zip(saved, stored_names, strict=True)]
-    given_names = {plain_name(parameter.name) for parameter in saved if parameter.name}
-    is_of_a_model = any(given_names.intersection(names) for names in known.names.values())
-    has_names = is_of_a_model or (given_names and any(optimizer.names))
     is_recorded = any(stored_names) and bool(own.filled)
-    if not any(candidates) and not has_names and not is_recorded:
-        return _without_names(optimizer, saved, known)
+    if any(candidates) or is_recorded or _both_have_names(optimizer, saved, known):
+        return _by_names(saved, stored_names, candidates, own)
+    return _without_names(optimizer, saved, known)
 
+
+def _both_have_names(
+    optimizer: Optimizer, saved: Sequence[SavedParameter], known: KnownParameters
+) -> bool:
+    given_names = {plain_name(parameter.name) for parameter in saved if parameter.name}
+    if given_names and any(optimizer.names):
+        return True
+    return any(given_names.intersection(names) for names in known.names.values())
+
+
+def _by_names(
+    saved: Sequence[SavedParameter],
+    stored_names: Sequence[Sequence[str]],
+    candidates: list[list[int]],
+    own: "_OwnParameters",
+) -> list[int]:
+    """`candidates` has, for each saved parameter, the positions that its names allow."""
     positions: dict[int, int] = {}
-    free = dict.fromkeys(range(len(optimizer.parameters)))
+    free = dict.fromkeys(range(len(own.names)))
     for index, found in enumerate(candidates):
         if len(found) == 1 and found[0] in free:
             positions[index] = found[0]
@@ -78,7 +93,7 @@ def match(
 
     # What no name decides goes in order, provided that no name speaks against it.
     left = [index for index in range(len(saved)) if index not in positions]
-    is_complete = len(saved) == len(optimizer.parameters)
+    is_complete = len(saved) == len(own.names)
     in_order = list(free) if is_complete else [saved[index].position for index in left]
     for index, position in zip(left, in_order, strict=True):
         name = next(iter(stored_names[index]), saved[index].name)

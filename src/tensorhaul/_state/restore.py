@@ -34,6 +34,7 @@ from tensorhaul._state import conforming, containers, parameters, rank_keys
 from tensorhaul._state.containers import NOTHING
 from tensorhaul._state.findings import Findings
 from tensorhaul._state.independence import Independence
+from tensorhaul._state.models import ModelMatch
 from tensorhaul._state.reading import NewTensors, Result
 from tensorhaul._state.steps import Step, Steps
 
@@ -41,12 +42,21 @@ from tensorhaul._state.steps import Step, Steps
 class Restore:
     """One call of `load_state`: `plan`, `check` and `begin`, and then `finish` or `undo`.
 
-    A node is private inside an object's state. There the target is only `containers.examples`.
+    A node `is_private` inside an object's state. There the target is only `containers.examples`.
     """
 
     def __init__(
-        self, catalog: Catalog, ranks: Ranks, framework: str | None, device: object, io: IoMode
+        self,
+        catalog: Catalog,
+        ranks: Ranks,
+        *,
+        framework: str | None,
+        device: object,
+        io: IoMode,
+        convention: str | None,
     ) -> None:
+        self._convention = convention
+        self._has_model = False
         self._catalog = catalog
         self._ranks = ranks
         self._framework = framework
@@ -63,9 +73,9 @@ class Restore:
         self._postponed: collections.deque[Callable[[], None]] = collections.deque()
         self._result: Result = lambda: None
 
-    def plan(self, target: Any) -> None:
+    def plan(self, saved: Any, target: Any) -> None:
+        """Match the saved structure with the caller's state. This changes nothing."""
         with paused_collector(worthwhile=len(self._catalog.tensors) > 1000):
-            saved = self._catalog.structure()
             is_model = isinstance(self._role_of(target, ""), Model)
             if self._is_foreign and (is_model or containers.parts(target)):
                 saved = conforming.without_unwanted_wrapper(saved, containers.parts(target))
@@ -75,9 +85,10 @@ class Restore:
             for framework, tensors in self._loose.items():
                 holder = frameworks.mapping_holder(framework, tensors, tensors)
                 session = self._new.session(framework)
-                convention = self._catalog.convention()
-                fill = Fill(holder, session, self._loose_sources, convention=convention)
-                self._fills.append(fill)
+                layout = self._catalog.convention() if self._convention is None else None
+                self._fills.append(Fill(holder, session, self._loose_sources, convention=layout))
+        if self._convention is not None and not self._has_model:
+            raise TypeError("convention looks at a model's layers; put the model in `into`")
 
     def check(self, strict: bool, claimed_elsewhere: Container[str]) -> None:
         """Raise or warn of what does not fit. A pipeline's other stages may hold some tensors."""
@@ -114,6 +125,7 @@ class Restore:
         return span is not None and self._filled_memory.count_in(span) > 0
 
     def _node(self, saved: Any, target: Any, path: str, is_private: bool) -> Result:
+        """Plan one saved node. The result makes its value, once the tensors are read."""
         saved, notes = structure.without_notes(saved)
         if isinstance(saved, conforming.Kept):
             return lambda: saved.value
@@ -131,6 +143,12 @@ class Restore:
             return self._converted(saved, target, role, path, is_private)
         if isinstance(saved, TensorRef):
             return self._tensor(saved, target, role, path, is_private)
+        return self._plain(saved, target, role, path, is_private)
+
+    def _plain(
+        self, saved: Any, target: Any, role: Role | None, path: str, is_private: bool
+    ) -> Result:
+        """Plan a saved container or plain value."""
         if isinstance(role, Template) and not role.shape and type(saved) in (int, float):
             return lambda: saved  # as a step count is before its first update
 
@@ -286,28 +304,20 @@ class Restore:
         holder = frameworks.model_holder(model.module)
         assert holder is not None
         extras = holder.extras
-        saved = {key: structure.without_notes(item)[0] for key, item in saved.items()}
-        if any(structure.parts(item) for item in saved.values()):
-            saved = conforming.flattened(saved, {**holder.tensors, **extras})
-        saved = conforming.by_models_names(saved, {**holder.tensors, **extras})
-        saved = containers.grouped(saved, extras)
+        self._has_model = True
+        match = ModelMatch(
+            saved,
+            holder,
+            self._new.session(holder.framework),
+            convention=self._convention,
+            is_foreign=self._is_foreign,
+        )
+        saved = match.state_dict
+        self._fills.append(match.fill)
         self._parameters.add_model(path, model.parameters(), saved)
         self.claimed += [printable(joined(path, name)) for name in {**holder.tensors, **extras}]
-
-        stored = {
-            key: self._catalog.find(item.name)
-            for key, item in saved.items()
-            if isinstance(item, TensorRef) and key not in extras
-        }
-        session = self._new.session(holder.framework)
-        fill = Fill(holder, session, stored, convention=self._convention_of(saved))
-        self._fills.append(fill)
-        self.findings.missing += [joined(path, name) for name in fill.missing if name not in extras]
-        for key, item in saved.items():
-            is_known = key in extras or (key in stored and key in holder.tensors)
-            # A model that was taken out of a run has the run's plain values beside it.
-            if not is_known and (path or _belongs_to_a_model(key, item)):
-                self.findings.unexpected.append(joined(path, key))
+        self.findings.missing += [joined(path, name) for name in match.missing]
+        self.findings.unexpected += [joined(path, key) for key in match.unexpected(not path)]
         if not extras:
             return lambda: target
         restore_extras = self._extras({k: saved[k] for k in extras if k in saved}, holder, path)
@@ -317,13 +327,6 @@ class Restore:
             return target
 
         return result
-
-    def _convention_of(self, saved: Mapping[Any, Any]) -> str | None:
-        """Whose layout a model has. A state may hold models of both frameworks."""
-        origins = {item.framework for item in saved.values() if isinstance(item, TensorRef)}
-        if not self._is_foreign and origins in ({"torch"}, {"paddle"}):
-            return origins.pop()
-        return self._catalog.convention()
 
     def _extras(self, saved: dict[str, Any], holder: FillTarget, path: str) -> Result:
         """Plan the entries of a model's state dict that only the model can put back."""
@@ -379,7 +382,3 @@ class Restore:
             positions = parameters.match(role, theirs, stored_names, self._parameters)
             targets = role.prepare(outline, notes, positions)
         step.state = self._node(saved, targets, step.path, is_private=True)
-
-
-def _belongs_to_a_model(key: Any, saved: Any) -> bool:
-    return bool(structure.tensor_names(saved)) or str(key).endswith("_extra_state")

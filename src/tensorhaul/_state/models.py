@@ -1,0 +1,81 @@
+"""Matches a model in `into` with its saved state dict."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._fill.fill import Fill
+from tensorhaul._formats import structure
+from tensorhaul._formats.structure import TensorRef
+from tensorhaul._frameworks.fill_target import FillTarget
+from tensorhaul._read.session import LoadSession
+from tensorhaul._state import conforming, containers
+
+
+class ModelMatch:
+    """One model's fill, and the keys that only one side has. Creation changes nothing."""
+
+    def __init__(
+        self,
+        saved: Mapping[Any, Any],
+        holder: FillTarget,
+        session: LoadSession,
+        *,
+        convention: str | None,
+        is_foreign: bool,
+    ) -> None:
+        """`convention` is the caller's. `is_foreign` if `save_state` did not write the state."""
+        catalog = session.catalog
+        extras = holder.extras
+        self.state_dict = _by_models_keys(saved, holder)
+        stored = {
+            key: catalog.find(item.name)
+            for key, item in self.state_dict.items()
+            if isinstance(item, TensorRef) and key not in extras
+        }
+        self._others = {
+            key: item
+            for key, item in self.state_dict.items()
+            if key not in stored and key not in extras
+        }
+
+        layout = None
+        not_stored: set[str] = set()
+        if convention is None:
+            layout = _layout_of(self.state_dict, catalog, is_foreign)
+        else:
+            from tensorhaul._fill import porting
+
+            ported, not_stored = porting.for_model(catalog.showing(stored, {}), holder, convention)
+            stored = dict(ported.tensors)
+
+        self.fill = Fill(holder, session, stored, convention=layout)
+        self.missing = [n for n in self.fill.missing if n not in extras and n not in not_stored]
+        self._unknown_tensors = [key for key in stored if key not in holder.tensors]
+
+    def unexpected(self, is_root: bool) -> list[Any]:
+        """A model that was taken out of a run has the run's plain values beside it, at the root."""
+        others = [k for k, item in self._others.items() if not is_root or _is_a_models(k, item)]
+        return self._unknown_tensors + others
+
+
+def _by_models_keys(saved: Mapping[Any, Any], holder: FillTarget) -> dict[Any, Any]:
+    """The saved entries, nested and spelt as the model's own state dict has them."""
+    own = {**holder.tensors, **holder.extras}
+    entries = {key: structure.without_notes(item)[0] for key, item in saved.items()}
+    if any(structure.parts(item) for item in entries.values()):
+        entries = conforming.flattened(entries, own)
+    entries = conforming.by_models_names(entries, own)
+    return containers.grouped(entries, holder.extras)
+
+
+def _layout_of(saved: Mapping[Any, Any], catalog: Catalog, is_foreign: bool) -> str | None:
+    """Whose layout a saved model has. A state may hold models of both frameworks."""
+    origins = {item.framework for item in saved.values() if isinstance(item, TensorRef)}
+    if not is_foreign and origins in ({"torch"}, {"paddle"}):
+        return origins.pop()
+    return catalog.convention()
+
+
+def _is_a_models(key: Any, saved: Any) -> bool:
+    return bool(structure.tensor_names(saved)) or str(key).endswith("_extra_state")
