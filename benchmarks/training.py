@@ -16,7 +16,7 @@ import numpy as np
 
 import tensorhaul
 from tensorhaul._distributed import inventory, save_schedule
-from tensorhaul._distributed.saving import GroupPlan
+from tensorhaul._distributed.group_plan import plan_group_save
 from tensorhaul._formats import registry, structure
 from tensorhaul._write.plan import SavePlanner
 
@@ -115,7 +115,8 @@ def on_paper(ranks):
         boxes.append((5, rows.tobytes()))
     planner = SavePlanner(registry.DEFAULT.writer().layout, {}, "model.safetensors", None)
     start = time.perf_counter()
-    plan = GroupPlan(inventory.Inventory([report] * ranks, boxes), planner, ranks, True, False)
+    held = inventory.Inventory([report] * ranks, boxes)
+    plan = plan_group_save(held, planner, ranks=ranks, deals_evenly=True, is_spooled=False)
     planned = time.perf_counter()
     sent, written, count = np.zeros(ranks), np.zeros(ranks), 0
     for blocks in save_schedule.rounds(plan.queues, plan.holdings, save_schedule.BUDGET):

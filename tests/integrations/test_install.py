@@ -67,7 +67,7 @@ def test_without_the_original(tmp_path):
 
 ECOSYSTEM = """
     import torch, transformers, huggingface_hub, paddle
-    from tensorhaul._write import writer
+    from tensorhaul._write import file_writer as writer
     from tensorhaul._formats.safetensors import header as format
 
     source, folder = sys.argv[1:]
@@ -83,7 +83,7 @@ ECOSYSTEM = """
 
     calls = []
     def counted(function):
-        return lambda *arguments: (calls.append(1), function(*arguments))[1]
+        return lambda *args, **keywords: (calls.append(1), function(*args, **keywords))[1]
     format.parse, writer.fill = counted(format.parse), counted(writer.fill)
     def through_us(work):
         calls.clear()

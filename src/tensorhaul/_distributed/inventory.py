@@ -80,7 +80,7 @@ def _digest(tensor: TensorSource) -> str:
     return f"{xxhash.xxh3_64_hexdigest(first)}:{whole.hexdigest()}"
 
 
-def own_parts(tensor: TensorSource) -> list[tuple[Shape, Shape, TensorSource]]:
+def local_parts(tensor: TensorSource) -> list[tuple[Shape, Shape, TensorSource]]:
     """The origin, shape and values of each box that this rank holds."""
     if tensor.parts is None:
         return [((0,), (tensor.nbytes,), tensor)] if tensor.nbytes else []
@@ -96,7 +96,7 @@ def boxes(items: Sequence[TensorSource | Alias]) -> list[list[int]]:
         ]
         for number, item in enumerate(items)
         if not isinstance(item, Alias)
-        for origin, shape, _ in own_parts(item)
+        for origin, shape, _ in local_parts(item)
     ]
 
 

@@ -65,7 +65,7 @@ def deal_evenly(items: Sequence[Item], ranks: int) -> list[list[Item]]:
 def choose_writers(files: Sequence[Sequence[Holdings]], ranks: int) -> list[int]:
     """The largest file first, to a rank with about the least to write that holds most of it."""
     if len(files) == 1:
-        return [0]
+        return [0]  # the first rank publishes, and in a bucket a lone file's upload does that
     totals = [sum(math.prod(tensor.shape) * tensor.width for tensor in file) for file in files]
     loads, writers = np.zeros(ranks, np.int64), [0] * len(files)
     for number in sorted(range(len(files)), key=lambda number: -totals[number]):

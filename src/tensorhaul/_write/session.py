@@ -12,12 +12,12 @@ from tensorhaul._common.text.messages import Advice, listing, option, printable,
 from tensorhaul._storage.base import cores
 from tensorhaul._storage.destination import Destination
 from tensorhaul._storage.local import in_place
-from tensorhaul._write import writer
 from tensorhaul._write.facts import Facts
-from tensorhaul._write.file_builder import FileBuilder
+from tensorhaul._write.file_writer import FileWriter
 from tensorhaul._write.inputs import SaveInputs, checked_metadata
 from tensorhaul._write.options import SaveOptions
 from tensorhaul._write.plan import Alias, FilePlan, SavePlan, SavePlanner
+from tensorhaul._write.spool import Spool
 from tensorhaul._write.target import SaveTarget
 from tensorhaul._write.tensor_source import TensorSource
 
@@ -32,28 +32,32 @@ def run_plan(
     before_publishing: Callable[[], None] = lambda: None,
 ) -> None:
     """Write every file of a plan, and publish them. `before_publishing` may still stop that."""
-    by_name, index = {tensor.name: tensor for tensor in tensors}, plan.index_maker()
+    by_name = {tensor.name: tensor for tensor in tensors}
+    index = plan.index_maker()
+    is_large = sum(file.nbytes for file in plan.files) >= _WORTH_THREADS
+    is_only_file = len(plan.files) == 1
     with contextlib.ExitStack() as cleanup:
         destination = cleanup.enter_context(contextlib.closing(open_destination()))
+        writer = cleanup.enter_context(contextlib.closing(FileWriter(destination, meter)))
 
         # Writes to one file take turns on its lock; writes to different files do not.
-        is_large = sum(file.nbytes for file in plan.files) >= _WORTH_THREADS
-        is_parallel = (
-            is_large and len(plan.files) > 1 and all(t.any_thread() for t in by_name.values())
-        )
-        threads = destination.writers(len(plan.files)) if is_parallel else 1
+        threads = 1
+        if is_large and not is_only_file and all(t.any_thread() for t in by_name.values()):
+            threads = destination.writers(len(plan.files))
+        has_spare_core = is_large and 2 * threads <= cores()
 
-        def write(number: int) -> None:
-            file, sink = plan.files[number], destination.create(plan.names[number], number)
-            with contextlib.ExitStack() as own:
-                (own if destination.takes_many else cleanup).callback(sink.close)
-                its_tensors = [by_name[name] for name in file.tensors]
-                writer.fill(
-                    file.layout, its_tensors, sink, meter, is_large and 2 * threads <= cores()
-                )
-                destination.finish(number, sink)
+        def write_file(number: int) -> None:
+            file = plan.files[number]
+            writer.write(
+                file,
+                [by_name[name] for name in file.tensors],
+                number=number,
+                name=plan.names[number],
+                is_only_file=is_only_file,
+                has_spare_core=has_spare_core,
+            )
 
-        for_each(range(len(plan.files)), lambda: write, threads)
+        for_each(range(len(plan.files)), lambda: write_file, threads)
         before_publishing()
         destination.publish(plan.names, index)
 
@@ -88,9 +92,9 @@ def _check_without_metadata(
 
 
 class SaveSession:
-    """Creation checks the options and touches nothing.
+    """One save by one process. Creation checks the options and touches nothing.
 
-    Then either `save_all`, or `start`, `add` and `commit`; and `close` in any case.
+    Then call either `save_all`, or `start`, `add` and `commit`; and `close` in any case.
     """
 
     def __init__(
@@ -103,14 +107,19 @@ class SaveSession:
         check_progress(options.progress)
         if target.writer.holds_metadata:
             self.facts = facts
-            ours = facts.as_metadata(metadata)
+            first_metadata = facts.as_metadata(metadata)
         else:
             _check_without_metadata(target, options, facts, metadata)
             self.facts = msgspec.structs.replace(facts, state=None)
-            ours = {}
+            first_metadata = {}
         target.warn_if_misleading()
-        single = None if target.has_loose_files else target.file
-        self.planner = SavePlanner(target.writer.layout, metadata, single, target.shard_size, ours)
+        self.planner = SavePlanner(
+            layout=target.writer.layout,
+            metadata=metadata,
+            single=None if target.has_loose_files else target.file,
+            shard_size=target.shard_size,
+            first_metadata=first_metadata,
+        )
         self.inputs = SaveInputs(
             target.name,
             target.check,
@@ -122,12 +131,12 @@ class SaveSession:
             checks_patterns=not options.has_checked_patterns,
         )
         self._files: list[FilePlan] = []
-        self._builder: FileBuilder | None = None
+        self._spool: Spool | None = None  # of the file that `add` is filling
         self._process = OneProcess()
         self._cleanup = contextlib.ExitStack()
 
     def save_all(self, items: Sequence[TensorSource | Alias]) -> None:
-        """For tensors that are all at hand, and so are checked before anything is touched."""
+        """Save tensors that are all at hand, and so are checked before anything is touched."""
         tensors = [item for item in items if not isinstance(item, Alias)]
         total = sum(tensor.nbytes for tensor in tensors)
         # The old bytes may be what is being saved, so all are read before any is replaced.
@@ -139,43 +148,48 @@ class SaveSession:
             return
         self.target.check_fit(tensors)
         with metering(self.progress, total, "Saving") as meter:
-            run_plan(self.planner.plan(items), tensors, self.target.open, meter, self.inputs.report)
+            plan = self.planner.plan(items)
+            run_plan(plan, tensors, self.target.open, meter, before_publishing=self.inputs.report)
 
     def start(self, total: int = 0) -> None:
+        """Open the destination, for tensors that come one by one."""
         in_place.prepare(self.target.given)
-        self._meter = self._cleanup.enter_context(metering(self.progress, total, "Saving"))
+        meter = self._cleanup.enter_context(metering(self.progress, total, "Saving"))
         self._destination = self._cleanup.enter_context(contextlib.closing(self.target.open()))
-        self._builder = self._new_builder()
+        self._writer = FileWriter(self._destination, meter)
+        self._cleanup.callback(self._writer.close)
+        self._spool = self._start_file()
 
     def add(self, item: TensorSource | Alias) -> None:
         """Write a tensor now, so that the caller may change or drop it."""
         self._process.check(self.target.name)
-        assert self._builder is not None
-        if self._builder.items and self.planner.is_full(self._builder.nbytes, item):
-            self._finish_file(self._builder)
-            self._builder.close()
-            self._builder = self._new_builder()
-        self._builder.add(item)
+        assert self._spool is not None
+        if self._spool.items and self.planner.is_full(self._spool.nbytes, item):
+            self._finish_file(self._spool, is_only_file=False)
+            self._spool = self._start_file()
+        self._spool.add(item)
 
     def commit(self) -> None:
+        """Finish the last file, and publish all."""
         self._process.check(self.target.name)
-        assert self._builder is not None
-        self.target.check_fit(self._builder.tensors)
-        self._finish_file(self._builder, None if self._files else self.planner.single)
+        assert self._spool is not None
+        self.target.check_fit(self._spool.tensors)
+        self._finish_file(self._spool, is_only_file=not self._files)
         plan = self.planner.complete(self._files)
         self.inputs.report()  # a warning that is an error still stops the save
         self._destination.publish(plan.names, plan.index_maker())
 
     def close(self) -> None:
-        if not self._process.is_current():  # the files are the parent's
-            return
-        with self._cleanup:
-            if self._builder is not None:
-                self._builder.close()
+        if self._process.is_current():  # after a fork, the files are the parent's
+            self._cleanup.close()
 
-    def _new_builder(self) -> FileBuilder:
-        return FileBuilder(self._destination, self.target.writer, self.checksums, self._meter)
+    def _start_file(self) -> Spool:
+        return self._writer.start_spool(self.target.writer, checksums=self.checksums)
 
-    def _finish_file(self, builder: FileBuilder, name: str | None = None) -> None:
-        self._files.append(self.planner.file(len(self._files), builder.items, builder.checksums))
-        builder.finish(len(self._files) - 1, self._files[-1], name)
+    def _finish_file(self, spool: Spool, *, is_only_file: bool) -> None:
+        number = len(self._files)
+        file = self.planner.file(number, spool.items, spool.checksums)
+        self._files.append(file)
+        # A shard's name holds the count of shards, which is not known yet.
+        name = self.planner.single if is_only_file else None
+        self._writer.write_spooled(file, spool, number=number, name=name, is_only_file=is_only_file)

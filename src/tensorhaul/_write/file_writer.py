@@ -1,0 +1,132 @@
+"""The one writer of a file, for planned, incremental and group saves."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._formats.base import FormatWriter, Layout
+from tensorhaul._storage.destination import Destination
+from tensorhaul._storage.sinks import Sink
+from tensorhaul._write.piece_writer import PieceWriter
+from tensorhaul._write.plan import FilePlan
+from tensorhaul._write.spool import Spool
+from tensorhaul._write.tensor_source import TensorSource
+
+
+class FileWriter:
+    """Creates, fills, finishes and closes each file of one save.
+
+    A file whose plan is known goes to `write`, which several threads may call at once. Otherwise
+    its tensors go into a spool from `start_spool`, and that to `write_spooled`.
+    Close the writer after the destination has published, and before the destination is closed.
+    """
+
+    def __init__(
+        self,
+        destination: Destination,
+        meter: Meter,
+        *,
+        long_step: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        """`long_step` goes around work that may take long and reads none of the given tensors."""
+        self._destination = destination
+        self._meter = meter
+        self._long_step = long_step
+        self._spool: Spool | None = None
+        self._open_until_published = contextlib.ExitStack()
+
+    def write(
+        self,
+        plan: FilePlan,
+        tensors: Sequence[TensorSource],
+        *,
+        number: int,
+        name: str,
+        is_only_file: bool,
+        has_spare_core: bool = False,
+        is_one_pass: bool = False,
+    ) -> None:
+        """Write a planned file. With `is_one_pass`, its tensors can be read only once."""
+        with self._lifetime(is_only_file) as cleanup:
+            sink = self._create(name, number, cleanup)
+            fill(
+                sink,
+                plan.layout,
+                tensors,
+                self._meter,
+                has_spare_core=has_spare_core,
+                is_one_pass=is_one_pass,
+            )
+            with self._long_step():
+                self._destination.finish(number, sink)
+
+    def start_spool(self, format: FormatWriter, *, checksums: bool) -> Spool:
+        """Begin a file whose header is not known yet. Write it before starting the next."""
+        self._spool = Spool(self._destination, format, self._meter, checksums=checksums)
+        return self._spool
+
+    def write_spooled(
+        self, plan: FilePlan, spool: Spool, *, number: int, name: str | None, is_only_file: bool
+    ) -> None:
+        """Write the file whose tensors are in a spool. `name` is None if it is not known yet."""
+        with self._lifetime(is_only_file) as cleanup, self._long_step():
+            cleanup.callback(spool.close)
+            begun = spool.as_start_of(plan.layout)
+            if begun is None:
+                sink = self._create(name, number, cleanup)
+                layout = plan.layout
+            else:
+                sink = begun.file
+                layout = begun.rest
+            fill(sink, layout, spool.tensors, Meter())  # progress has counted these bytes already
+            self._destination.finish(number, sink)
+
+    def close(self) -> None:
+        try:
+            self._open_until_published.close()
+        finally:
+            if self._spool is not None:
+                self._spool.close()
+
+    def _create(self, name: str | None, number: int, cleanup: contextlib.ExitStack) -> Sink:
+        sink = self._destination.create(name, number)
+        cleanup.callback(sink.close)
+        return sink
+
+    @contextlib.contextmanager
+    def _lifetime(self, is_only_file: bool) -> Iterator[contextlib.ExitStack]:
+        """Gives the stack that closes a file, and the spool that it is made from."""
+        # A bucket completes a lone file only as it publishes, and may then need its data again.
+        if is_only_file or not self._destination.takes_many:
+            yield self._open_until_published
+            return
+        with contextlib.ExitStack() as cleanup:
+            yield cleanup
+
+
+def fill(
+    sink: Sink,
+    layout: Layout,
+    tensors: Sequence[TensorSource],
+    meter: Meter,
+    *,
+    has_spare_core: bool = False,
+    is_one_pass: bool = False,
+) -> None:
+    """Write a layout to a sink: its literal bytes, and the data of the tensors that it names."""
+    nbytes = 0
+    for part in layout:
+        nbytes += tensors[part].nbytes if isinstance(part, int) else len(part)
+
+    def write(meter: Meter) -> None:
+        sink.reserve(nbytes)
+        with PieceWriter(sink, meter, has_spare_core=has_spare_core) as writer:
+            for part in layout:
+                if isinstance(part, int):
+                    writer.write_tensor(tensors[part])
+                else:
+                    writer.write_bytes(memoryview(part))
+
+    if not is_one_pass:
+        sink.allow_restart(lambda: write(Meter()))  # progress has counted these bytes already
+    write(meter)
