@@ -29,34 +29,47 @@ from tensorhaul._storage.buffer import BufferStore
 
 Memory = Bytes | GpuMemory
 
+# One round is packed while the one before is being sent.
+_SEND_BUFFERS = ("even rounds", "odd rounds")
+
 
 def as_shared(number: int, request: TensorRequest, size: int) -> SharedTensor | None:
-    """None if each rank does best to read its own part, as when that lies in long runs."""
-    tensor, device, dim = request.tensor, request.device, request.dim
+    """A request as rows for a group of this size to share out.
+
+    None if each rank does best to read its own part, as when that lies in long runs.
+    """
+    tensor = request.tensor
+    device = request.device
+    dim = request.dim
     if not (tensor.nbytes and tensor.is_row_major):
         return None
     if device is not None and (device.kind == "meta" or device.sharding is not None):
         return None
     width = ALIGNMENT[request.dtype]
     if dim is None:
+        if request.is_part:
+            return None
         count = tensor.nbytes // ALIGNMENT[tensor.dtype]
-        return None if request.is_part else SharedTensor(number, count, width, 0)
-    rows, inner = math.prod(tensor.shape[:dim]), math.prod(tensor.shape[dim + 1 :]) * width
-    chunk = -(-tensor.shape[dim] // size) * inner
+        return SharedTensor(number, rows=count, row=width, chunk=0)
+    rows = math.prod(tensor.shape[:dim])
+    step = math.prod(tensor.shape[dim + 1 :]) * width  # bytes from one index of `dim` to the next
+    indices_per_rank = -(-tensor.shape[dim] // size)
+    chunk = indices_per_rank * step
     if rows == 1 or tensor.dtype.bits < 8 or chunk * size > WIDEST_ROW:
         return None
-    return SharedTensor(number, rows, tensor.shape[dim] * inner, chunk)
+    return SharedTensor(number, rows=rows, row=tensor.shape[dim] * step, chunk=chunk)
 
 
 def run_of(tensor: StoredTensor, dtype: DType, start: int, nbytes: int) -> TensorRequest:
     """A request for some bytes of a row-major tensor, counted after its cast to `dtype`."""
-    flat, width = tensor.flattened(), ALIGNMENT[dtype]
+    flat = tensor.flattened()
+    width = ALIGNMENT[dtype]
     selection = select(flat, slice(start // width, (start + nbytes) // width))
-    return TensorRequest(flat, flat.dtype if dtype is tensor.dtype else dtype, None, selection)
+    return TensorRequest(flat, flat.dtype if dtype is tensor.dtype else dtype, selection=selection)
 
 
 class Exchange:
-    """One batch. While a round travels, the next is being read."""
+    """Moves the shared tensors of one batch. While a round travels, the next is being read."""
 
     def __init__(
         self,
@@ -67,130 +80,151 @@ class Exchange:
         io: str,
     ) -> None:
         self.packing = Meter()  # of what this rank reads for the group
-        self._ranks, self._group, self._catalog = ranks, ranks.group, catalog
-        self._requests, self._io = requests, "direct" if io == "gds" else io
+        self._ranks = ranks
+        self._group = ranks.group
+        self._catalog = catalog
+        self._requests = requests
+        self._io = "direct" if io == "gds" else io
         self._rounds = plan_rounds(shared, self._group.size)
-        self._rooms: dict[int, Bytes] = {}
+        self._buffers: dict[str, Bytes] = {}
 
     def run(self, batch: ReadBatch, meter: Meter) -> None:
-        """Collective. `batch` has the destinations, and reads what is this rank's alone."""
-        ranks, rounds = self._ranks, self._rounds
-        outgoing: list[Memory] = []
-        behind = Background[Callable[[], None]](lambda work: work(), depth=1)
-        any_thread = all(store.any_thread for store in self._catalog.stores.values())
-        submit = behind.submit if any_thread else operator.call
+        """Run all rounds. This is collective.
 
-        def begin(number: int) -> None:
+        `batch` has the destinations, and reads what is this rank's alone during the last round.
+        """
+        rounds = self._rounds
+        outgoing: list[Memory] = []  # of the round that is being read
+        reader = Background[Callable[[], None]](operator.call, depth=1)
+        any_thread = all(store.any_thread for store in self._catalog.stores.values())
+        submit = reader.submit if any_thread else operator.call
+
+        def start_reading(number: int) -> None:
             if number < len(rounds):
-                outgoing.append(out := self._send_room(number))
+                out = self._send_buffer(number)
+                outgoing.append(out)
                 submit(lambda: self._pack(rounds[number], out))
             else:
                 submit(lambda: batch.run(meter, cancellation.check))
 
         try:
-            arrived = None
+            arrived: Sequence[Tensor] = ()
+            # One pass more than there are rounds, to unpack the last.
             for number in range(len(rounds) + 1):
-                with ranks.together():
-                    if arrived is None:
-                        begin(0)
+                send = None
+                with self._ranks.together():
+                    if number == 0:
+                        start_reading(0)
                     else:
                         self._unpack(rounds[number - 1], arrived, batch, meter)
-                    behind.wait()
+                    reader.wait()
                     meter.report()
                     if number < len(rounds):
-                        send = self._prepare(rounds[number], outgoing.pop())
-                        begin(number + 1)
-                if number < len(rounds):
-                    with ranks.talking():
+                        send = self._collective(rounds[number], outgoing.pop())
+                        start_reading(number + 1)
+                if send is not None:
+                    with self._ranks.talking():
                         arrived = send()
         finally:
-            behind.abandon()
+            reader.abandon()
 
-    def _room(self, key: int, nbytes: int) -> Bytes:
-        if len(self._rooms.get(key, ())) < nbytes or key not in self._rooms:
-            self._rooms[key] = host_memory.allocate(nbytes + nbytes // 8)
-        return self._rooms[key][:nbytes]
+    def _buffer(self, use: str, nbytes: int) -> Bytes:
+        """Host memory that is reused from round to round."""
+        if use not in self._buffers or len(self._buffers[use]) < nbytes:
+            self._buffers[use] = host_memory.allocate(nbytes + nbytes // 8)
+        return self._buffers[use][:nbytes]
 
-    def _send_room(self, number: int) -> Memory:
-        """On the group's GPU if the pinned pool reaches it; otherwise on the host."""
-        blocks, group = self._rounds[number], self._group
-        if _is_gathered(blocks):
-            nbytes = max(_length(theirs, 0) for theirs in blocks)
+    def _send_buffer(self, number: int) -> Memory:
+        """Memory for a round's messages: on the group's GPU if the pinned pool reaches it."""
+        blocks = self._rounds[number]
+        group = self._group
+        if _is_all_gather(blocks):
+            nbytes = max(_bytes_for(theirs, rank=0) for theirs in blocks)
         else:
-            sent = [_length(blocks[group.index], rank) for rank in range(group.size)]
-            nbytes = sum(sent[:-1]) + sent[0]
-        framework, device = group.framework, group.device
+            sent = [_bytes_for(blocks[group.index], rank) for rank in range(group.size)]
+            nbytes = sum(sent[:-1]) + sent[0]  # the last message may be padded to the longest
+        framework = group.framework
+        device = group.device
         if device is not None and device.kind == "cuda" and isinstance(framework, GpuFramework):
-            room = framework.empty(DType.U8, (nbytes,), device)
-            if (memory := pinned_pool.reachable_memory(framework, room)) is not None:
+            on_gpu = framework.empty(DType.U8, (nbytes,), device)
+            memory = pinned_pool.reachable_memory(framework, on_gpu)
+            if memory is not None:
                 return memory
-        return self._room(number % 2, nbytes)
+        return self._buffer(_SEND_BUFFERS[number % 2], nbytes)
 
     def _pack(self, blocks: Round, out: Memory) -> None:
         """Read this rank's blocks of a round, and sort their bytes by the rank that gets them."""
+        my_blocks = blocks[self._group.index]
         ranges: Ranges = {}
-        mine, size = blocks[self._group.index], 0
-        for block in mine:
-            request, row = self._requests[block.tensor.number], block.tensor.row
-            run = run_of(request.tensor, request.dtype, block.first * row, block.rows * row)
-            run.add_ranges(ranges, self._catalog, 0, size)
-            size += block.rows * row
-        if _is_gathered(blocks):  # every rank gets them as they are
-            self._fill(out, ranges)
+        size = 0
+        for block in my_blocks:
+            request = self._requests[block.tensor.number]
+            start = block.first * block.tensor.row
+            nbytes = block.rows * block.tensor.row
+            run = run_of(request.tensor, request.dtype, start, nbytes)
+            run.add_ranges(ranges, self._catalog, target=0, position=size)
+            size += nbytes
+        if _is_all_gather(blocks):  # every rank gets them as they are
+            self._read_into(out, ranges)
             return
-        self._fill(read := self._room(2, size), ranges)
-        packed, position = self._room(3, size) if isinstance(out, GpuMemory) else out, 0
-        for rank in range(self._group.size):
-            start = 0
-            for block in mine:
-                low, high = block.tensor.columns(rank)
-                rows = read[start : start + block.rows * block.tensor.row].reshape(block.rows, -1)
-                piece = packed[position : position + block.rows * (high - low)]
-                np.copyto(piece.reshape(block.rows, high - low), rows[:, low:high])
-                start, position = start + rows.size, position + len(piece)
-        if isinstance(out, GpuMemory):
-            self._fill(out, {BufferStore(packed, ""): [RangeRequest("", 0, size, 0, 0)]})
 
-    def _fill(self, out: Memory, ranges: Ranges) -> None:
+        rows = self._buffer("rows as read", size)
+        self._read_into(rows, ranges)
         if isinstance(out, GpuMemory):
-            transfer: Transfer = Upload(ranges, [out], self._io, (), out.index, None)
+            on_host = self._buffer("rows by rank", size)
+            _sort_by_rank(my_blocks, rows, on_host, ranks=self._group.size)
+            whole = RangeRequest(name="", offset=0, run=size, target=0, position=0)
+            self._read_into(out, {BufferStore(on_host, ""): [whole]})
+        else:
+            _sort_by_rank(my_blocks, rows, out, ranks=self._group.size)
+
+    def _read_into(self, out: Memory, ranges: Ranges) -> None:
+        transfer: Transfer
+        if isinstance(out, GpuMemory):
+            transfer = Upload(ranges, [out], self._io, mappable=(), index=out.index, gds=None)
         else:
             transfer = Transfer(ranges, [out], self._io)
         transfer.run(self.packing, cancellation.check)
 
-    def _prepare(self, blocks: Round, out: Memory) -> Collective:
+    def _collective(self, blocks: Round, out: Memory) -> Collective:
+        """The call that sends a packed round. Making it does not communicate."""
         group = self._group
-        mine = out.owner if isinstance(out, GpuMemory) else group.placed(out, group.device)
-        if _is_gathered(blocks):
-            return group.all_gather(mine)
-        sent = [_length(blocks[group.index], rank) for rank in range(group.size)]
-        received = [_length(theirs, group.index) for theirs in blocks]
-        return group.all_to_all(mine, sent, received, [_length(theirs, 0) for theirs in blocks])
+        packed = out.owner if isinstance(out, GpuMemory) else group.placed(out, group.device)
+        if _is_all_gather(blocks):
+            return group.all_gather(packed)
+        sent = [_bytes_for(blocks[group.index], rank) for rank in range(group.size)]
+        received = [_bytes_for(theirs, group.index) for theirs in blocks]
+        longest_messages = [_bytes_for(theirs, rank=0) for theirs in blocks]
+        return group.all_to_all(packed, sent, received, longest_messages)
 
     def _unpack(
         self, blocks: Round, arrived: Sequence[Tensor], batch: ReadBatch, meter: Meter
     ) -> None:
+        """Copy what each rank sent in a round to its place in the results."""
         group = self._group
-        for theirs, tensor in zip(blocks, arrived, strict=True):
-            on_gpu, start = pinned_pool.reachable_memory(group.framework, tensor), 0
-            source = group.on_host(tensor) if on_gpu is None else on_gpu
+        for theirs, message in zip(blocks, arrived, strict=True):
+            on_gpu = pinned_pool.reachable_memory(group.framework, message)
+            source = group.on_host(message) if on_gpu is None else on_gpu
+            start = 0
             for block in theirs:
                 low, high = block.tensor.columns(group.index)
-                if nbytes := block.rows * (high - low):
-                    request = self._requests[block.tensor.number]
-                    target, position = batch.destinations[block.tensor.number]
-                    _copy(target, position + block.first * (high - low), source, start, nbytes)
-                    start += nbytes
-                    meter.add(nbytes * request.tensor.dtype.bits // request.dtype.bits)
+                nbytes = block.rows * (high - low)
+                if not nbytes:
+                    continue
+                target, position = batch.destinations[block.tensor.number]
+                _copy(target, position + block.first * (high - low), source, start, nbytes)
+                start += nbytes
+                request = self._requests[block.tensor.number]
+                meter.add(nbytes * request.tensor.dtype.bits // request.dtype.bits)  # as stored
 
 
-def _is_gathered(blocks: Round) -> bool:
+def _is_all_gather(blocks: Round) -> bool:
     """Whether the round is of tensors that every rank gets whole."""
-    return not any(block.tensor.chunk for theirs in blocks for block in theirs[:1])
+    return not any(theirs[0].tensor.chunk for theirs in blocks if theirs)
 
 
-def _length(blocks: Sequence[Block], rank: int) -> int:
-    """The bytes of these blocks that go to a rank."""
+def _bytes_for(blocks: Sequence[Block], rank: int) -> int:
+    """The bytes of these blocks that go to a rank. No rank gets more than the first."""
     total = 0
     for block in blocks:
         low, high = block.tensor.columns(rank)
@@ -198,16 +232,33 @@ def _length(blocks: Sequence[Block], rank: int) -> int:
     return total
 
 
+def _sort_by_rank(blocks: Sequence[Block], data: Bytes, out: Bytes, ranks: int) -> None:
+    """Copy the blocks' rows, which lie end to end in `data`: first rank 0's columns, and so on."""
+    position = 0
+    for rank in range(ranks):
+        start = 0
+        for block in blocks:
+            rows = data[start : start + block.rows * block.tensor.row].reshape(block.rows, -1)
+            low, high = block.tensor.columns(rank)
+            piece = out[position : position + block.rows * (high - low)]
+            np.copyto(piece.reshape(block.rows, high - low), rows[:, low:high])
+            start += rows.size
+            position += len(piece)
+
+
 def _copy(target: Memory, position: int, source: Memory, start: int, nbytes: int) -> None:
-    if not isinstance(target, GpuMemory) and not isinstance(source, GpuMemory):
+    if isinstance(target, GpuMemory):
+        gpu = target.index
+    elif isinstance(source, GpuMemory):
+        gpu = source.index
+    else:
         np.copyto(target[position : position + nbytes], source[start : start + nbytes])
         return
     pool = pinned_pool.current_pool()
     assert pool is not None
-    ends = [
-        m.address if isinstance(m, GpuMemory) else host_memory.address_of(m)
-        for m in (target, source)
-    ]
-    index = next(m.index for m in (target, source) if isinstance(m, GpuMemory))
-    with pool.driver.device(index):
-        pool.driver.copy(ends[0] + position, ends[1] + start, nbytes)
+    with pool.driver.device(gpu):
+        pool.driver.copy(_address(target) + position, _address(source) + start, nbytes)
+
+
+def _address(memory: Memory) -> int:
+    return memory.address if isinstance(memory, GpuMemory) else host_memory.address_of(memory)

@@ -18,10 +18,13 @@ from tensorhaul._read.options import IoMode, ReadOptions
 from tensorhaul._read.request import Ranges, TensorRequest
 from tensorhaul._read.transfer import Transfer
 
-_SAMPLES, _SAMPLE_BYTES = 32, 64
+_SAMPLES = 32
+_SAMPLE_BYTES = 64
 
 
 class ProcessGroup(Coordinator):
+    """The ranks of a `group=`, as those who take part in a load."""
+
     def options(
         self, framework: object, device: object, dtype: object, io: IoMode, split: object
     ) -> ReadOptions:
@@ -34,22 +37,22 @@ class ProcessGroup(Coordinator):
 
 
 class GroupExecutor(Executor):
-    """Its methods are collective."""
+    """Runs requests together with the other ranks. Its methods are collective."""
 
     def __init__(
         self, catalog: Catalog, options: ReadOptions, gds: GdsSession | None, ranks: Coordinator
     ) -> None:
         super().__init__(catalog, options, gds)
-        self._ranks, self._size = ranks, ranks.group.size
+        self._ranks = ranks
+        self._size = ranks.group.size
 
     def agree(self, requests: Requests, budget: int | None) -> None:
         with self._ranks.together():
             content = self._content_digest(requests)
             shared = [as_shared(0, request, self._size) is not None for request in requests]
         on_host = self._ranks.group.device is None  # the ranks must use one backend
-        choices = _digest(
-            [[(request.dtype, request.dim) for request in requests], shared, budget, on_host]
-        )
+        dtypes_and_dims = [(request.dtype, request.dim) for request in requests]
+        choices = _digest([dtypes_and_dims, shared, budget, on_host])
         names = _digest([request.tensor.name for request in requests])
         self._ranks.agree(
             {
@@ -62,11 +65,15 @@ class GroupExecutor(Executor):
     def read(self, requests: Requests, meter: Meter) -> list[Tensor]:
         ranks = self._ranks
         with ranks.together():
-            shared = [
-                s for n, request in enumerate(requests) if (s := as_shared(n, request, self._size))
-            ]
-            delivered = {tensor.number for tensor in shared}
-            batch = ReadBatch(self.catalog, self.options, requests, self.gds, delivered)
+            shared = []
+            for number, request in enumerate(requests):
+                tensor = as_shared(number, request, self._size)
+                if tensor is not None:
+                    shared.append(tensor)
+            numbers = {tensor.number for tensor in shared}
+            batch = ReadBatch(
+                self.catalog, self.options, requests, self.gds, from_other_ranks=numbers
+            )
             exchange = Exchange(ranks, self.catalog, requests, shared, self.options.io)
         exchange.run(batch, meter)
         with ranks.together():
@@ -78,9 +85,8 @@ class GroupExecutor(Executor):
     def stream(
         self, requests: Requests, budget: int, meter: Meter
     ) -> Generator[Tensor, None, None]:
-        parts = list(
-            in_batches(requests, budget, self._largest_part)
-        )  # so that all ranks cut alike
+        # Weighed by the largest of the ranks' parts, so that all ranks cut alike.
+        parts = list(in_batches(requests, budget, weigh=self._largest_part))
         for number, (part, _) in enumerate(parts, 1):
             tensors = self.read(part, meter)
             try:
@@ -92,17 +98,25 @@ class GroupExecutor(Executor):
 
     def _largest_part(self, request: TensorRequest) -> int:
         whole = request.after_cast(request.tensor.nbytes)
-        length = 1 if request.dim is None else request.tensor.shape[request.dim] or 1
-        return whole // length * -(-length // self._size)
+        if request.dim is None:
+            return whole
+        length = request.tensor.shape[request.dim] or 1
+        indices_per_rank = -(-length // self._size)
+        return whole // length * indices_per_rank
 
     def _content_digest(self, requests: Requests) -> str:
-        """Of the tensors' descriptions, and a sample of their bytes: two runs share one header."""
-        tensors, metadata = [request.tensor for request in requests], self.catalog.metadata
+        """A hash of the tensors' descriptions, and of a sample of their bytes.
+
+        The sample tells apart two runs' checkpoints, which have the same header.
+        """
+        tensors = [request.tensor for request in requests]
+        metadata = self.catalog.metadata
         sampled = [tensor for tensor in tensors if tensor.nbytes and tensor.is_row_major]
         ranges: Ranges = {}
         for number, tensor in enumerate(sampled[:: len(sampled) // _SAMPLES + 1]):
-            sample = run_of(tensor, tensor.dtype, tensor.nbytes // 16 * 8, _SAMPLE_BYTES)
-            sample.add_ranges(ranges, self.catalog, 0, _SAMPLE_BYTES * number)
+            middle = tensor.nbytes // 16 * 8
+            sample = run_of(tensor, tensor.dtype, start=middle, nbytes=_SAMPLE_BYTES)
+            sample.add_ranges(ranges, self.catalog, target=0, position=_SAMPLE_BYTES * number)
         samples = np.zeros(_SAMPLE_BYTES * _SAMPLES, np.uint8)
         Transfer(ranges, [samples]).run(Meter())
         described = [(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors]

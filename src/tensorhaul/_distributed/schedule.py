@@ -48,12 +48,18 @@ def _deal(tensors: Sequence[SharedTensor], size: int) -> list[Round]:
     total = sum(tensor.rows * (tensor.chunk or tensor.row) for tensor in tensors)
     count = -(-total // BUDGET)
     rounds: list[Round] = [[[] for _ in range(size)] for _ in range(count)]
-    quota, done = -(-total // max(1, count * size)), 0
+    # The rows are cut into shares of one cost. A rank reads `count` shares in a row, one a round.
+    share_cost = -(-total // max(1, count * size))
+    dealt = 0
     for tensor in tensors:
-        cost, first = tensor.chunk or tensor.row, 0
+        row_cost = tensor.chunk or tensor.row
+        first = 0
         while first < tensor.rows:
-            turn = done // quota
-            rows = min(tensor.rows - first, -(-((turn + 1) * quota - done) // cost))
-            rounds[turn % count][turn // count].append(Block(tensor, first, rows))
-            first, done = first + rows, done + rows * cost
+            share = dealt // share_cost
+            room = (share + 1) * share_cost - dealt
+            rows = min(tensor.rows - first, -(-room // row_cost))
+            rank, round_number = divmod(share, count)
+            rounds[round_number][rank].append(Block(tensor, first, rows))
+            first += rows
+            dealt += rows * row_cost
     return rounds

@@ -39,101 +39,106 @@ class ReadBatch:
         options: ReadOptions,
         requests: Sequence[TensorRequest],
         gds: "GdsSession | None" = None,
-        delivered: Container[int] = (),
+        from_other_ranks: Container[int] = (),
     ) -> None:
-        """Other ranks bring the bytes of the `delivered` requests, to their `destinations`."""
-        self._catalog, self._framework, self._delivered = catalog, options.framework, delivered
+        """The bytes of the requests `from_other_ranks` are not read; see `destinations`."""
+        self._catalog = catalog
+        self._framework = options.framework
         self._io = "direct" if options.io == "gds" else options.io
-        self._requests, self._count = list(requests), len(requests)
-        self._sharded: dict[int, tuple[Sharding, range]] = {}
+        self._from_other_ranks = from_other_ranks
+        # The caller's requests come first. After them, one for each local shard of a sharded one.
+        self._requests = list(requests)
+        self._count = len(requests)
+        self._sharded: dict[int, tuple[Sharding, range]] = {}  # with the numbers of the shards
+        self._targets: list[Any] = []  # the memory that is read into
         self._ranges: dict[int | None, Ranges] = defaultdict(dict)  # by GPU; None is the host
-        self._targets: list[Any] = []
         self._computed: list[Computed] = []
-        self._made: dict[int, Tensor] = {}
-        self._unmoved = 0  # bytes that need no transfer
+        self._on_gpu: dict[int, Tensor] = {}  # results that the framework has allocated
+        self._unread_bytes = 0  # of requests that need no transfer
+        # For each request from other ranks: the memory and the position where its bytes belong.
         self.destinations: dict[int, tuple[Any, int]] = {}
 
-        on_host, elsewhere = self._sort()
-        self._memories, self._positions = (
-            [_NOTHING] * len(self._requests),
-            [0] * len(self._requests),
-        )
-        self._aim(elsewhere)
+        on_host, elsewhere = self._sort_by_memory()
+        # For each request on the host: the memory and the position where its result lies.
+        self._memories = [_NOTHING] * len(self._requests)
+        self._positions = [0] * len(self._requests)
+        self._plan_elsewhere(elsewhere)
         alignment = 0 if options.misaligned else self._framework.alignment
-        owned = [n for file, group in on_host.items() for n in self._share(file, group, alignment)]
-        if owned:
-            self._allocate(owned)
+        to_copy = []
+        for file, numbers in on_host.items():
+            to_copy += self._map(file, numbers, alignment)
+        if to_copy:
+            self._allocate(to_copy)
 
-        self.any_thread = all(s.any_thread for ranges in self._ranges.values() for s in ranges)
-        self.any_thread &= all(expression.any_thread for _, expression, _ in self._computed)
-        self._transfers: list[Transfer] = []
-        for gpu, ranges in self._ranges.items():
-            plan = ranges, self._targets, self._io, catalog.mappable
-            if gpu is None:
-                self._transfers.append(Transfer(*plan))
-            else:
-                from tensorhaul._read.upload import Upload
-
-                self._transfers.append(Upload(*plan, gpu, gds))
+        stores = [store for ranges in self._ranges.values() for store in ranges]
+        self.any_thread = all(store.any_thread for store in stores) and all(
+            expression.any_thread for _, expression, _ in self._computed
+        )
+        self._transfers = [self._transfer(gpu, gds) for gpu in self._ranges]
         if gds is not None and list(self._ranges) == [None]:
             gds.give_up("it needs a CUDA device of torch or Paddle")
 
     def run(self, meter: Meter, between: Callable[[], None] | None = None) -> None:
-        meter.add(self._unmoved)
+        """Read and compute all that is not mapped."""
+        between = between or meter.report
+        meter.add(self._unread_bytes)
         for transfer in self._transfers:
-            transfer.run(meter, between or meter.report)
+            transfer.run(meter, between)
         if self._computed:
-            compute(self._computed, meter, between or meter.report)
+            compute(self._computed, meter, between)
 
     def tensors(self) -> list[Tensor]:
-        """One for each request; None for those that were read `into` something."""
-        wrap, memories, positions = self._framework.wrap, self._memories, self._positions
-        tensors = []
+        """The results, one for each request; None for those that were read `into` something."""
         self._targets.clear()
         self._computed.clear()
         self.destinations.clear()
+        wrap = self._framework.wrap
+        memories = self._memories
+        positions = self._positions
+        tensors = []
         try:
             with host_memory.paused_collector(self._count > 5000):
                 for number, request in enumerate(self._requests):
-                    if (
-                        request.device is None
-                        and request.selection is None
-                        and request.into is None
-                    ):
+                    is_whole_on_host = request.device is None and request.selection is None
+                    if is_whole_on_host and request.into is None:  # the usual case, kept inline
                         shape = request.tensor.shape
-                        tensors.append(
-                            wrap(memories[number], positions[number], request.dtype, shape)
-                        )
+                        result = wrap(memories[number], positions[number], request.dtype, shape)
                     else:
-                        tensors.append(self._deliver(number, request))
+                        result = self._result(number, request)
+                    tensors.append(result)
                     memories[number] = _NOTHING
         except UnsupportedError as error:
             raise about(request.tensor, error) from None
-        for number, (sharding, shards) in self._sharded.items():
-            request, values = self._requests[number], tensors[shards.start : shards.stop]
-            tensors[number] = sharding.assemble(values, request.dtype, request.shape)
+        for number, (sharding, shard_numbers) in self._sharded.items():
+            request = self._requests[number]
+            shards = tensors[shard_numbers.start : shard_numbers.stop]
+            tensors[number] = sharding.assemble(shards, request.dtype, request.shape)
         del tensors[self._count :]
         return tensors
 
-    def _deliver(self, number: int, request: TensorRequest) -> Tensor:
-        if request.into is not None or number in self._made or number in self._sharded:
-            return self._made.pop(number, None)
-        memory, position = self._memories[number], self._positions[number]
+    def _result(self, number: int, request: TensorRequest) -> Tensor:
+        if request.into is not None or number in self._on_gpu or number in self._sharded:
+            return self._on_gpu.pop(number, None)
+        memory = self._memories[number]
+        position = self._positions[number]
         if request.selection is not None and request.selection.finish is not None:
             read = memory[position : position + request.produced]
-            memory, position = request.selection.finish(read, ALIGNMENT[request.dtype]), 0
+            memory = request.selection.finish(read, ALIGNMENT[request.dtype])
+            position = 0
         if request.device is None:
             return self._framework.wrap(memory, position, request.dtype, request.shape)
         return self._framework.move(memory, position, request.dtype, request.shape, request.device)
 
-    def _sort(self) -> tuple[dict[str, list[int]], list[int]]:
+    def _sort_by_memory(self) -> tuple[dict[str, list[int]], list[int]]:
         """The requests that need host memory of ours, by file, and those that have other memory."""
         framework = self._framework
-        dtypes, max_rank = framework.dtypes, framework.max_rank
+        dtypes = framework.dtypes
+        max_rank = framework.max_rank
         on_host: dict[str, list[int]] = defaultdict(list)
         elsewhere = []
         for number, request in enumerate(self._requests):  # which grows by the local shards
-            device, tensor = request.device, request.tensor
+            device = request.device
+            tensor = request.tensor
             if request.dtype not in dtypes or len((request.selection or tensor).shape) > max_rank:
                 request.check(framework)
             if device is not None and device.sharding is not None and not request.is_part:
@@ -145,121 +150,172 @@ class ReadBatch:
         return on_host, elsewhere
 
     def _add_shards(self, number: int, request: TensorRequest, sharding: Sharding) -> None:
-        tensor, first = request.tensor, len(self._requests)
+        tensor = request.tensor
         try:
             shards = sharding.local_shards(tensor.shape)
         except UnsupportedError as error:
             raise about(tensor, error) from None
+        first = len(self._requests)
         for shard in shards:
             selection = select(tensor, shard.index)
-            self._requests.append(
-                TensorRequest(tensor, request.dtype, shard.device, selection, True)
-            )
-        self._sharded[number] = sharding, range(first, len(self._requests))
+            part = TensorRequest(tensor, request.dtype, shard.device, selection, is_part=True)
+            self._requests.append(part)
+        self._sharded[number] = (sharding, range(first, len(self._requests)))
 
-    def _aim(self, numbers: list[int]) -> None:
+    def _plan_elsewhere(self, numbers: list[int]) -> None:
         """Plan for the requests whose memory is the caller's or the framework's."""
-        framework, gpus = self._framework, set()
+        framework = self._framework
+        gpus = set()
         for number in numbers:
             request = self._requests[number]
             target = request.into
-            if (
-                target is None
-                and request.device is not None
-                and isinstance(framework, GpuFramework)
-            ):
-                self._made[number] = framework.empty(request.dtype, request.shape, request.device)
-                target = framework.gpu_memory(self._made[number])
-            if target is None:
-                self._unmoved += request.stored
+            device = request.device
+            if target is None and device is not None and isinstance(framework, GpuFramework):
+                self._on_gpu[number] = framework.empty(request.dtype, request.shape, device)
+                target = framework.gpu_memory(self._on_gpu[number])
+            if target is None:  # it holds no values, as on the meta device
+                self._unread_bytes += request.stored
                 continue
+            gpu = target.index if isinstance(target, GpuMemory) else None
+            gpus.add(gpu)
             self._targets.append(target)
-            gpus.add(gpu := target.index if isinstance(target, GpuMemory) else None)
             self._ask(number, 0, gpu)
         for gpu in gpus:
             if gpu is not None and isinstance(framework, GpuFramework):
                 # The allocator hands out memory that queued kernels may still be using.
                 framework.synchronize(gpu)
 
-    def _share(self, file: str, numbers: list[int], alignment: int) -> list[int]:
+    def _map(self, file: str, numbers: list[int], alignment: int) -> list[int]:
         """Point requests at a mapping, or at the caller's buffer; return those that need a copy."""
-        store, io, requests = self._catalog.stores.get(file), self._io, self._requests
+        store = self._catalog.stores.get(file)
         if store is None:  # they are computed
             return numbers
-        views = self._framework.views_buffers and store.peek(0, 0) is not None
-        suits = io == "auto" and (views or (store in self._catalog.mappable and store.is_local()))
-        if not (suits or io == "map"):
+        is_viewable = self._framework.views_buffers and store.peek(0, 0) is not None
+        if self._io == "auto":
+            may_map = is_viewable or (store in self._catalog.mappable and store.is_local())
+        else:
+            may_map = self._io == "map"
+        if not may_map:
             return numbers
-        offsets, delivered, rest = self._positions, self._delivered, []
-        candidates = []
-        for number in numbers:
-            offset, dtype = requests[number].plain_offset, requests[number].dtype
-            if (
-                offset is None
-                or number in delivered
-                or (alignment and (offset % alignment or offset % ALIGNMENT[dtype]))
-            ):
-                rest.append(number)
-            else:
-                offsets[number] = offset
-                candidates.append(number)
-        shared, end, total = [], 0, 0
-        for number in sorted(candidates, key=offsets.__getitem__):
+
+        candidates, to_copy = self._find_plain_ranges(numbers, alignment)
+        requests = self._requests
+        positions = self._positions  # in the file, until the mapping's start is known
+        mapped = []
+        mapped_bytes = 0
+        end = 0
+        for number in sorted(candidates, key=positions.__getitem__):
             nbytes = requests[number].stored
             # Separate results must not share memory, so bytes are mapped for one request only.
-            if nbytes and offsets[number] >= end:
-                shared.append(number)
-                end, total = offsets[number] + nbytes, total + nbytes
+            if nbytes and positions[number] >= end:
+                mapped.append(number)
+                mapped_bytes += nbytes
+                end = positions[number] + nbytes
             else:
-                rest.append(number)
-        start = offsets[shared[0]] if shared else 0
-        memory = (store.peek if views else store.map)(start, end) if shared else None
+                to_copy.append(number)
+        if not mapped:
+            return numbers
+
+        start = positions[mapped[0]]
+        memory = store.peek(start, end) if is_viewable else store.map(start, end)
         if memory is None:
             return numbers
-        for number in shared:
+        for number in mapped:
             self._memories[number] = memory
-            offsets[number] -= start
-        self._unmoved += total
-        return rest
+            positions[number] -= start
+        self._unread_bytes += mapped_bytes
+        return to_copy
 
-    def _allocate(self, numbers: list[int]) -> None:
-        """Lay requests out in one block that mirrors the file, so that neighbours share a read."""
-        requests, positions = self._requests, self._positions
-        first_store = self._catalog.stores.get(requests[numbers[0]].tensor.file)
-        is_remote = first_store is not None and not first_store.is_local()
-        direct = self._io == "direct" or is_remote  # whose reads may be direct
-        alignment = max(1, self._framework.alignment)
-        numbers.sort(key=lambda n: (requests[n].tensor.file, requests[n].tensor.offset))
-        cursor, follows, large = 0, -1, []
+    def _find_plain_ranges(self, numbers: list[int], alignment: int) -> tuple[list[int], list[int]]:
+        """The requests whose very bytes lie aligned in their file, and the others.
+
+        The former get their offsets as their positions. An `alignment` of 0 allows any offset.
+        """
+        requests = self._requests
+        positions = self._positions
+        from_other_ranks = self._from_other_ranks
+        plain = []
+        others = []
         for number in numbers:
             request = requests[number]
-            offset, size = request.plain_offset, request.produced
-            needed = max(alignment, ALIGNMENT[request.dtype])
-            if offset != follows or cursor % needed:
-                cursor += -cursor % 64
-                if direct and offset is not None and size >= _LARGE and not offset % needed:
-                    cursor += (offset - cursor) % BLOCK  # lets the disk write in place
-            positions[number] = cursor
-            cursor += size
-            follows = -1 if offset is None else offset + size
-            if size >= _LARGE:
-                large.append(number)
-        block = host_memory.allocate(cursor, BLOCK if direct else 64)
+            offset = request.plain_offset
+            if (
+                offset is None
+                or number in from_other_ranks
+                or (alignment and (offset % alignment or offset % ALIGNMENT[request.dtype]))
+            ):
+                others.append(number)
+            else:
+                positions[number] = offset
+                plain.append(number)
+        return plain, others
+
+    def _allocate(self, numbers: list[int]) -> None:
+        """Give requests one block of memory, and ask for their bytes there."""
+        requests = self._requests
+        positions = self._positions
+        first_store = self._catalog.stores.get(requests[numbers[0]].tensor.file)
+        is_remote = first_store is not None and not first_store.is_local()
+        may_read_directly = self._io == "direct" or is_remote
+
+        numbers.sort(key=lambda n: (requests[n].tensor.file, requests[n].tensor.offset))
+        size, large = self._lay_out(numbers, may_read_directly)
+        block = host_memory.allocate(size, BLOCK if may_read_directly else 64)
         self._targets.append(block)
         for number in numbers:
             self._ask(number, positions[number], None)
             self._memories[number] = block
-        for number in large if len(numbers) > 1 and cursor >= host_memory.HUGE_PAGE else ():
-            lease = host_memory.lease(block, positions[number], requests[number].produced)
-            self._memories[number], positions[number] = lease, 0
+        if len(numbers) > 1 and size >= host_memory.HUGE_PAGE:
+            # Each large tensor frees its pages when it dies, so keeping one keeps no others.
+            for number in large:
+                nbytes = requests[number].produced
+                self._memories[number] = host_memory.lease(block, positions[number], nbytes)
+                positions[number] = 0
+
+    def _lay_out(self, numbers: list[int], may_read_directly: bool) -> tuple[int, list[int]]:
+        """Give requests positions that mirror the file, so that neighbours share a read.
+
+        Returns the size of the block, and the requests that are large.
+        """
+        requests = self._requests
+        positions = self._positions
+        least_alignment = max(1, self._framework.alignment)
+        large = []
+        cursor = 0
+        previous_end = -1  # in the file
+        for number in numbers:
+            request = requests[number]
+            offset = request.plain_offset
+            size = request.produced
+            alignment = max(least_alignment, ALIGNMENT[request.dtype])
+            if offset != previous_end or cursor % alignment:
+                cursor += -cursor % 64
+                is_worth_lining_up = may_read_directly and size >= _LARGE
+                if is_worth_lining_up and offset is not None and not offset % alignment:
+                    cursor += (offset - cursor) % BLOCK  # lets the disk write in place
+            positions[number] = cursor
+            cursor += size
+            previous_end = -1 if offset is None else offset + size
+            if size >= _LARGE:
+                large.append(number)
+        return cursor, large
 
     def _ask(self, number: int, position: int, gpu: int | None) -> None:
         """Ask for a request's bytes at `position` of the newest target."""
         request = self._requests[number]
-        if number in self._delivered:
-            self.destinations[number] = self._targets[-1], position
+        if number in self._from_other_ranks:
+            self.destinations[number] = (self._targets[-1], position)
         elif request.selection is not None and request.selection.expression is not None:
             out = self._targets[-1][position : position + request.produced]
             self._computed.append((request, request.selection.expression, out))
         else:
             request.add_ranges(self._ranges[gpu], self._catalog, len(self._targets) - 1, position)
+
+    def _transfer(self, gpu: int | None, gds: "GdsSession | None") -> Transfer:
+        ranges = self._ranges[gpu]
+        mappable = self._catalog.mappable
+        if gpu is None:
+            return Transfer(ranges, self._targets, self._io, mappable)
+        from tensorhaul._read.upload import Upload
+
+        return Upload(ranges, self._targets, self._io, mappable, index=gpu, gds=gds)

@@ -24,6 +24,9 @@ from tensorhaul._storage.base import ReadTuning, Store
 _WORTH_A_THREAD = 2 << 20
 _WORTH_A_MAPPING = 256 << 10
 
+# Makes what one thread runs its turns with. A turn is some neighbouring jobs.
+_Worker = Callable[[], Callable[[list[ReadJob]], None]]
+
 
 class Transfer:
     """Requests against stores, planned on creation."""
@@ -36,40 +39,46 @@ class Transfer:
         mappable: Container[Store] = (),
     ) -> None:
         self._targets = targets
-        self._mapped: set[Store] = set()
-        self._jobs: list[ReadJob] = []
-        self._in_order: list[ReadJob] = []  # of the stores that take one read at a time
-        self._tuned: dict[depth.DepthTuner, list[ReadJob]] = {}
-        self._threads, self._turn = 1, 0
-        for store, wanted in ranges.items():
-            if io in ("auto", "read") and not store.is_local() and self._tune(store, wanted):
+        self._mapped: set[Store] = set()  # the stores that are read through a mapping
+        self._jobs: list[ReadJob] = []  # of the stores that take many reads at a time
+        self._serial_jobs: list[ReadJob] = []  # of those that take one
+        self._tuned_jobs: dict[depth.DepthTuner, list[ReadJob]] = {}  # of network mounts
+        self._threads = 1
+        self._turn_bytes = 0
+        for store, requests in ranges.items():
+            may_be_mount = io in ("auto", "read") and not store.is_local()
+            if may_be_mount and self._plan_for_tuner(store, requests):
                 continue
-            # Picking strided values out of a mapping leaves the bytes between them unread.
-            may_map = io == "auto" and store in mappable
-            if io == "map" or (may_map and any(r.repeats for r in wanted) and store.is_local()):
+            if io == "direct":
+                store = store.direct()
+            elif io == "map":
                 self._mapped.add(store)
-            store = store.direct() if io == "direct" else store
-            tuning = self._tuning(store, wanted, len(ranges))
-            self._threads, self._turn = (
-                max(self._threads, tuning.threads),
-                max(self._turn, tuning.turn),
-            )
-            (self._jobs if tuning.threads > 1 else self._in_order).extend(
-                plan(store, wanted, tuning)
-            )
+            elif io == "auto" and store in mappable:
+                # Picking strided values out of a mapping leaves the bytes between them unread.
+                is_strided = any(request.repeats for request in requests)
+                if is_strided and store.is_local():
+                    self._mapped.add(store)
+            tuning = self._tuning(store, requests, files=len(ranges))
+            self._threads = max(self._threads, tuning.threads)
+            self._turn_bytes = max(self._turn_bytes, tuning.turn)
+            jobs = self._jobs if tuning.threads > 1 else self._serial_jobs
+            jobs.extend(plan(store, requests, tuning))
 
-    def _tune(self, store: Store, requests: list[RangeRequest]) -> bool:
-        """Plan for a store whose depth has to be found out, if this is one."""
-        start, end = min(r.offset for r in requests), max(r.offset + r.span for r in requests)
+    def _plan_for_tuner(self, store: Store, requests: list[RangeRequest]) -> bool:
+        """Plan for a store whose best depth has to be found out. Returns whether this is one."""
+        start = min(request.offset for request in requests)
+        end = max(request.offset + request.span for request in requests)
         tuner = store.depth_tuner(start, end) if end > start else None
-        if tuner is not None:
-            share = sum(request.span for request in requests) // depth.DEEPEST
-            piece = depth.PIECE if share > depth.SMALLEST_PIECE else depth.SMALLEST_PIECE
-            tuning = ReadTuning(depth.DEEPEST, piece, piece, gap=128 << 10)
-            self._tuned.setdefault(tuner, []).extend(plan(store, requests, tuning))
-        return tuner is not None
+        if tuner is None:
+            return False
+        share = sum(request.span for request in requests) // depth.DEEPEST
+        piece = depth.PIECE if share > depth.SMALLEST_PIECE else depth.SMALLEST_PIECE
+        tuning = ReadTuning(threads=depth.DEEPEST, piece=piece, batch=piece, gap=128 << 10)
+        self._tuned_jobs.setdefault(tuner, []).extend(plan(store, requests, tuning))
+        return True
 
     def _tuning(self, store: Store, requests: list[RangeRequest], files: int) -> ReadTuning:
+        """The store's own tuning, fitted to these requests."""
         tuning = store.tuning()
         if store in self._mapped:
             # A gap in a mapping is never touched, so it costs nothing.
@@ -82,6 +91,8 @@ class Transfer:
         return msgspec.structs.replace(tuning, piece=piece, batch=min(tuning.batch, piece))
 
     def run(self, meter: Meter, between: Callable[[], None] | None = None) -> None:
+        """Do all the reads. The calling thread calls `between` after each of its turns."""
+
         def worker() -> Callable[[list[ReadJob]], None]:
             scratch = Scratch()
 
@@ -92,26 +103,28 @@ class Transfer:
 
             return work
 
-        if self._in_order:
-            for_each([[job] for job in self._in_order], worker, 1, between)
-        for tuner, jobs in self._tuned.items():
+        if self._serial_jobs:
+            for_each([[job] for job in self._serial_jobs], worker, threads=1, between=between)
+        for tuner, jobs in self._tuned_jobs.items():
             _run_in_stages(tuner, jobs, worker, between)
-        threads, total = self._threads, sum(job.end - job.start for job in self._jobs)
+
+        total = sum(job.end - job.start for job in self._jobs)
+        threads = self._threads
         if len(self._jobs) < 8:
-            threads = min(threads, total >> 20)
-        turns = _turns(self._jobs, min(self._turn, total // (4 * max(1, threads))))
+            threads = min(threads, total >> 20)  # a MiB for each at least
+        turn_bytes = min(self._turn_bytes, total // (4 * max(1, threads)))
+        turns = _turns(self._jobs, turn_bytes)
         if turns:
             for_each(turns, worker, threads, between)
 
     def _run_job(self, job: ReadJob, scratch: "Scratch", meter: Meter) -> None:
+        store = job.store
         first = job.parts[0]
         if len(job.parts) == 1 and first.is_plain:
             out = self._targets[first.target][first.position : first.position + first.run]
-            if (
-                job.store.block == 1
-                or (host_memory.address_of(out) - job.start) % job.store.block == 0
-            ):
-                job.store.read_into(job.start, out)
+            # A direct read lands in place only if the memory lines up with the file's blocks.
+            if store.block == 1 or (host_memory.address_of(out) - job.start) % store.block == 0:
+                store.read_into(job.start, out)
                 return
         data = self._source(job, scratch)
         for part in job.parts:
@@ -120,12 +133,13 @@ class Transfer:
 
     def _source(self, job: ReadJob, scratch: "Scratch") -> Bytes:
         """The job's bytes: where they already are if that can be, else read into `scratch`."""
-        store, length = job.store, job.end - job.start
+        store = job.store
+        length = job.end - job.start
         data = store.peek(job.start, job.end)
         if data is None and store in self._mapped and length >= _WORTH_A_MAPPING:
             data = store.map(job.start, job.end)
             if data is not None and 4 * sum(part.wanted for part in job.parts) >= length:
-                host_memory.populate(data)
+                host_memory.populate(data)  # a quarter or more of it is wanted
         if data is None:
             data = scratch.take(job.start, length)
             store.read_into(job.start, data)
@@ -135,48 +149,65 @@ class Transfer:
 def _run_in_stages(
     tuner: depth.DepthTuner,
     jobs: list[ReadJob],
-    worker: Callable[[], Callable[[list[ReadJob]], None]],
+    worker: _Worker,
     between: Callable[[], None] | None,
 ) -> None:
+    """Run jobs for as long, and as many at once, as the tuner says, and tell it how that went."""
     direct = functools.cache(lambda store: store.direct())
     while jobs:
-        (mode, seconds), began = tuner.next_stage(), time.monotonic()
-        turns = [
-            [ReadJob(direct(j.store), j.start, j.end, j.parts) if mode.direct else j] for j in jobs
-        ]
-        count = len(jobs) - len(for_each(turns, worker, mode.depth, between, seconds))
-        tuner.record(
-            mode, sum(job.end - job.start for job in jobs[:count]), time.monotonic() - began
-        )
-        jobs = jobs[count:]
+        mode, seconds = tuner.next_stage()
+        began = time.monotonic()
+        if mode.direct:
+            turns = [[ReadJob(direct(job.store), job.start, job.end, job.parts)] for job in jobs]
+        else:
+            turns = [[job] for job in jobs]
+        left = for_each(turns, worker, threads=mode.depth, between=between, seconds=seconds)
+        done = len(jobs) - len(left)
+        nbytes = sum(job.end - job.start for job in jobs[:done])
+        tuner.record(mode, nbytes, time.monotonic() - began)
+        jobs = jobs[done:]
 
 
 def place(part: RangeRequest, data: Bytes, out: Bytes, meter: Meter) -> None:
     """Gather, cast and scatter one part. `data` and `out` both begin with its first byte."""
     values = _gathered(part, data) if part.repeats else data[: part.run]
     if part.cast is not None:
+        stored, delivered = part.cast
         result = np.empty(part.produced, np.uint8) if part.scatter else out[: part.produced]
-        if cast(flat_bytes(values), part.cast[0], result, part.cast[1]):
+        if cast(flat_bytes(values), stored, result, delivered):
             meter.overflowed.add(part.name)
         if not part.scatter:
             return
-        values = result.view(_widest(part.after_cast(part.run))).reshape(*values.shape[:-1], -1)
-    strides = [*map(part.after_cast, part.scatter), values.itemsize] if part.scatter else None
+        item = _widest_item(part.after_cast(part.run))
+        values = result.view(item).reshape(*values.shape[:-1], -1)
+    strides = None
+    if part.scatter:
+        strides = [*map(part.after_cast, part.scatter), values.itemsize]
     np.copyto(np.ndarray(values.shape, values.dtype, out, 0, strides), values)
 
 
-def _widest(run: int) -> np.dtype[Any]:
+def _widest_item(run: int) -> np.dtype[Any]:
+    """The widest integers that make up a run, since those are the fastest to copy."""
     return np.dtype(f"u{math.gcd(run, 8)}")
 
 
 def _gathered(part: RangeRequest, data: Bytes) -> NDArray[Any]:
-    """An axis for each of the repeats, and one for the run. It is a view unless there are picks."""
-    item = _widest(part.run)
-    axes = [
-        (int(step.indices[-1]) + 1, step.stride) if isinstance(step, Picks) else (count, step)
-        for count, step in (*part.repeats, (part.run // item.itemsize, item.itemsize))
-    ]
-    shape, strides = zip(*axes, strict=True)
+    """A part's bytes, with an axis for each of its repeats and one for the run.
+
+    It is a view of `data`, unless there are picks.
+    """
+    item = _widest_item(part.run)
+    shape = []
+    strides = []
+    for count, step in part.repeats:
+        if isinstance(step, Picks):  # all up to the last one; they are picked below
+            shape.append(int(step.indices[-1]) + 1)
+            strides.append(step.stride)
+        else:
+            shape.append(count)
+            strides.append(step)
+    shape.append(part.run // item.itemsize)
+    strides.append(item.itemsize)
     values: NDArray[Any] = np.ndarray(shape, item, data, 0, strides)
     for axis, (_, step) in enumerate(part.repeats):
         if isinstance(step, Picks):
@@ -207,5 +238,6 @@ class Scratch:
         """Room whose address lines up with `offset`, so that a direct read lands in place."""
         lead = offset % BLOCK
         if self._room is None or len(self._room) < lead + length:
-            self._room = host_memory.allocate(BLOCK + (1 << (length - 1).bit_length()), BLOCK)
+            power_of_two = 1 << (length - 1).bit_length()
+            self._room = host_memory.allocate(BLOCK + power_of_two, BLOCK)
         return self._room[lead : lead + length]

@@ -20,6 +20,8 @@ _WORTH_CUFILE = 256 << 10
 
 
 class Upload(Transfer):
+    """A transfer whose targets are memory of the GPU with this `index`."""
+
     def __init__(
         self,
         ranges: Ranges,
@@ -32,7 +34,9 @@ class Upload(Transfer):
         super().__init__(ranges, targets, io, mappable)
         pool = pinned_pool.current_pool()
         assert pool is not None
-        self._pool, self._index, self._gds = pool, index, gds
+        self._pool = pool
+        self._index = index
+        self._gds = gds
         self._used: set[pinned_pool.Slot] = set()
 
     def _tuning(self, store: Store, requests: list[RangeRequest], files: int) -> ReadTuning:
@@ -58,7 +62,9 @@ class Upload(Transfer):
             if plain and self._through_cufile(job):
                 return
             # A slow mount has more reads under way than there are slots.
-            data = None if plain and not self._tuned else self._source(job, scratch)
+            data = None
+            if not plain or self._tuned_jobs:
+                data = self._source(job, scratch)
             slot = self._pool.take(2 * min(self._threads, len(self._jobs) or 1))
             assert slot is not None
             try:
@@ -86,7 +92,9 @@ class Upload(Transfer):
             start += size
 
     def _through_cufile(self, job: ReadJob) -> bool:
-        session, store = self._gds, job.store
+        """Read a job straight to the GPU, if that is possible and pays. Returns whether it did."""
+        session = self._gds
+        store = job.store
         if session is None or len(job.parts) > 1 + (job.end - job.start) // _WORTH_CUFILE:
             return False
         return all(
