@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorhaul
-from tensorhaul._distributed import inventory, save_schedule
+from tensorhaul._distributed import merging, save_schedule
 from tensorhaul._write.plan import Alias
 
 import save_worker
@@ -130,5 +130,5 @@ def test_rounds_are_bounded_and_bring_every_byte(ranks, tensors):
 
 
 def test_names_that_only_some_ranks_hold_keep_their_place():
-    assert "".join(inventory.merged_order(["a1b4z", "a2b5z", "a3b6z"])) == "a123b456z"
-    assert "".join(inventory.merged_order(["ab", "cd"])) == "abcd"
+    assert "".join(merging.merged_order(["a1b4z", "a2b5z", "a3b6z"])) == "a123b456z"
+    assert "".join(merging.merged_order(["ab", "cd"])) == "abcd"

@@ -4,6 +4,7 @@ import collections
 import math
 from collections.abc import Generator, Iterator, Mapping
 
+import msgspec
 import numpy as np
 
 from tensorhaul._common.runtime import host_memory
@@ -18,38 +19,58 @@ from tensorhaul._write.tensor_source import TensorSource
 PartKey = tuple[int, Shape]  # a tensor's number, and the origin of a box of it
 
 
-class _Stream:
-    """A part's bytes. Blocks in row-major order take each box that they cut in that order too."""
+class _PartReader:
+    """Reads one of this rank's parts from front to back.
+
+    That is enough, since blocks in row-major order take each box that they cut in that order too.
+    """
 
     def __init__(self, part: TensorSource) -> None:
-        self._part, self._pieces, self._left = part, part.pieces(), part.nbytes
-        self._held: Bytes = np.empty(0, np.uint8)
+        self._name = part.name
+        self._pieces = part.pieces()
+        self._bytes_left = part.nbytes
+        self._unused: Bytes = np.empty(0, np.uint8)  # of the latest piece
 
     def take(self, nbytes: int) -> Iterator[Bytes]:
-        self._left -= nbytes
+        """The next bytes, in pieces."""
+        self._bytes_left -= nbytes
         while nbytes:
-            if not len(self._held):
-                if (piece := next(self._pieces, None)) is None:
-                    raise Error(f"tensor {quote(self._part.name)} changed size during the save")
-                self._held = piece
-            piece, self._held = self._held[:nbytes], self._held[nbytes:]
+            if not len(self._unused):
+                self._unused = self._next_piece()
+            piece = self._unused[:nbytes]
+            self._unused = self._unused[nbytes:]
             nbytes -= len(piece)
             yield piece
-        if not self._left:
-            self._held = np.empty(0, np.uint8)
-            collections.deque(self._pieces, 0)  # its last checks come after its last piece
+        if not self._bytes_left:
+            self._unused = np.empty(0, np.uint8)
+            for _ in self._pieces:  # its last checks come after its last piece
+                pass
 
-    def fill(self, out: Bytes) -> None:
+    def read_into(self, out: Bytes) -> None:
         done = 0
         for piece in self.take(len(out)):
             np.copyto(out[done : done + len(piece)], piece)
             done += len(piece)
 
+    def _next_piece(self) -> Bytes:
+        piece = next(self._pieces, None)
+        if piece is None:
+            raise Error(f"tensor {quote(self._name)} changed size during the save")
+        return piece
+
+
+class _Arrival(msgspec.Struct):
+    """A block that this rank writes, with the bytes that other ranks have sent for it."""
+
+    block: Delivery
+    parts: list[Bytes | None]  # None for each part that this rank holds itself
+
 
 class Gathering:
-    """Its rounds are collective, and run inside `together`.
+    """Runs the rounds in which ranks send their parts of tensors to those tensors' writers.
 
-    Each begins with a vote, which a rank that has failed meets on its way out.
+    The rounds are collective, and run inside `together`. Each begins with a vote, which a rank
+    that has failed meets on its way out.
     """
 
     def __init__(
@@ -57,96 +78,135 @@ class Gathering:
         ranks: Coordinator,
         group: Group,
         rounds: Iterator[list[Delivery]],
-        mine: Mapping[PartKey, TensorSource],
+        local_parts: Mapping[PartKey, TensorSource],
     ) -> None:
         """The ranks vote through `ranks`, and send their data through `group`."""
         self._ranks = ranks
         self._group = group
         self._rounds = rounds
-        self._streams = {key: _Stream(part) for key, part in mine.items()}
-        # Blocks for this rank, with the bytes of each part; None where it holds them itself.
-        self._arrived = collections.deque[tuple[Delivery, list[Bytes | None]]]()
-        self._rooms: dict[str, Bytes] = {}
+        self._readers = {key: _PartReader(part) for key, part in local_parts.items()}
+        self._arrivals = collections.deque[_Arrival]()
+        self._buffers: dict[str, Bytes] = {}
 
     def source(self, outline: TensorSource) -> TensorSource:
-        """One of this rank's tensors. They have to be read in the order of its queue."""
+        """A tensor that this rank writes. They have to be read in the order of its queue."""
 
         def pieces() -> Generator[Bytes, None, None]:
-            left = outline.nbytes
-            while left:
-                while not self._arrived:
-                    self._run(next(self._rounds))
-                block, parts = self._arrived.popleft()
-                yield from self._assembled(block, parts)
-                left -= int(block.sizes.sum())
+            bytes_left = outline.nbytes
+            while bytes_left:
+                while not self._arrivals:
+                    self._run_round(next(self._rounds))
+                arrival = self._arrivals.popleft()
+                yield from self._row_major_pieces(arrival)
+                bytes_left -= int(arrival.block.sizes.sum())
 
         return TensorSource(outline.name, outline.dtype, outline.shape, outline.nbytes, pieces)
 
     def finish(self) -> None:
         """Serve the ranks that have more to write."""
         for blocks in self._rounds:
-            self._run(blocks)
+            self._run_round(blocks)
 
-    def _run(self, blocks: list[Delivery]) -> None:
-        group, me = self._group, self._group.index
-        traffic = {block.writer: np.zeros(group.size, np.int64) for block in blocks}
+    def _run_round(self, blocks: list[Delivery]) -> None:
+        me = self._group.index
+        messages = self._exchange(blocks)
         for block in blocks:
-            np.add.at(traffic[block.writer], block.parts.ranks, block.sizes)
-            traffic[block.writer][block.writer] = 0
-        widest = np.maximum.reduce(list(traffic.values())).tolist()
-        messages: list[Bytes] = []
-        if any(widest):
-            sent = [int(traffic[rank][me]) if rank in traffic else 0 for rank in range(group.size)]
-            received = traffic[me].tolist() if me in traffic else [0] * group.size
-            self._pack(blocks, out := self._room("out", sum(sent) + widest[me]))
-            exchange = group.all_to_all(group.placed(out, group.device), sent, received, widest)
-            self._ranks.check(None)
-            with self._ranks.talking():
-                arrived = exchange()
-            messages = [
-                group.on_host(message) if nbytes else out[:0]
-                for message, nbytes in zip(arrived, received, strict=True)
-            ]
-        else:
-            self._ranks.check(None)  # so that a failure stops all soon, and none waits for long
-        for block in (block for block in blocks if block.writer == me):
+            if block.writer != me:
+                continue
             parts: list[Bytes | None] = []
             for rank, nbytes in zip(block.parts.ranks.tolist(), block.sizes.tolist(), strict=True):
-                parts.append(None if rank == me else messages[rank][:nbytes])
-                if rank != me:
+                if rank == me:
+                    parts.append(None)
+                else:
+                    parts.append(messages[rank][:nbytes])
                     messages[rank] = messages[rank][nbytes:]
-            self._arrived.append((block, parts))
+            self._arrivals.append(_Arrival(block, parts))
+
+    def _exchange(self, blocks: list[Delivery]) -> list[Bytes]:
+        """Vote, and send this rank's parts of the blocks. Returns what each rank sent here."""
+        group = self._group
+        me = group.index
+        # For each writer, the bytes that it gets from each other rank.
+        incoming = {block.writer: np.zeros(group.size, np.int64) for block in blocks}
+        for block in blocks:
+            np.add.at(incoming[block.writer], block.parts.ranks, block.sizes)
+            incoming[block.writer][block.writer] = 0
+        longest_messages = np.maximum.reduce(list(incoming.values())).tolist()  # by sender
+        if not any(longest_messages):
+            self._ranks.check(None)  # so that a failure stops all soon, and none waits for long
+            return []
+
+        sent = [0] * group.size
+        for writer, sizes in incoming.items():
+            sent[writer] = int(sizes[me])
+        received = incoming[me].tolist() if me in incoming else [0] * group.size
+        out = self._buffer("outgoing", sum(sent) + longest_messages[me])
+        self._pack(blocks, out)
+        send = group.all_to_all(group.placed(out, group.device), sent, received, longest_messages)
+        self._ranks.check(None)
+        with self._ranks.talking():
+            arrived = send()
+
+        messages = []
+        for message, nbytes in zip(arrived, received, strict=True):
+            messages.append(group.on_host(message) if nbytes else out[:0])
+        return messages
 
     def _pack(self, blocks: list[Delivery], out: Bytes) -> None:
+        """Put this rank's parts of other writers' blocks end to end."""
         me = self._group.index
         for block in blocks:
-            for row in np.flatnonzero(block.parts.ranks == me) if block.writer != me else ():
-                self._stream(block, row).fill(out[: block.sizes[row]])
-                out = out[block.sizes[row] :]
+            if block.writer == me:
+                continue
+            for row in np.flatnonzero(block.parts.ranks == me):
+                nbytes = block.sizes[row]
+                self._reader(block, row).read_into(out[:nbytes])
+                out = out[nbytes:]
 
-    def _assembled(self, block: Delivery, parts: list[Bytes | None]) -> Iterator[Bytes]:
-        shape, held = tuple(map(len, block.box)), block.parts
-        first = next((axis for axis, size in enumerate(shape) if size > 1), 0)
-        if ((held.highs - held.lows)[:, first + 1 :] == shape[first + 1 :]).all():
-            for row, data in enumerate(parts):  # they follow each other as they are
-                yield from (
-                    self._stream(block, row).take(int(block.sizes[row])) if data is None else [data]
-                )
+    def _row_major_pieces(self, arrival: _Arrival) -> Iterator[Bytes]:
+        block = arrival.block
+        if not _parts_follow_each_other(block):
+            yield self._assembled(arrival)
             return
-        room = self._room("block", math.prod(shape) * held.width)
-        values = room.view(item := f"u{held.width}").reshape(shape)
-        for row, data in enumerate(parts):
+        for row, data in enumerate(arrival.parts):
             if data is None:
-                self._stream(block, row).fill(data := self._room("own", int(block.sizes[row])))
-            corners = zip(block.box, held.lows[row], held.highs[row], strict=True)
-            place = values[tuple(slice(low - a.start, high - a.start) for a, low, high in corners)]
+                yield from self._reader(block, row).take(int(block.sizes[row]))
+            else:
+                yield data
+
+    def _assembled(self, arrival: _Arrival) -> Bytes:
+        """Copy each part to its box in the block."""
+        block = arrival.block
+        boxes = block.parts
+        shape = tuple(map(len, block.box))
+        item = f"u{boxes.width}"
+        buffer = self._buffer("block", math.prod(shape) * boxes.width)
+        values = buffer.view(item).reshape(shape)
+        for row, data in enumerate(arrival.parts):
+            if data is None:
+                data = self._buffer("local part", int(block.sizes[row]))
+                self._reader(block, row).read_into(data)
+            edges = zip(block.box, boxes.lows[row], boxes.highs[row], strict=True)
+            index = tuple(slice(low - axis.start, high - axis.start) for axis, low, high in edges)
+            place = values[index]
             place[...] = data.view(item).reshape(place.shape)
-        yield room
+        return buffer
 
-    def _stream(self, block: Delivery, row: int | np.intp) -> _Stream:
-        return self._streams[block.tensor, tuple(block.origins[row].tolist())]
+    def _reader(self, block: Delivery, row: int | np.intp) -> _PartReader:
+        origin = tuple(block.origins[row].tolist())
+        return self._readers[block.tensor, origin]
 
-    def _room(self, use: str, nbytes: int) -> Bytes:
-        if use not in self._rooms or len(self._rooms[use]) < nbytes:
-            self._rooms[use] = host_memory.allocate(nbytes + nbytes // 8 + 1)
-        return self._rooms[use][:nbytes]
+    def _buffer(self, use: str, nbytes: int) -> Bytes:
+        """Memory that is reused from round to round."""
+        if use not in self._buffers or len(self._buffers[use]) < nbytes:
+            self._buffers[use] = host_memory.allocate(nbytes + nbytes // 8 + 1)
+        return self._buffers[use][:nbytes]
+
+
+def _parts_follow_each_other(block: Delivery) -> bool:
+    """Whether a block is cut only along its first long axis, so that its parts lie end to end."""
+    shape = tuple(map(len, block.box))
+    first_long_axis = next((axis for axis, size in enumerate(shape) if size > 1), 0)
+    inner = slice(first_long_axis + 1, None)
+    part_shapes = block.parts.highs - block.parts.lows
+    return bool((part_shapes[:, inner] == shape[inner]).all())

@@ -1,37 +1,37 @@
 """What all ranks hold together: one list of tensors, one structure, and who has which part."""
 
 import contextlib
+import itertools
 import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
 
-from tensorhaul._common.text.errors import GroupError
-from tensorhaul._common.text.messages import listing, printable, quote, warn
+from tensorhaul._common.text.messages import listing, warn
 from tensorhaul._common.values.dtypes import DType, byte_size
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._compute.evaluation import Evaluation
-from tensorhaul._distributed.save_schedule import Holdings
+from tensorhaul._distributed.merging import Side, difference_error, merged_order, merged_state
+from tensorhaul._distributed.save_schedule import Holdings, Numbers
 from tensorhaul._formats import structure
-from tensorhaul._formats.structure import Converted, Noted, TensorRef
 from tensorhaul._write.plan import Alias
 from tensorhaul._write.tensor_source import TensorSource
 
-K = TypeVar("K", bound=Hashable)
 _FIRST_VALUES = 256
-_WORDED_RANK = re.compile(r"(?i)rank[-_. ]?\d+$")
+# Batch norm's statistics, which each rank keeps for its own data.
 _STATISTICS = re.compile(r"(.*\.)?(running_mean|running_var|num_batches_tracked|_mean|_variance)")
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """What a rank tells the others of one tensor."""
+
     name: str
     dtype: DType = DType.U8
     shape: Shape = ()
-    is_spread: bool = False
+    is_spread: bool = False  # whether ranks hold parts of it, and not copies
     digest: str | None = None  # of a copy; None if copies are expected to differ
     is_buffer: bool = False
     tied_to: str | None = None
@@ -42,19 +42,30 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Report(msgspec.Struct, frozen=True):
-    """What ranks that are alike hold."""
+    """What a rank holds, but for its boxes. It is the same on ranks that are alike."""
 
     entries: list[Entry]
     state: bytes
 
 
 def report(items: Sequence[TensorSource | Alias], state: list[Any], buffers: set[str]) -> bytes:
-    def entry(item: TensorSource) -> Entry:
-        is_spread, name = item.parts is not None, item.name
-        digest = None if is_spread or _STATISTICS.fullmatch(name) else _digest(item)
-        return Entry(name, item.dtype, item.shape, is_spread, digest, name in buffers)
-
-    entries = [Entry(i.name, tied_to=i.target) if isinstance(i, Alias) else entry(i) for i in items]
+    """This rank's `Report`, encoded. `state` holds the root of its structure, if it has one."""
+    entries = []
+    for item in items:
+        if isinstance(item, Alias):
+            entries.append(Entry(item.name, tied_to=item.target))
+            continue
+        is_spread = item.parts is not None
+        may_differ = is_spread or _STATISTICS.fullmatch(item.name)
+        entry = Entry(
+            item.name,
+            item.dtype,
+            item.shape,
+            is_spread=is_spread,
+            digest=None if may_differ else _digest(item),
+            is_buffer=item.name in buffers,
+        )
+        entries.append(entry)
     return msgspec.msgpack.encode(Report(entries, structure.dumps(state)))
 
 
@@ -67,8 +78,10 @@ def _digest(tensor: TensorSource) -> str:
         return "empty"
     count = min([_FIRST_VALUES, *tensor.shape[-1:]]) if tensor.dtype.bits >= 8 else 0
     if tensor.expression is not None:
-        box = (*[range(1)] * (len(tensor.shape) - 1), range(count))[: len(tensor.shape)]
-        values = Evaluation(tensor.expression()).values(box).tobytes() if count else b""
+        box = [range(1)] * len(tensor.shape)
+        if box:
+            box[-1] = range(count)
+        values = Evaluation(tensor.expression()).values(tuple(box)).tobytes() if count else b""
         return xxhash.xxh3_64_hexdigest(values)
     first = b""
     first_size = count * tensor.dtype.bits // 8
@@ -82,182 +95,141 @@ def _digest(tensor: TensorSource) -> str:
 
 def local_parts(tensor: TensorSource) -> list[tuple[Shape, Shape, TensorSource]]:
     """The origin, shape and values of each box that this rank holds."""
-    if tensor.parts is None:
-        return [((0,), (tensor.nbytes,), tensor)] if tensor.nbytes else []
-    return [(origin, part.shape, part) for origin, part in tensor.parts if part.nbytes]
+    if tensor.parts is not None:
+        return [(origin, part.shape, part) for origin, part in tensor.parts if part.nbytes]
+    if not tensor.nbytes:
+        return []
+    return [((0,), (tensor.nbytes,), tensor)]  # a copy is one box of bytes
 
 
 def boxes(items: Sequence[TensorSource | Alias]) -> list[list[int]]:
     """A row for each box: its tensor's position, and where it begins and ends on each axis."""
-    return [
-        [
-            number,
-            *(edge for low, size in zip(origin, shape, strict=True) for edge in (low, low + size)),
-        ]
-        for number, item in enumerate(items)
-        if not isinstance(item, Alias)
-        for origin, shape, _ in local_parts(item)
-    ]
+    rows = []
+    for number, item in enumerate(items):
+        if isinstance(item, Alias):
+            continue
+        for origin, shape, _ in local_parts(item):
+            row = [number]
+            for low, size in zip(origin, shape, strict=True):
+                row += (low, low + size)
+            rows.append(row)
+    return rows
 
 
 def packed(rows: list[list[int]]) -> tuple[int, bytes]:
+    """Rows as a table to send: its width, and its bytes. Short rows are filled with zeros."""
     width = max(map(len, rows), default=1)
-    return width, np.array([row + [0] * (width - len(row)) for row in rows], np.int64).tobytes()
+    table = np.array([row + [0] * (width - len(row)) for row in rows], np.int64)
+    return width, table.tobytes()
 
 
 class Inventory:
+    """All ranks' tensors as one list of `entries` with their `holdings`, and one `state`."""
+
     def __init__(self, reports: Sequence[bytes], boxes: Sequence[tuple[int, bytes]]) -> None:
-        """Both have an item for each rank."""
-        firsts: dict[bytes, int] = {}
-        kinds = [firsts.setdefault(text, rank) for rank, text in enumerate(reports)]
-        decoded = {rank: msgspec.msgpack.decode(text, type=Report) for text, rank in firsts.items()}
-        (_, first), *others = states = [(r, structure.loads(d.state)) for r, d in decoded.items()]
-        self.state: list[Any] = _merged(states, "", len(reports), True) if others else first
-        entries = _entries({rank: report.entries for rank, report in decoded.items()})
-        names = merged_order([entry.name for entry in r.entries] for r in decoded.values())
-        if self.state and others:
+        """Both have an item for each rank: from `report`, and from `packed`."""
+        # The first of the ranks that sent one report stands for them all.
+        first_senders: dict[bytes, int] = {}
+        for rank, encoded in enumerate(reports):
+            first_senders.setdefault(encoded, rank)
+        entries_by_rank = {}
+        states_by_rank = {}
+        for encoded, rank in first_senders.items():
+            decoded = msgspec.msgpack.decode(encoded, type=Report)
+            entries_by_rank[rank] = decoded.entries
+            states_by_rank[rank] = structure.loads(decoded.state)
+
+        self.state = merged_state(states_by_rank, group_size=len(reports))
+        entries = _merged_entries(entries_by_rank)
+        names_by_rank = {
+            rank: [entry.name for entry in its_entries]
+            for rank, its_entries in entries_by_rank.items()
+        }
+        names = merged_order(names_by_rank.values())
+        if self.state and len(first_senders) > 1:  # the joined structure gives the order
             names = list(dict.fromkeys([*structure.tensor_names(self.state), *names]))
         self.entries = [entries[name] for name in names]
+
         numbers = {name: number for number, name in enumerate(names)}
-        renumbered = {
-            rank: np.array([numbers[entry.name] for entry in report.entries], np.int64)
-            for rank, report in decoded.items()
+        numbers_by_rank = {
+            rank: np.array([numbers[name] for name in its_names], np.int64)
+            for rank, its_names in names_by_rank.items()
         }
-        self.holdings = self._holdings([renumbered[kind] for kind in kinds], boxes)
+        table = _all_boxes(boxes, [numbers_by_rank[first_senders[encoded]] for encoded in reports])
+        self.holdings = _holdings(self.entries, table)
 
-    def _holdings(self, numbers: list[Any], boxes: Sequence[tuple[int, bytes]]) -> list[Holdings]:
-        tables = [np.frombuffer(data, np.int64).reshape(-1, width) for width, data in boxes]
-        rows = np.zeros(
-            (sum(map(len, tables)), 1 + max(3, *(width for width, _ in boxes))), np.int64
-        )
-        start = 0
-        for rank, table in enumerate(tables):
-            own, start = rows[start : start + len(table)], start + len(table)
-            own[:, 0], own[:, 1 : 1 + table.shape[1]] = rank, table
-            own[:, 1] = numbers[rank][table[:, 0]]
-        rows = rows[np.argsort(rows[:, 1], kind="stable")]
-        edges = np.searchsorted(rows[:, 1], np.arange(len(self.entries) + 1)).tolist()
-        holdings = []
-        for entry, start, end in zip(self.entries, edges, edges[1:], strict=False):
-            shape, width = (
-                (entry.shape, entry.dtype.bits // 8) if entry.is_spread else ((entry.nbytes,), 1)
-            )
+
+def _all_boxes(boxes: Sequence[tuple[int, bytes]], numbers: Sequence[Numbers]) -> Numbers:
+    """Join the ranks' tables of boxes, in the order of their tensors.
+
+    A row has a rank, a tensor's number, and the box's edges. `numbers` has, for each rank, the
+    inventory's number of each of its tensors.
+    """
+    tables = [np.frombuffer(data, np.int64).reshape(-1, width) for width, data in boxes]
+    widest = max(3, *(width for width, _ in boxes))  # a number, and the edges of one axis at least
+    joined = np.zeros((sum(map(len, tables)), 1 + widest), np.int64)
+    start = 0
+    for rank, table in enumerate(tables):
+        rows = joined[start : start + len(table)]
+        rows[:, 0] = rank
+        rows[:, 1] = numbers[rank][table[:, 0]]
+        rows[:, 2 : 1 + table.shape[1]] = table[:, 1:]
+        start += len(table)
+    return joined[np.argsort(joined[:, 1], kind="stable")]
+
+
+def _holdings(entries: Sequence[Entry], table: Numbers) -> list[Holdings]:
+    """Cut the table of all boxes into the rows of each tensor."""
+    starts = np.searchsorted(table[:, 1], np.arange(len(entries) + 1)).tolist()
+    holdings = []
+    for entry, (start, end) in zip(entries, itertools.pairwise(starts), strict=True):
+        if entry.is_spread:
+            shape = entry.shape
+            width = entry.dtype.bits // 8
+        else:
+            shape = (entry.nbytes,)
+            width = 1
             # Where copies may differ, the first rank's counts, whichever rank writes it.
-            end = (
-                end
-                if entry.is_spread or (entry.digest and not entry.is_buffer)
-                else min(end, start + 1)
-            )
-            corners = rows[start:end, 2 : 2 + 2 * len(shape)]
-            holdings.append(
-                Holdings(shape, width, rows[start:end, 0], corners[:, ::2], corners[:, 1::2])
-            )
-        return holdings
+            if not entry.digest or entry.is_buffer:
+                end = min(end, start + 1)
+        edges = table[start:end, 2 : 2 + 2 * len(shape)]
+        ranks = table[start:end, 0]
+        holdings.append(Holdings(shape, width, ranks, lows=edges[:, ::2], highs=edges[:, 1::2]))
+    return holdings
 
 
-def _entries(reports: Mapping[int, list[Entry]]) -> dict[str, Entry]:
-    found: dict[str, tuple[int, Entry]] = {}
-    buffers: dict[str, None] = {}
-    for rank, entries in reports.items():
+def _merged_entries(entries_by_rank: Mapping[int, list[Entry]]) -> dict[str, Entry]:
+    """One entry for each name. Raises if ranks hold different tensors under one name."""
+    found: dict[str, tuple[int, Entry]] = {}  # with the first rank that has it
+    differing_buffers: dict[str, None] = {}
+    for rank, entries in entries_by_rank.items():
         for entry in entries:
-            first, known = found.setdefault(entry.name, (rank, entry))
-            if entry is known or entry.tied_to is not None:
+            first_rank, first = found.setdefault(entry.name, (rank, entry))
+            if entry is first or entry.tied_to is not None:
                 continue
-            one, other = (f"{'spread ' * e.is_spread}{e.dtype} {e.shape}" for e in (known, entry))
-            digests = zip(*((e.digest or "").split(":") for e in (known, entry)), strict=False)
-            if known.tied_to is not None:
-                found[entry.name] = rank, entry  # a rank that holds it by itself gives it data
-            elif one != other:
-                raise _differs(entry.name, (first, one), (rank, other))
-            elif any(ours != theirs for ours, theirs in digests):
-                if not known.is_buffer:
-                    raise _differs(entry.name, (first, "one tensor"), (rank, "another"))
-                buffers[entry.name] = None
-    if buffers:
-        warn(f"the buffers {listing(buffers)} differ between ranks, and the first rank's are saved")
+            if first.tied_to is not None:
+                found[entry.name] = (rank, entry)  # a rank that holds it by itself gives it data
+            elif _shown(first) != _shown(entry):
+                one = Side(first_rank, _shown(first))
+                raise difference_error(entry.name, one, Side(rank, _shown(entry)))
+            elif _values_differ(first, entry):
+                if not first.is_buffer:
+                    one = Side(first_rank, "one tensor")
+                    raise difference_error(entry.name, one, Side(rank, "another"))
+                differing_buffers[entry.name] = None
+    if differing_buffers:
+        names = listing(differing_buffers)
+        warn(f"the buffers {names} differ between ranks, and the first rank's are saved")
     return {name: entry for name, (_, entry) in found.items()}
 
 
-def merged_order(orders: Iterable[Iterable[K]]) -> list[K]:
-    """What only a later rank has goes before the next key that an earlier one has too."""
-    merged: dict[K, None] = {}
-    for order in orders:
-        before, pending = dict[K, list[K]](), list[K]()
-        for key in order:
-            if key not in merged:
-                pending.append(key)
-            elif pending:
-                before[key], pending = pending, []
-        if before:
-            merged = dict.fromkeys(new for key in merged for new in (*before.get(key, ()), key))
-        merged.update(dict.fromkeys(pending))
-    return list(merged)
+def _shown(entry: Entry) -> str:
+    kind = "spread " if entry.is_spread else ""
+    return f"{kind}{entry.dtype} {entry.shape}"
 
 
-def _merged(nodes: list[tuple[int, Any]], path: str, size: int, is_root: bool = False) -> Any:
-    """Mappings are joined. All else has to be alike on the ranks, of `size`, that have it."""
-    (first_rank, first), *others = nodes
-    if not others:
-        return first
-    for rank, node in others:
-        if _outline(node) != _outline(first):
-            raise _differs(path, (first_rank, _shown(first)), (rank, _shown(node)))
-    if isinstance(first, Converted | Noted):
-        value = _merged([(rank, node.value) for rank, node in nodes], path, size)
-        return msgspec.structs.replace(first, value=value)
-    if structure.parts(first) is None:
-        return first
-    items = [(rank, structure.parts(node) or {}) for rank, node in nodes]
-    by_key = defaultdict(list)
-    for rank, own in items:
-        for key, item in own.items():
-            by_key[key].append((rank, item))
-    keys = merged_order(own for _, own in items)
-    inner = {}
-    for key in keys:
-        inner[key] = _merged(by_key[key], "" if is_root else structure.joined(path, key), size)
-    holders = {key: [rank for rank, _ in by_key[key]] for key in keys}
-    for key in _keys_of_ranks(holders, len(nodes), size):
-        inner[key] = structure.with_notes(inner[key], {structure.RANKS: size})
-    return structure.rebuilt(first, inner)
-
-
-def _keys_of_ranks(holders: Mapping[Any, list[int]], count: int, size: int) -> list[Any]:
-    """The keys under which ranks keep values of their own: `3` on rank 3, or such as `rank_3`.
-
-    `holders` has, for each key of a mapping, which of the `count` ranks that differ have it.
-    """
-    numbered = [
-        key
-        for key, ranks in holders.items()
-        if len(ranks) == 1 and key in (ranks[0], str(ranks[0]))
-    ]
-    worded = [
-        key
-        for key, ranks in holders.items()
-        if isinstance(key, str) and len(ranks) < count and _WORDED_RANK.search(key)
-    ]
-    return numbered + worded if len(numbered) == size else worded
-
-
-def _outline(node: Any) -> Any:
-    if isinstance(node, Converted | Noted):
-        return structure.dumps(msgspec.structs.replace(node, value=None))
-    if (items := structure.parts(node)) is None:
-        return structure.dumps(node)  # so that NaN equals NaN, and 1 is not True
-    return "mapping" if isinstance(node, Mapping) else (type(node).__name__, list(items))
-
-
-def _shown(node: Any) -> str:
-    if isinstance(node, Converted | Noted | TensorRef) or structure.tensor_names(node):
-        return "one object"
-    return printable(structure.shown(node)[:80])
-
-
-def _differs(path: str, *sides: tuple[int, str]) -> GroupError:
-    (rank, one), (other_rank, other) = sides
-    return GroupError(
-        f"{quote(path)} differs between ranks: it is {one} on rank {rank}, and {other} on rank "
-        f"{other_rank}. To keep one for each rank, put it under the rank's number, as in "
-        f"{{{quote(path.partition('.')[0])}: {{rank: value}}}}. Nothing was written."
-    )
+def _values_differ(one: Entry, other: Entry) -> bool:
+    """Compare the hashes that both digests have; see `_digest`."""
+    hashes = (one.digest or "").split(":")
+    other_hashes = (other.digest or "").split(":")
+    return any(ours != theirs for ours, theirs in zip(hashes, other_hashes, strict=False))

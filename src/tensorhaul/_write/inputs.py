@@ -16,7 +16,6 @@ from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats import annotations
 from tensorhaul._frameworks import registry as frameworks
-from tensorhaul._frameworks.base import Spread
 from tensorhaul._kernels.cast import cast_target, warn_overflow
 from tensorhaul._lazy.tensor import LazyTensor
 from tensorhaul._read.cast_rule import CastRule
@@ -30,6 +29,7 @@ from tensorhaul._write.tensor_source import TensorSource
 
 
 def pairs_of(tensors: object) -> Iterator[tuple[str, Any]]:
+    """The names and tensors of a mapping, or of an iterable of pairs."""
     if isinstance(tensors, Mapping):
         return iter(tensors.items())
     if hasattr(tensors, "state_dict"):
@@ -51,7 +51,7 @@ def _pair(item: Any) -> tuple[str, Any]:
 
 
 def checked_metadata(metadata: object) -> dict[str, str]:
-    """A copy without our own keys, which would describe another file."""
+    """A checked copy of metadata, without our own keys, which describe another file."""
     if metadata is None:
         return {}
     if not isinstance(metadata, Mapping):
@@ -83,16 +83,28 @@ class _Described(msgspec.Struct, gc=False):
     """A tensor as it was handed over, before the save's own cast."""
 
     tensor: TensorSource
+    # Gives a key for its memory, and the object that keeps that memory from being reused.
     identity: Callable[[], tuple[Hashable, object]]
     may_change: bool  # whether the caller can refill it
     origin: Stored | None = None  # if it is a checkpoint's tensor, unchanged
 
 
+class _FirstUse(msgspec.Struct):
+    """The first tensor that was seen in some memory. Later ones there are tied to it."""
+
+    name: str
+    owner: Callable[[], object]  # gives None once the memory may have been reused
+    checksum: str | None  # if the caller can refill the memory
+
+
 class SaveInputs:
+    """Turns each tensor of one save into a `TensorSource`, or into an `Alias` of an earlier one."""
+
     def __init__(
         self,
         target: str,
         check: Callable[[TensorSource], None],
+        *,
         dtype: object,
         dedupe: bool,
         lost: list[range],
@@ -100,34 +112,37 @@ class SaveInputs:
         has_group: bool = False,
         checks_patterns: bool = True,
     ) -> None:
-        """`lost` has the addresses that no longer hold values."""
+        """`check` refuses what the target cannot hold. `lost` has addresses without values."""
+        self._target = target
+        self._check = check
+        self._casts = CastRule(Rule("dtype", dtype, cast_target))
+        self._dedupe = dedupe
         self._lost = lost
         self._facts = facts
         self._has_group = has_group
         self._checks_patterns = checks_patterns and not has_group  # a rank has only some names
-        self._origins: dict[Catalog, Facts] = {}
+
+        self._dtypes: dict[str, DType] = {}  # of all tensors so far, before any cast
+        self._first_uses: dict[Hashable, _FirstUse] = {}
+        self._source_facts: dict[Catalog, Facts] = {}
         self._overflowed: set[str] = set()
-        self._target, self._check, self._dedupe = target, check, dedupe
-        self._casts = CastRule(Rule("dtype", dtype, cast_target))
         self._cast_early: list[str] = []  # before all the other names were known
-        self._dtypes: dict[str, DType] = {}
-        # The first name of each memory, what keeps that memory from being reused, and its hash.
-        self._seen: dict[Hashable, tuple[str, Callable[[], object], str | None]] = {}
 
     def take_all(self, pairs: Iterable[tuple[str, Any]]) -> list[TensorSource | Alias]:
-        """For tensors that all stay alive and unchanged until the save ends."""
+        """Take tensors that all stay alive and unchanged until the save ends."""
         described = [self._describe(name, tensor) for name, tensor in pairs]
-        return [self._accept(item, held=True) for item in described]
+        return [self._accept(item, is_held=True) for item in described]
 
     def take(self, name: str, tensor: Any) -> TensorSource | Alias:
+        """Take one tensor, which the caller may change or drop once it has been written."""
         described = self._describe(name, tensor)
         try:
-            item = self._accept(described, held=False)
+            item = self._accept(described, is_held=False)
         except BaseException:
             del self._dtypes[name]  # a `Writer` may be given it again
             raise
-        recast = isinstance(item, TensorSource) and item.dtype is not described.tensor.dtype
-        if recast and name not in self._casts.wanted.exact:
+        is_cast = isinstance(item, TensorSource) and item.dtype is not described.tensor.dtype
+        if is_cast and name not in self._casts.wanted.exact:
             self._cast_early.append(name)
         return item
 
@@ -137,7 +152,8 @@ class SaveInputs:
             self._checks_patterns = False
             self._casts.wanted.warn_of_idle_patterns(self._dtypes, self._target)
         self._casts.report(self._target)
-        if rounded := [name for name in self._cast_early if is_scale(name, self._dtypes.get)]:
+        rounded = [name for name in self._cast_early if is_scale(name, self._dtypes.get)]
+        if rounded:
             warn(
                 f"{printable(self._target)}: {listing(rounded)} came before their quantised "
                 "weights, and were cast; give the weights first, or give these the dtype None"
@@ -151,35 +167,38 @@ class SaveInputs:
             raise ValueError(f"{printable(self._target)}: duplicate tensor name {quote(name)}")
         try:
             if isinstance(tensor, Slice):
-                described = self._stored(name, tensor)
+                described = self._describe_stored(name, tensor)
             elif isinstance(tensor, LazyTensor):
-                described = self._lazy(name, tensor._expression)
+                described = self._describe_lazy(name, tensor._expression)
             else:
-                described = self._in_memory(name, tensor)
+                described = self._describe_in_memory(name, tensor)
         except UnsupportedError as error:
             raise self._about(name, error) from None
         self._dtypes[name] = described.tensor.dtype
         return described
 
-    def _accept(self, described: _Described, held: bool) -> TensorSource | Alias:
-        item, name = described.tensor, described.tensor.name
+    def _accept(self, described: _Described, is_held: bool) -> TensorSource | Alias:
+        """Cast and check a tensor, and tie it to an earlier one in the same memory."""
+        item = described.tensor
         dtype = self._dtype_for(described)
         result = tensor_source.converted(item, dtype, self._overflowed)
         try:
             self._check(result)
         except UnsupportedError as error:
-            raise self._about(name, error) from None
+            raise self._about(item.name, error) from None
         if not (self._dedupe and item.nbytes):
             return result
-        memory, anchor = described.identity()
-        key = memory, item.dtype, item.shape, dtype
-        # A caller that hands over tensors one by one may refill a buffer between them.
-        content = tensor_source.checksum(item) if described.may_change and not held else None
-        if key in self._seen:
-            first, alive, before = self._seen[key]
-            if alive() is not None and before == content:
-                return Alias(name, first)
-        self._seen[key] = name, _reference(anchor, held), content
+
+        memory, owner = described.identity()
+        key = (memory, item.dtype, item.shape, dtype)
+        checksum = None
+        if described.may_change and not is_held:
+            # A caller that hands over tensors one by one may refill a buffer between them.
+            checksum = tensor_source.checksum(item)
+        first = self._first_uses.get(key)
+        if first is not None and first.owner() is not None and first.checksum == checksum:
+            return Alias(item.name, first.name)
+        self._first_uses[key] = _FirstUse(item.name, _reference(owner, is_held), checksum)
         return result
 
     def _dtype_for(self, described: _Described) -> DType:
@@ -190,9 +209,9 @@ class SaveInputs:
         # A slice or a lazy tensor brings along what its checkpoint knows of it.
         origin = described.origin
         if origin is not None:
-            if origin.catalog not in self._origins:
-                self._origins[origin.catalog] = recorded_facts(origin.catalog)
-            known.append((self._origins[origin.catalog], origin.tensor.name))
+            if origin.catalog not in self._source_facts:
+                self._source_facts[origin.catalog] = recorded_facts(origin.catalog)
+            known.append((self._source_facts[origin.catalog], origin.tensor.name))
         return stored_dtype(item.name, item.shape, self._dtypes, self._casts, known)
 
     def _about(self, name: str, error: UnsupportedError) -> UnsupportedError:
@@ -200,38 +219,50 @@ class SaveInputs:
             f"{printable(self._target)}: tensor {quote(name)}: " + error.args[0]
         )
 
-    def _stored(self, name: str, part: Slice[Any]) -> _Described:
-        session, tensor, dtype = part._session, part._tensor, part.dtype
-        session.catalog.check_open()
+    def _describe_stored(self, name: str, part: Slice[Any]) -> _Described:
+        session = part._session
+        catalog = session.catalog
+        catalog.check_open()
+        tensor = part._tensor
+        dtype = part.dtype
         if dtype is not tensor.dtype or self._casts.wanted(name) is not None:
             request = session.request(tensor)  # for a cast, it is what the handle's framework sees
-            tensor, dtype = request.tensor, request.dtype
-        catalog, io = (
-            session.catalog,
-            "direct" if session.options.io in ("direct", "gds") else "read",
-        )
+            tensor = request.tensor
+            dtype = request.dtype
         session.casts.report(catalog.name)
+        io = "direct" if session.options.io in ("direct", "gds") else "read"
         expression = expression_of(catalog, tensor, io)
         stored = tensor_source.from_expression(name, expression, self._overflowed)
-        item = tensor_source.converted(stored, dtype, self._overflowed)
-        origin = expression if isinstance(expression, Stored) else None
-        return _Described(item, lambda: (expression.identity(), catalog), False, origin)
+        return _Described(
+            tensor_source.converted(stored, dtype, self._overflowed),
+            identity=lambda: (expression.identity(), catalog),
+            may_change=False,
+            origin=expression if isinstance(expression, Stored) else None,
+        )
 
-    def _lazy(self, name: str, expression: Expression) -> _Described:
-        item = tensor_source.from_expression(name, expression, self._overflowed)
+    def _describe_lazy(self, name: str, expression: Expression) -> _Described:
         origin = expression if isinstance(expression, Stored) else None
-        anchor = expression if origin is None else origin.catalog
-        return _Described(item, lambda: (expression.identity(), anchor), False, origin)
+        owner = expression if origin is None else origin.catalog
+        return _Described(
+            tensor_source.from_expression(name, expression, self._overflowed),
+            identity=lambda: (expression.identity(), owner),
+            may_change=False,
+            origin=origin,
+        )
 
-    def _in_memory(self, name: str, tensor: Any) -> _Described:
+    def _describe_in_memory(self, name: str, tensor: Any) -> _Described:
         framework = frameworks.of(tensor)
         if framework is None:
             raise TypeError(
                 f"{printable(self._target)}: {quote(name)} is a {type(tensor).__name__}, not a "
                 "tensor; convert it, put it in metadata, or see `register_framework`"
             )
-        if (spread := framework.spread(tensor)) is not None:
-            return self._spread(tensor_source.from_spread(name, spread, framework), spread, tensor)
+        spread = framework.spread(tensor)
+        if spread is not None:
+            item = tensor_source.from_spread(name, spread, framework)
+            if not self._has_group:
+                item = _whole_part(item)
+            return _Described(item, lambda: (spread.identity, tensor), may_change=False)
         item = tensor_source.from_tensor(name, tensor, framework, staged=not self._has_group)
         view = framework.view(tensor) if self._lost else None
         if view is not None and any(address_of(view) in span for span in self._lost):
@@ -241,21 +272,20 @@ class SaveInputs:
             )
         return _Described(item, lambda: framework.identity(tensor), may_change=True)
 
-    def _spread(self, item: TensorSource, spread: Spread, tensor: Any) -> _Described:
-        if not self._has_group:
-            whole = next((part for _, part in item.parts or () if part.shape == item.shape), None)
-            if whole is None:
-                raise UnsupportedError(
-                    "other ranks hold parts of it; call `save` on all of them, with group="
-                )
-            item = whole
-        return _Described(item, lambda: (spread.identity, tensor), may_change=False)
+
+def _whole_part(spread: TensorSource) -> TensorSource:
+    """Of a tensor that is spread over ranks, the local part that is all of it."""
+    for _, part in spread.parts or ():
+        if part.shape == spread.shape:
+            return part
+    raise UnsupportedError("other ranks hold parts of it; call `save` on all of them, with group=")
 
 
-def _reference(anchor: object, held: bool) -> Callable[[], object]:
-    if not held:
-        try:
-            return weakref.ref(anchor)
-        except TypeError:
-            return lambda: None  # its life cannot be followed, so it ties with nothing
-    return lambda: anchor
+def _reference(owner: object, is_held: bool) -> Callable[[], object]:
+    """What gives `owner` for as long as it lives. It keeps only a held one alive."""
+    if is_held:
+        return lambda: owner
+    try:
+        return weakref.ref(owner)
+    except TypeError:
+        return lambda: None  # its life cannot be followed, so it ties with nothing

@@ -25,21 +25,23 @@ Item = TypeVar("Item", bound=TensorOutline | Alias)
 
 
 class FilePlan(msgspec.Struct, frozen=True):
-    """`layout` has literal bytes, and positions in `tensors` where their data comes."""
+    """The whole content of one file, but for its tensors' data."""
 
     tensors: list[str]
-    layout: list[bytes | int]
+    layout: list[bytes | int]  # literal bytes, and positions in `tensors` where their data comes
     nbytes: int  # of the tensors' data
     ties: list[annotations.Tie]
 
 
 class SavePlan(msgspec.Struct, frozen=True):
+    """All the files of a save, with their names."""
+
     files: list[FilePlan]
     names: list[str]
     has_index: bool
 
     def index_maker(self) -> Callable[[Sequence[str]], bytes] | None:
-        """For `Destination.publish`. Raises at once if readers would refuse the index."""
+        """What `Destination.publish` makes the index with. Raises if readers would refuse it."""
         if not self.has_index:
             return None
         final = self._index(self.names)
@@ -54,11 +56,11 @@ class SavePlan(msgspec.Struct, frozen=True):
 
 
 class SavePlanner(msgspec.Struct, frozen=True):
-    """`single` names the checkpoint as one file. Without it, each tensor is a file of its name."""
+    """Deals tensors into files, and plans each file."""
 
     layout: Callable[[Sequence[TensorOutline], Mapping[str, str] | None], Layout]
     metadata: dict[str, str] | None
-    single: str | None
+    single: str | None  # the checkpoint's name as one file; None if each tensor is a file
     shard_size: int | None
     first_metadata: dict[str, str] = {}  # of ours, which only the first file gets
 
@@ -67,6 +69,7 @@ class SavePlanner(msgspec.Struct, frozen=True):
         return self.complete([self.file(n, part) for n, part in enumerate(self.deal(items))])
 
     def deal(self, items: Iterable[Item]) -> list[list[Item]]:
+        """The items of each file."""
         files: list[list[Item]] = [[]]
         nbytes = 0
         for item in items:
@@ -89,18 +92,28 @@ class SavePlanner(msgspec.Struct, frozen=True):
         items: Sequence[TensorOutline | Alias],
         checksums: dict[str, annotations.Checksum] | None = None,
     ) -> FilePlan:
+        """The plan of the file with this number."""
         tensors = [item for item in items if not isinstance(item, Alias)]
-        ties = [
-            annotations.Tie(item.name, item.target, position)
-            for position, item in enumerate(items if len(tensors) < len(items) else ())
-            if isinstance(item, Alias)
-        ]
-        ours = annotations.encode(ties, checksums) | ({} if number else self.first_metadata)
-        layout = self.layout(tensors, (self.metadata or {}) | ours if ours else self.metadata)
-        names, nbytes = [tensor.name for tensor in tensors], sum(t.nbytes for t in tensors)
-        return FilePlan(names, list(layout), nbytes, ties)
+        ties = []
+        if len(tensors) < len(items):
+            for position, item in enumerate(items):
+                if isinstance(item, Alias):
+                    ties.append(annotations.Tie(item.name, item.target, position))
+        ours = annotations.encode(ties, checksums)
+        if number == 0:
+            ours = ours | self.first_metadata
+        metadata = self.metadata  # a header may tell None from an empty mapping
+        if ours:
+            metadata = (metadata or {}) | ours
+        return FilePlan(
+            tensors=[tensor.name for tensor in tensors],
+            layout=list(self.layout(tensors, metadata)),
+            nbytes=sum(tensor.nbytes for tensor in tensors),
+            ties=ties,
+        )
 
     def complete(self, files: list[FilePlan]) -> SavePlan:
+        """Name the files, now that their count is known."""
         if self.single is None:
             return SavePlan(files, [file.tensors[0] for file in files], has_index=False)
         count = len(files)
