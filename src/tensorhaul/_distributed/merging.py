@@ -48,7 +48,7 @@ def merged_order(orders: Iterable[Iterable[K]]) -> list[K]:
                 new_before[key] = new_keys
                 new_keys = []
         if new_before:
-            keys = []
+            keys: list[K] = []
             for key in merged:
                 keys += new_before.get(key, ())
                 keys.append(key)

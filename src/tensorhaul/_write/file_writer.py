@@ -71,6 +71,7 @@ class FileWriter:
         """Write the file whose tensors are in a spool. `name` is None if it is not known yet."""
         with self._lifetime(is_only_file) as cleanup, self._long_step():
             cleanup.callback(spool.close)
+            layout: Layout
             begun = spool.as_start_of(plan.layout)
             if begun is None:
                 sink = self._create(name, number, cleanup)
