@@ -51,10 +51,7 @@ class Verification:
         ]
         with metering(progress, sum(tensor.nbytes for tensor in to_read), "Verifying") as meter:
             self._check_crcs(readable)
-            stored = [tensor for tensor in to_read if tensor.expression is None]
-            stores = {catalog.store_of(chunk) for tensor in stored for chunk in tensor.chunks}
-            threads = min(cores(), 4, *(store.tuning().threads for store in stores))
-            threads = threads if len(stored) == len(to_read) else 1
+            threads = self._threads_for(to_read)
             for_each(
                 to_read, lambda: lambda tensor: self._check(tensor, meter), threads, meter.report
             )
@@ -62,6 +59,12 @@ class Verification:
         self.damaged = sorted(self._damage, key=lambda name: order.get(name, len(order)))
         self.problems += [text for name in self.damaged for text in self._damage[name]]
         self.checksummed += len(self._sums)
+
+    def _threads_for(self, tensors: list[StoredTensor]) -> int:
+        if any(tensor.expression is not None for tensor in tensors):
+            return 1  # computing has threads of its own
+        stores = {self._catalog.store_of(chunk) for tensor in tensors for chunk in tensor.chunks}
+        return min(cores(), 4, *(store.tuning().threads for store in stores))
 
     def _readable(self) -> list[StoredTensor]:
         """Visits every piece. The tensors that cannot be found whole are blamed."""

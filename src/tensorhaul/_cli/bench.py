@@ -1,10 +1,13 @@
 """`bench`."""
 
+import collections
 import contextlib
+import functools
 import os
 import sys
 import time
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -14,6 +17,9 @@ import tensorhaul
 from tensorhaul._cli import options, output
 from tensorhaul._cli.options import files_of
 from tensorhaul._common.text.messages import amount, printable
+
+Seconds = dict[str, dict[str, float]]  # by io mode, and then by "warm" or "cold"
+_SITUATIONS = {"warm": "When the file was read recently", "cold": "For a first read from disk"}
 
 
 def _evict(files: set[str]) -> None:
@@ -59,72 +65,106 @@ def bench(
     json: bool,
 ) -> None:
     """Time each io mode on your own file and device, and say which to use."""
+    source = options.located(source)
+    infos = _tensors_within(source, format, max_size)
+    size = sum(info.nbytes for info in infos)
+    if not size:
+        raise ValueError(f"no tensor's data fits in --max-size {max_size}; raise that")
+    files = set(files_of(infos))
+    is_local = all(map(os.path.isfile, files))
+    load = functools.partial(
+        _timed,
+        source,
+        "raw" if device == "cpu" else framework,
+        None if device == "cpu" else device,
+        dtype=dtype,
+        format=format,
+        select=[info.name for info in infos],
+    )
+    states = ["warm"]
+    if is_local and hasattr(os, "posix_fadvise"):
+        states.append("cold")
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        seconds = _medians(load, _modes(is_local, device), states, repeats, files)
+    report = {
+        "bytes": size,
+        "seconds": seconds,
+        "best": {state: _best_mode(seconds, state) for state in states},
+        "cast_kernel": tensorhaul.cast_kernel(),
+        "notes": sorted({str(warning.message) for warning in caught}),
+    }
+    if json:
+        output.show_json(report)
+    else:
+        title = f"{amount(size)} onto {printable(device)}, median of {repeats}"
+        output.show([title, *_lines(report, is_local)])
+
+
+def _tensors_within(source: str, format: Any, gigabytes: float) -> list[tensorhaul.TensorInfo]:
+    infos = []
+    room = gigabytes * 1e9
+    with tensorhaul.open(source, format=format) as checkpoint:
+        for info in checkpoint.info.values():
+            if info.nbytes <= room:
+                infos.append(info)
+                room -= info.nbytes
+    return infos
+
+
+def _modes(is_local: bool, device: str) -> list[str]:
+    if not is_local:
+        return ["auto"]
+    modes = ["auto", "map", "read", "direct"]
+    return modes if device == "cpu" else [*modes, "gds"]
+
+
+def _medians(
+    load: Callable[..., float], modes: list[str], states: list[str], repeats: int, files: set[str]
+) -> Seconds:
+    """Time each mode in each state of the page cache, in shuffled order."""
     import random
     import statistics
 
     from rich.console import Console
     from rich.progress import track
 
-    source = options.located(source)
-    with tensorhaul.open(source, format=format) as checkpoint:
-        infos, size = [], 0
-        for info in checkpoint.info.values():
-            if size + info.nbytes <= max_size * 1e9:
-                infos.append(info)
-                size += info.nbytes
-    if not size:
-        raise ValueError(f"no tensor's data fits in --max-size {max_size}; raise that")
-    files = set(files_of(infos))
-    local = all(map(os.path.isfile, files))
-    states = ["warm", "cold"] if local and hasattr(os, "posix_fadvise") else ["warm"]
-    modes = ["auto", "map", "read", "direct"] if local else ["auto"]
-    modes += ["gds"] * (local and device != "cpu")
-    where = ("raw", None) if device == "cpu" else (framework, device)
-    settings: dict[str, Any] = {
-        "dtype": dtype,
-        "format": format,
-        "select": [info.name for info in infos],
+    runs = []
+    for state in states:
+        for _ in range(repeats):
+            runs += [(mode, state) for mode in random.sample(modes, len(modes))]
+    load()  # fills the page cache, and starts the framework
+    times = collections.defaultdict(list)
+    console = Console(stderr=True)
+    is_quiet = not sys.stderr.isatty()
+    for mode, state in track(runs, "Timing", console=console, transient=True, disable=is_quiet):
+        if state == "cold":
+            _evict(files)
+        times[mode, state].append(load(io=mode))
+    return {
+        mode: {state: statistics.median(times[mode, state]) for state in states} for mode in modes
     }
 
-    times: dict[str, dict[str, list[float]]] = {mode: {s: [] for s in states} for mode in modes}
-    runs = [
-        (m, s) for s in states for _ in range(repeats) for m in random.sample(modes, len(modes))
-    ]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        _timed(source, *where, **settings)  # fills the page cache, and starts the framework
-        quiet = not sys.stderr.isatty()
-        for mode, state in track(
-            runs, "Timing", console=Console(stderr=True), transient=True, disable=quiet
-        ):
-            if state == "cold":
-                _evict(files)
-            times[mode][state].append(_timed(source, *where, io=mode, **settings))
 
-    seconds = {
-        m: {s: statistics.median(t) for s, t in by_state.items()} for m, by_state in times.items()
-    }
-    # Within a tenth of the best is noise, and the default is the simplest.
-    best = {
-        s: min(modes, key=lambda m: seconds[m][s] / (1.1 if m == "auto" else 1)) for s in states
-    }
-    notes, kernel = sorted({str(w.message) for w in caught}), tensorhaul.cast_kernel()
-    if json:
-        output.show_json(
-            {"bytes": size, "seconds": seconds, "best": best, "cast_kernel": kernel, "notes": notes}
-        )
-        return
-    rows: list[list[str]] = [["io", *(state.capitalize() for state in states)]]
-    for mode, found in seconds.items():
-        rows.append([mode, *(f"{s * 1e3:,.0f} ms, {amount(size / s)}/s" for s in found.values())])
-    lines = [
-        f"{amount(size)} onto {printable(device)}, median of {repeats}",
-        *output.table(rows, (1, 2)),
-    ]
-    situations = {"warm": "When the file was read recently", "cold": "For a first read from disk"}
-    lines += [
-        f'{situations[state] if local else "For this source"}, use io="{mode}".'
-        for state, mode in best.items()
-    ]
-    active = "not built, so casts use NumPy" if kernel == "numpy" else f"active ({kernel})"
-    output.show([*lines, f"The vector kernels are {active}.", *map(printable, notes)])
+def _best_mode(seconds: Seconds, state: str) -> str:
+    """Within a tenth of the best is noise, and the default is the simplest."""
+    times = {mode: by_state[state] for mode, by_state in seconds.items()}
+    times["auto"] /= 1.1
+    return min(times, key=times.__getitem__)
+
+
+def _lines(report: dict[str, Any], is_local: bool) -> Iterator[str]:
+    rows = [["io", *(state.capitalize() for state in report["best"])]]
+    for mode, by_state in report["seconds"].items():
+        cells = [f"{s * 1e3:,.0f} ms, {amount(report['bytes'] / s)}/s" for s in by_state.values()]
+        rows.append([mode, *cells])
+    yield from output.table(rows, right=(1, 2))
+    for state, mode in report["best"].items():
+        situation = _SITUATIONS[state] if is_local else "For this source"
+        yield f'{situation}, use io="{mode}".'
+    if report["cast_kernel"] == "numpy":
+        yield "The vector kernels are not built, so casts use NumPy."
+    else:
+        yield f"The vector kernels are active ({report['cast_kernel']})."
+    yield from map(printable, report["notes"])

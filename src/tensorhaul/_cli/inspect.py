@@ -11,6 +11,7 @@ import click
 import tensorhaul
 from tensorhaul import Checkpoint, TensorInfo
 from tensorhaul._calls.name_rules import NameRules
+from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._cli import options, output, quantized
 from tensorhaul._cli.options import source_of
 from tensorhaul._common.text.messages import amount, count, plural, printable
@@ -39,31 +40,41 @@ def inspect(
         catalog = checkpoint._catalog
         names = NameRules(select, exclude).kept(catalog.tensors, catalog.name)
         infos = [checkpoint.info[name] for name in names]
-        measured = _measure(checkpoint, [i for i in infos if not i.unreadable]) if stats else {}
-        quantization = quantized.report(catalog, names)
-    stored = catalog.tensors
-    infos = quantized.as_stored(infos, catalog)
-    unreadable = {info.name: info.unreadable for info in infos if info.unreadable}
-    dtypes: dict[str, list[TensorInfo]] = {}
-    for info in infos:
-        dtypes.setdefault(info.dtype.value, []).append(info)
-    report = {
-        "files": list(dict.fromkeys(file for info in infos for file in stored[info.name].files)),
-        "metadata": checkpoint.metadata,
-        "total": _sum(infos),
-        "dtypes": {dtype: _sum(group) for dtype, group in dtypes.items()},
-    }
-    extras: dict[str, Any] = {"unreadable": unreadable, "state": catalog.state_values()}
-    extras["quantization"] = quantization
-    report |= {key: value for key, value in extras.items() if value}
+        measured = _measure(checkpoint, infos) if stats else {}
+        infos = quantized.as_stored(infos, catalog)
+        report = _report(catalog, infos)
     if json:
-        fields = ("name", "dtype", "shape", "nbytes", "file", "offset")
-        tensors = [
-            {f: getattr(info, f) for f in fields} | measured.get(info.name, {}) for info in infos
-        ]
+        tensors = [_entry(info) | measured.get(info.name, {}) for info in infos]
         output.show_json(report | {"tensors": tensors})
     else:
-        output.show([*_summary(report), "", *(_stats(measured) if stats else _tree(infos))])
+        table = _stats(measured) if stats else _tree(infos)
+        output.show([*_summary(report), "", *table])
+
+
+def _report(catalog: Catalog, infos: list[TensorInfo]) -> dict[str, Any]:
+    """All that is shown of the checkpoint as a whole."""
+    files: dict[str, None] = {}
+    by_dtype: dict[str, list[TensorInfo]] = {}
+    for info in infos:
+        files.update(dict.fromkeys(catalog.tensors[info.name].files))
+        by_dtype.setdefault(info.dtype.value, []).append(info)
+    report = {
+        "files": list(files),
+        "metadata": catalog.own_metadata(),
+        "total": _sum(infos),
+        "dtypes": {dtype: _sum(group) for dtype, group in by_dtype.items()},
+    }
+    optional = {
+        "unreadable": {info.name: info.unreadable for info in infos if info.unreadable},
+        "state": catalog.state_values(),
+        "quantization": quantized.report(catalog, [info.name for info in infos]),
+    }
+    return report | {key: value for key, value in optional.items() if value}
+
+
+def _entry(info: TensorInfo) -> dict[str, Any]:
+    fields = ("name", "dtype", "shape", "nbytes", "file", "offset")
+    return {field: getattr(info, field) for field in fields}
 
 
 def _sum(infos: list[TensorInfo]) -> dict[str, int]:
@@ -77,6 +88,7 @@ def _measure(checkpoint: Checkpoint[Any], infos: list[TensorInfo]) -> dict[str, 
 
     from tensorhaul._cli import stats
 
+    infos = [info for info in infos if not info.unreadable]
     columns = (progress.BarColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
     settings = {"transient": True, "disable": not sys.stderr.isatty()}
     with progress.Progress("Reading", *columns, console=Console(stderr=True), **settings) as bar:  # type: ignore[arg-type]
@@ -92,7 +104,8 @@ def _measure(checkpoint: Checkpoint[Any], infos: list[TensorInfo]) -> dict[str, 
 
 def _summary(report: dict[str, Any]) -> Iterator[str]:
     total = report["total"]
-    files, quantization = len(report["files"]), report.get("quantization", {})
+    files = len(report["files"])
+    quantization = report.get("quantization", {})
     true_count = quantization.get("parameters", total["parameters"])
     yield click.style(
         f"{plural(total['tensors'], 'tensor')}, {count(true_count)} parameters, "
@@ -100,7 +113,8 @@ def _summary(report: dict[str, Any]) -> Iterator[str]:
         bold=True,
     )
     for dtype, sums in report["dtypes"].items():
-        tensors, parameters = plural(sums["tensors"], "tensor"), count(sums["parameters"])
+        tensors = plural(sums["tensors"], "tensor")
+        parameters = count(sums["parameters"])
         yield f"  {dtype}: {tensors}, {parameters} parameters, {amount(sums['bytes'])}"
     yield from quantized.lines(quantization)
     if "unreadable" in report:
@@ -116,11 +130,13 @@ def _summary(report: dict[str, Any]) -> Iterator[str]:
 def _entries(entries: dict[str, str], cure: str) -> Iterator[str]:
     """One line each, for the first few."""
     shown = len(entries) if len(entries) <= _ENTRIES + 1 else _ENTRIES
-    room, is_cut = min(output.width(), 200), False
+    room = min(output.width(), 200)
+    is_cut = False
     for key, value in itertools.islice(entries.items(), shown):
         line = f"  {printable(key[:200])}: {printable(value[:200])}"
         if output.columns(line) > room:
-            end, is_cut = f"… ({plural(len(value), 'character')})", True
+            is_cut = True
+            end = f"… ({plural(len(value), 'character')})"
             while output.columns(line) + len(end) > room and line:
                 line = line[:-1]
             line += end
@@ -132,7 +148,8 @@ def _entries(entries: dict[str, str], cure: str) -> Iterator[str]:
 
 
 def _tree(infos: list[TensorInfo]) -> list[str]:
-    whole, length = sum(info.nbytes for info in infos) or 1, 10 if output.width() < 110 else 20
+    whole = sum(info.nbytes for info in infos) or 1
+    length = 10 if output.width() < 110 else 20  # of a full bar
     rows: list[list[str]] = [[*tree.COLUMNS, ""]]
     for row in tree.rows(infos):
         eighths = round(8 * length * row.nbytes / whole)

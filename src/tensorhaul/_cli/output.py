@@ -72,7 +72,8 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]
 
 def wrapped(text: str) -> list[str]:
     """Breaks between words; in one longer than a line, between numbers and other characters."""
-    lines, room = [""], width()
+    lines = [""]
+    room = width()
     if columns(text) <= room:
         return [text]
     for word in re.findall(r" *\S+(?: [kMGT]?B\b| s$)?", text):

@@ -17,12 +17,21 @@ def _values(block: Any) -> Any:
 @np.errstate(all="ignore")
 def measure(part: Any, advance: Callable[[int], None]) -> dict[str, Any]:
     """Range, mean and histogram are of the finite values. `advance` counts both passes."""
-    low, high, total, finite, nan, size = math.inf, -math.inf, 0.0, 0, 0, 0
+    low = math.inf
+    high = -math.inf
+    total = 0.0
+    size = finite = nan = 0
     for values in map(_values, part._values()):
-        good = values if (mask := np.isfinite(values)).all() else values[mask]
-        low, high = float(good.min(initial=low)), float(good.max(initial=high))
-        total, finite, size = total + float(good.sum()), finite + len(good), size + len(values)
-        nan += int(np.isnan(values).sum()) if len(good) < len(values) else 0
+        is_finite = np.isfinite(values)
+        good = values
+        if not is_finite.all():
+            good = values[is_finite]
+            nan += int(np.isnan(values).sum())
+        low = float(good.min(initial=low))
+        high = float(good.max(initial=high))
+        total += float(good.sum())
+        finite += len(good)
+        size += len(values)
         advance(len(values))
     counts = np.zeros(BINS, np.int64)
     for values in map(_values, part._values()):
@@ -30,9 +39,7 @@ def measure(part: Any, advance: Callable[[int], None]) -> dict[str, Any]:
         places = (values[np.isfinite(values)] / 2 - low / 2) / (high / 2 - low / 2 or 1) * BINS
         counts += np.bincount(places.astype(np.intp).clip(0, BINS - 1), minlength=BINS)
         advance(len(values))
-    summary = (
-        {"min": low, "max": high, "mean": total / finite}
-        if finite
-        else dict.fromkeys(("min", "max", "mean"))
-    )
+    summary: dict[str, Any] = dict.fromkeys(("min", "max", "mean"))
+    if finite:
+        summary = {"min": low, "max": high, "mean": total / finite}
     return summary | {"nan": nan, "inf": size - finite - nan, "histogram": counts.tolist()}

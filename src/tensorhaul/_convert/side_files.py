@@ -66,7 +66,8 @@ def changes(
     name = embeddings.input_name(before)
     if name is None or name not in after:
         return Changes(dtype, dequantizes)
-    old, new = before[name].shape, after[name].shape
+    old = before[name].shape
+    new = after[name].shape
     sizes = (old[0], new[0]) if len(old) == 2 and old[1:] == new[1:] else None
     return Changes(dtype, dequantizes, sizes, _is_tied(before, name) and not _is_tied(after, name))
 

@@ -41,7 +41,9 @@ def for_model(catalog: Catalog, holder: FillTarget, convention: str) -> tuple[Ca
 
 def _as_the_models(catalog: Catalog, counterparts: Sequence[Counterpart]) -> Catalog:
     """The other framework's checkpoint, as the model would have saved it."""
-    stored, made, used = catalog.tensors, dict[str, StoredTensor](), set[str]()
+    stored = catalog.tensors
+    made: dict[str, StoredTensor] = {}
+    used: set[str] = set()
     for own, other, transposed, _ in counterparts:
         if not all(name in stored for name in other.names):
             continue
@@ -51,11 +53,11 @@ def _as_the_models(catalog: Catalog, counterparts: Sequence[Counterpart]) -> Cat
         first = stored[other.names[0]]
         given = [LazyTensor(expression_of(catalog, stored[name])) for name in other.names]
         for name, tensor in zip(own.names, _rearranged(given, own, transposed), strict=False):
-            made[name] = (
-                msgspec.structs.replace(first, name=name)
-                if tensor is given[0]
-                else StoredTensor.computed(name, tensor._expression, first.file, first.offset)
-            )
+            if tensor is given[0]:  # only its name differs, so it can still be read straight in
+                made[name] = msgspec.structs.replace(first, name=name)
+            else:
+                expression = tensor._expression
+                made[name] = StoredTensor.computed(name, expression, first.file, first.offset)
     kept = {name: tensor for name, tensor in stored.items() if name not in used}
     ties = {a: b for a, b in catalog.ties.items() if used.isdisjoint((a, b))}
     return catalog.showing(kept | made, ties)
@@ -84,12 +86,15 @@ def as_the_others(state: Mapping[str, Any], counterparts: Sequence[Counterpart])
 
 def _rearranged(tensors: list[Any], wanted: Side, transposed: bool) -> list[Any]:
     """What does not fit is left as it is, for the check of shapes to name."""
-    first, count = tensors[0], len(wanted.names)
-    if len(tensors) == 1 < count and first.shape:
+    first = tensors[0]
+    count = len(wanted.names)
+    is_split = len(tensors) == 1 and count > 1
+    if is_split and first.shape:
         rows = -(-first.shape[0] // count)
         tensors = [first[number * rows : (number + 1) * rows] for number in range(count)]
-    tensors = [t.T if transposed and len(t.shape) == 2 else t for t in tensors]
-    if len(tensors) > count == 1:
+    if transposed:
+        tensors = [tensor.T if len(tensor.shape) == 2 else tensor for tensor in tensors]
+    if count == 1 and len(tensors) > 1:
         return [concatenate(tensors)]
     shape = wanted.shape
     if shape and (-1 in shape or math.prod(shape) == math.prod(first.shape)):

@@ -21,7 +21,8 @@ def concatenate(tensors: Iterable[Any], axis: int | None = 0) -> LazyTensor:
     """
     lazy = _all_lazy(tensors)
     parts = [(part.reshape(-1) if axis is None else part)._expression for part in lazy]
-    first, along = parts[0], positive_axis(axis or 0, len(parts[0].shape))
+    first = parts[0]
+    along = positive_axis(axis or 0, len(first.shape))
     for part in parts:
         if part.dtype is not first.dtype:
             raise _DTypeError(f"{first.dtype} and {part.dtype} are not joined; call astype on one")

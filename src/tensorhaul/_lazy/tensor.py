@@ -126,7 +126,8 @@ class LazyTensor:
         Args:
             shape: The sizes, or one sequence of them. One may be -1.
         """
-        asked, count = _integers(shape), math.prod(self.shape)
+        asked = _integers(shape)
+        count = math.prod(self.shape)
         known = math.prod(size for size in asked if size != -1)
         sizes = tuple(count // known if size == -1 and known else size for size in asked)
         is_valid = asked.count(-1) < 2 and min(sizes, default=0) >= 0 and len(sizes) <= MAX_RANK
@@ -238,7 +239,9 @@ def as_lazy(tensor: Any) -> LazyTensor:
 
 def catalog_of(tensors: Mapping[str, Any]) -> Catalog:
     """Of lazy or real tensors. One that stands under several names is tied."""
-    name, stored, ties = f"<{type(tensors).__name__}>", {}, {}
+    name = f"<{type(tensors).__name__}>"
+    stored = {}
+    ties = {}
     firsts: dict[object, str] = {}
     for key, tensor in tensors.items():
         check_text(key, "a tensor's name")
@@ -255,30 +258,35 @@ def catalog_of(tensors: Mapping[str, Any]) -> Catalog:
 
 
 def _arithmetic(function: Callable[..., Any], *operands: Any) -> LazyTensor:
-    is_number = [isinstance(operand, numbers.Real) for operand in operands]
     try:
-        lazy = [
-            None if n else as_lazy(o)._expression for o, n in zip(operands, is_number, strict=True)
-        ]
+        terms = [_number_or_expression(operand) for operand in operands]
     except TypeError:
         return NotImplemented  # type: ignore[no-any-return]
-    tensors = [tensor for tensor in lazy if tensor is not None]
+    tensors = [term for term in terms if isinstance(term, Expression)]
     if others := [tensor.dtype for tensor in tensors if tensor.dtype not in FLOATS]:
         raise _DTypeError(
             f"arithmetic is for floats, and would round {others[0]} values; leave such a tensor as "
             'it is, or call astype("float32") first'
         )
     wide = working_dtype(tensors)
-    inputs = [
-        Constant(float(operand), wide) if tensor is None else converted(tensor, wide)
-        for operand, tensor in zip(operands, lazy, strict=True)
-    ]
+    inputs: list[Expression] = []
+    for term in terms:
+        if isinstance(term, Expression):
+            inputs.append(converted(term, wide))
+        else:
+            inputs.append(Constant(term, wide))
     try:
         exact = _product(*inputs) if function is np.matmul else Elementwise(function, inputs)
     except ValueError:
         shapes = " and ".join(str(tensor.shape) for tensor in inputs)
         raise ValueError(f"the shapes {shapes} do not fit for {function.__name__}") from None
     return LazyTensor(rounded(exact, tensors[0].dtype))
+
+
+def _number_or_expression(operand: Any) -> float | Expression:
+    if isinstance(operand, numbers.Real):
+        return float(operand)
+    return as_lazy(operand)._expression
 
 
 def _product(left: Expression, right: Expression) -> Expression:

@@ -54,7 +54,8 @@ class _Merge:
 
     def _fit_vocabulary(self) -> None:
         """BART has a buffer as long as its vocabulary, which an adapter does not save."""
-        bias, name = self._result.get(_OF_EACH_TOKEN), embeddings.input_name(self._result)
+        bias = self._result.get(_OF_EACH_TOKEN)
+        name = embeddings.input_name(self._result)
         if bias is not None and name and bias.shape != (1, size := self._result[name].shape[0]):
             zeros = as_lazy(np.zeros((1, size), np.float32)).astype(bias.dtype)
             self._result.set_alone(_OF_EACH_TOKEN, concatenate([bias, zeros], 1)[:, :size])
