@@ -37,7 +37,7 @@ def cases(folder, model):
     url = answer.get()
 
     def setup():
-        import tensorhaul._storage.remote.objects  # noqa: F401
+        import tensorhaul._storage.remote.remote_folder  # noqa: F401
 
         shutil.rmtree(copies, ignore_errors=True)
         copies.mkdir()

@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 import tensorhaul
 from tensorhaul._common.runtime import cancellation
 from tensorhaul._frameworks import registry as frameworks
-from tensorhaul._storage.remote import clients, objects, upload
+from tensorhaul._storage.remote import clients, requesting, upload
 
 from support import floats, simulated_gpu
 from support.servers import Server
@@ -31,7 +31,7 @@ INDEX = "model.safetensors.index.json"
 
 @pytest.fixture(autouse=True)
 def one_retry_and_no_pause(monkeypatch):
-    monkeypatch.setattr(objects, "RETRIES", 1)
+    monkeypatch.setattr(requesting, "RETRIES", 1)
     monkeypatch.setitem(clients._UPLOAD_RETRIES, "max_retries", 1)
     monkeypatch.setattr(cancellation, "sleep", lambda seconds: None)
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import tensorhaul
-from tensorhaul._storage.remote import clients, objects, upload
+from tensorhaul._storage.remote import clients, requesting, upload
 
 from support import assert_same, floats, run_python
 from support.shell import run
@@ -19,7 +19,7 @@ SHARDED, INDEX = {"max_shard_size": 200}, "model.safetensors.index.json"
 
 @pytest.fixture(autouse=True)
 def few_retries(monkeypatch):
-    monkeypatch.setattr(objects, "RETRIES", 1)
+    monkeypatch.setattr(requesting, "RETRIES", 1)
     monkeypatch.setitem(clients._UPLOAD_RETRIES, "max_retries", 1)
 
 

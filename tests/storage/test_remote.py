@@ -13,7 +13,7 @@ import torch
 
 import tensorhaul
 from tensorhaul import FormatError
-from tensorhaul._storage.remote import objects
+from tensorhaul._storage.remote import remote_store, requesting
 
 from support import assert_same, floats, run_python
 from support.servers import Server
@@ -30,8 +30,8 @@ def shards(tmp_path):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(objects, "RETRIES", 2)
-    monkeypatch.setattr(objects, "STALL_SECONDS", 1)
+    monkeypatch.setattr(requesting, "RETRIES", 2)
+    monkeypatch.setattr(requesting, "STALL_SECONDS", 1)
     with Server({"m.safetensors": DATA}) as server:
         server.file = f"{server.url}/m.safetensors"
         yield server
@@ -170,8 +170,8 @@ def test_the_hub_with_a_token_a_pinned_commit_and_expiring_links(hub, tmp_path):
 def test_a_token_does_not_follow_a_redirect(server):
     with Server() as first:
         first.fault = lambda request: server.file
-        store = objects.open_remote(
-            "m", lambda: objects.location(f"{first.url}/m", "Bearer secret")
+        store = remote_store.open_remote(
+            "m", lambda: requesting.location(f"{first.url}/m", "Bearer secret")
         )
         assert store.read(0, 99) == DATA[:99]
     assert [headers.get("authorization") for s in (first, server) for _, headers in s.requests] == [
@@ -208,10 +208,10 @@ def test_the_hubs_cache_offline_mode_and_refusals(hub, shards, tmp_path):
 @pytest.mark.hub
 def test_the_real_hub(tmp_path):
     code = """
-        from tensorhaul._storage.remote import objects
-        fetch, sizes = objects.RemoteStore._fetch, []
+        from tensorhaul._storage.remote import remote_store
+        fetch, sizes = remote_store.RemoteStore._fetch, []
         counted = lambda self, at, out: (sizes.append(len(out)), fetch(self, at, out))[1]
-        objects.RemoteStore._fetch = counted
+        remote_store.RemoteStore._fetch = counted
         with tensorhaul.open("hf://openai-community/gpt2") as checkpoint:
             print(len(checkpoint), checkpoint.slice("wte.weight")[:10].shape, 0 < sum(sizes) < 1e6)
     """

@@ -17,7 +17,7 @@ import obstore
 import pytest
 
 import tensorhaul
-from tensorhaul._storage.remote import objects
+from tensorhaul._storage.remote import requesting
 
 from support import PRELUDE, assert_same, floats, run_python
 from support.servers import Server
@@ -31,7 +31,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends sig
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     """Plain HTTP, a bucket and the Hub in one. `environment` leads a new process to it."""
-    monkeypatch.setattr(objects, "RETRIES", 1)
+    monkeypatch.setattr(requesting, "RETRIES", 1)
     tensorhaul.save(ARRAYS, tmp_path / "shards", max_shard_size="3MB")
     files = {f"shards/{file.name}": file.read_bytes() for file in (tmp_path / "shards").iterdir()}
     files["m.safetensors"] = DATA
@@ -270,7 +270,7 @@ def test_an_error_ends_the_other_requests_which_then_write_nothing(server):
     before = set(threading.enumerate())
     with pytest.raises(OSError, match="410"):
         tensorhaul.load_into(target, server.file, strict=False)
-    assert time.monotonic() - start < objects.STALL_SECONDS / 2
+    assert time.monotonic() - start < requesting.STALL_SECONDS / 2
     left_behind = [t for t in set(threading.enumerate()) - before if t.name == "tensorhaul"]
     server.released.set()
     for thread in left_behind:
@@ -289,7 +289,7 @@ def test_a_passing_fault_costs_one_round_of_tries(server, fault, after):
 
 @pytest.mark.parametrize("fault", ["hold", "hold body"])
 def test_a_stall_costs_one_round_of_tries(server, fault, monkeypatch):
-    monkeypatch.setattr(objects, "STALL_SECONDS", 0.7)
+    monkeypatch.setattr(requesting, "STALL_SECONDS", 0.7)
     server.fault = lambda request: fault
     with pytest.raises(OSError, match="timed out; try again later"):
         tensorhaul.load(server.file)
@@ -353,8 +353,8 @@ def test_faults_that_loopback_cannot_show(server, monkeypatch, text, phrase, tri
 
 
 REPORT = """
-    from tensorhaul._storage.remote import objects
-    objects.RETRIES = 1
+    from tensorhaul._storage.remote import requesting
+    requesting.RETRIES = 1
     for url in sys.argv[1:]:
         try:
             print(*tensorhaul.load(url))

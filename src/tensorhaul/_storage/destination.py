@@ -94,7 +94,7 @@ class JoinedDestination(Destination):
 
 
 class OneFileDestination(Destination):
-    """Its one file knows how to commit itself."""
+    """A destination for one file, which knows how to commit itself."""
 
     _finished: Sink
 
@@ -113,13 +113,15 @@ class FileDestination(OneFileDestination):
             self._path = disk.file_to_replace(path)
         except OSError as error:
             raise with_filename(error, shown) from None
-        self._shown, self._overwrite, self._durable = shown, overwrite, durable
+        self._shown = shown
+        self._overwrite = overwrite
+        self._durable = durable
 
     def create(self, name: str | None, number: int = 0) -> Sink:
         return self.scratch()
 
     def scratch(self) -> AtomicFile:
-        return AtomicFile(self._path, self._shown, self._overwrite, self._durable)
+        return AtomicFile(self._path, self._shown, overwrite=self._overwrite, durable=self._durable)
 
 
 class StreamDestination(OneFileDestination):
@@ -131,7 +133,9 @@ class StreamDestination(OneFileDestination):
         self._target = target
 
     def create(self, name: str | None, number: int = 0) -> Sink:
-        return self._target if isinstance(self._target, Sink) else opening.open_stream(self._target)
+        if isinstance(self._target, Sink):
+            return self._target
+        return opening.open_stream(self._target)
 
     def scratch(self) -> AtomicFile:
         return temporary_file()
@@ -147,4 +151,4 @@ def file_destination(target: object, durable: bool | None) -> Destination:
     path = opening.as_path(target)
     if path is None or opening.is_special(path):
         return StreamDestination(target)
-    return FileDestination(anchored(path), path, True, durable)
+    return FileDestination(anchored(path), shown=path, overwrite=True, durable=durable)

@@ -79,8 +79,10 @@ class LocalFolder(Folder):
             return [entry.name for entry in entries if _is_folder(entry)]
 
     def start_of(self, name: str) -> bytes:
-        is_plain = os.path.isfile(path := self._path + name) and os.access(path, os.R_OK)
-        return super().start_of(name) if is_plain else b""  # opening a pipe would wait
+        path = self._path + name
+        if os.path.isfile(path) and os.access(path, os.R_OK):
+            return super().start_of(name)
+        return b""  # opening a pipe would wait
 
     def open(self, name: str) -> Store:
         return opening.open_path(self._path + name)
@@ -117,7 +119,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 def locate(path: str) -> tuple[str, Folder, str]:
     """What to call it in messages, the folder that it is in, and its name there."""
     if is_url(path):
-        module = "hub" if path.startswith("hf://") else "objects"
+        module = "hub" if path.startswith("hf://") else "remote_folder"
         return importlib.import_module(f"{__package__}.remote.{module}").locate(path)  # type: ignore[no-any-return]
     cut = max(path.rfind("/"), path.rfind(os.sep)) + 1
     return path, LocalFolder(path[:cut]), path[cut:]

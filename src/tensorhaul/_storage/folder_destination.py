@@ -14,6 +14,7 @@ import stat
 import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from tensorhaul._storage.base import with_filename
 from tensorhaul._storage.destination import CheckpointFiles, Destination, IndexMaker
@@ -27,8 +28,15 @@ from tensorhaul._storage.sinks import Sink
 _committing: dict[tuple[int, int, str, str], "FolderDestination"] = {}
 
 
+class _StagedFile(NamedTuple):
+    """A file in the hidden folder."""
+
+    path: str
+    first_bytes: bytes | None  # still to be written; None if another rank has completed it
+
+
 class FolderDestination(Destination):
-    """Finished files wait in a hidden folder, without their first bytes.
+    """A checkpoint in a folder. Finished files wait in a hidden one, without their first bytes.
 
     Without `checkpoint`, each file replaces only the one of its name. Those have no one name to
     switch: an error undoes the renames, but a kill between two of them leaves a mix.
@@ -45,14 +53,19 @@ class FolderDestination(Destination):
         durable: bool | None,
     ) -> None:
         """`shown` is what errors call the folder."""
-        self._shown, self._checkpoint, self._overwrite = shown, checkpoint, overwrite
-        self._single = "" if checkpoint is None else checkpoint.single
-        key = zlib.crc32(os.fsencode(self._single))
-        self._prefix = ".tensorhaul-variables-" if checkpoint is None else f".tensorhaul-{key:08x}+"
+        self._shown = shown
+        self._checkpoint = checkpoint
+        self._overwrite = overwrite
+        if checkpoint is None:
+            self._single = ""
+            self._prefix = ".tensorhaul-variables-"
+        else:
+            self._single = checkpoint.single
+            key = zlib.crc32(os.fsencode(checkpoint.single))
+            self._prefix = f".tensorhaul-{key:08x}+"
         self._name = self._prefix + secrets.token_hex(4)
         self._labels = itertools.count()
-        # By number: a path and its first bytes, unless another rank has completed it.
-        self._files: dict[int, tuple[str, bytes | None]] = {}
+        self._files: dict[int, _StagedFile] = {}  # by number
         self._placed: list[str] = []  # new names in the folder that no index may have yet
         self._published = False
         self._successor: FolderDestination | None = None
@@ -78,23 +91,25 @@ class FolderDestination(Destination):
 
     def finish(self, number: int, file: Sink) -> None:
         assert isinstance(file, AtomicFile)
-        self._files[number] = file.path, file.commit_unsealed()
+        self._files[number] = _StagedFile(file.path, first_bytes=file.commit_unsealed())
 
     def join_details(self) -> tuple[str, bool]:
         return self._name, self._durable
 
     def add_finished(self, finished: Iterable[tuple[int, str]]) -> None:
         for number, name in finished:
-            self._files[number] = os.path.join(self._folder, self._name, name), None
+            path = os.path.join(self._folder, self._name, name)
+            self._files[number] = _StagedFile(path, first_bytes=None)
 
     def publish(self, names: Sequence[str], index: IndexMaker | None) -> None:
         with self._naming_target():
             # The long wait, while nothing that is staged would load and no other save is held up.
-            for number in range(len(names)) if self._durable else ():
-                descriptor = self._open_staged(number)
-                os.fsync(descriptor.number)
+            if self._durable:
+                for number in range(len(names)):
+                    descriptor = self._open_staged(number)
+                    os.fsync(descriptor.number)
             try:
-                with self._turn(takes_over=True):
+                with self._locked(takes_over=True):
                     self._commit(names, index)
             except OSError:
                 if self._successor is None:
@@ -106,7 +121,7 @@ class FolderDestination(Destination):
     def close(self) -> None:
         with contextlib.suppress(OSError):
             if self._placed and self._checkpoint is not None:
-                with self._turn():
+                with self._locked():
                     if (live := self._checkpoint.indexed(self._listing)) is not None:
                         self._discard(name for name in self._placed if name not in live)
         with contextlib.suppress(OSError):  # what is left, the next save removes
@@ -117,10 +132,11 @@ class FolderDestination(Destination):
                 self._sweep()
 
     @contextlib.contextmanager
-    def _turn(self, takes_over: bool = False) -> Iterator[None]:
-        """The folder's lock. A signal handler's save cannot wait for the one that it interrupted.
+    def _locked(self, takes_over: bool = False) -> Iterator[None]:
+        """Hold the folder's lock.
 
-        It stops that one for good, and carries on from there as it would after a kill.
+        A signal handler's save cannot wait for the one that it interrupted. It stops that one
+        for good, and carries on from there as it would after a kill.
         """
         key = os.getpid(), threading.get_ident(), self._folder, self._prefix
         interrupted = _committing.get(key)
@@ -138,7 +154,8 @@ class FolderDestination(Destination):
                 _committing[key] = interrupted
 
     def _commit(self, names: Sequence[str], index: IndexMaker | None) -> None:
-        checkpoint, old = self._checkpoint, self._old_files()
+        checkpoint = self._checkpoint
+        old = self._old_files()
         for number, name in enumerate(names):
             self._seal(number, itertools.chain([name], old))
         if checkpoint is None:
@@ -184,21 +201,12 @@ class FolderDestination(Destination):
     def _switch_to_shards(
         self, checkpoint: CheckpointFiles, old: list[str], names: Sequence[str], index: IndexMaker
     ) -> list[str]:
-        """Gives the interim names that it used."""
-        final, interim = self._stage_index(index(names), checkpoint.index, old), []
-        if set(old).difference([checkpoint.single, *checkpoint.indexes]):
-            # Old shards are in the way: serve the new version under other names meanwhile.
-            suffix = self._single.rpartition(".")[2]
-            interim = [f"{self._name}-{number:06d}.{suffix}" for number in range(len(names))]
-            data = index(interim)
-            entries = [name for name in old if name in checkpoint.indexes] or [checkpoint.index]
-            staged = [self._stage_index(data, entry, old) for entry in entries]
-            for number, name in enumerate(interim):
-                disk.duplicate(self._staged(number), self._path(name), self._durable)
-            self._sync()
-            for number, entry in zip(staged, entries, strict=True):
-                os.replace(self._staged(number), self._path(entry))
-            self._sync()
+        """Put the shards in place, and then their index. Returns the interim names that it used."""
+        final = self._stage_index(index(names), checkpoint.index, old)
+        interim = []
+        has_old_shards = set(old).difference([checkpoint.single, *checkpoint.indexes])
+        if has_old_shards:
+            interim = self._switch_to_interim_names(checkpoint, old, len(names), index)
         taken = set(old)
         for number, name in enumerate(names):
             if name not in taken:
@@ -210,18 +218,38 @@ class FolderDestination(Destination):
         self._sync()
         return interim
 
+    def _switch_to_interim_names(
+        self, checkpoint: CheckpointFiles, old: list[str], count: int, index: IndexMaker
+    ) -> list[str]:
+        """Serve the new version under other names, while old shards have the ones it needs."""
+        suffix = self._single.rpartition(".")[2]
+        interim = [f"{self._name}-{number:06d}.{suffix}" for number in range(count)]
+        data = index(interim)
+        entries = [name for name in old if name in checkpoint.indexes] or [checkpoint.index]
+        staged = [self._stage_index(data, entry, old) for entry in entries]
+        for number, name in enumerate(interim):
+            disk.duplicate(self._staged(number), self._path(name), self._durable)
+        self._sync()
+        for number, entry in zip(staged, entries, strict=True):
+            os.replace(self._staged(number), self._path(entry))
+        self._sync()
+        return interim
+
     def _stage_index(self, data: bytes, name: str, old: list[str]) -> int:
+        """Write an index into the hidden folder, and return its number there."""
         with contextlib.closing(self.scratch()) as file:
             file.write(memoryview(data))
-            self.finish(number := len(self._files), file)
+            number = len(self._files)
+            self.finish(number, file)
         self._seal(number, [name, *old])
         return number
 
     def _seal(self, number: int, predecessors: Iterable[str]) -> None:
         """Complete a staged file, with the mode of the first predecessor that there is."""
         descriptor = self._open_staged(number)
-        if (start := self._files[number][1]) is not None:
-            disk.write_at(descriptor.number, 0, memoryview(start))
+        first_bytes = self._files[number].first_bytes
+        if first_bytes is not None:
+            disk.write_at(descriptor.number, 0, memoryview(first_bytes))
         for name in predecessors:
             status = disk.status_of(self._path(name))
             if status is not None and stat.S_ISREG(status.st_mode):
@@ -297,11 +325,11 @@ class FolderDestination(Destination):
             disk.sync_folder(self._folder)
 
     def _open_staged(self, number: int) -> Descriptor:
-        access = os.O_RDONLY if self._files[number][1] is None else os.O_WRONLY
+        access = os.O_RDONLY if self._files[number].first_bytes is None else os.O_WRONLY
         return Descriptor(os.open(self._staged(number), access | O_BINARY))
 
     def _staged(self, number: int) -> str:
-        return self._files[number][0]
+        return self._files[number].path
 
     def _hidden(self, label: str) -> str:
         return os.path.join(self._folder, self._name, f"{label}.part")

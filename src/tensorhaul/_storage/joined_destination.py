@@ -10,10 +10,15 @@ from tensorhaul._storage.sinks import Sink
 
 
 class JoinedFolderDestination(JoinedDestination):
-    """Each file is whole, synced and closed before another machine hears of it, as NFS needs."""
+    """One rank's share of a save to a folder.
+
+    Each file is whole, synced and closed before another machine hears of it, as NFS needs.
+    """
 
     def __init__(self, folder: str, shown: str, hidden: str, durable: bool) -> None:
-        self._hidden, self._shown, self._durable = os.path.join(folder, hidden), shown, durable
+        self._hidden = os.path.join(folder, hidden)
+        self._shown = shown
+        self._durable = durable
         self._finished: list[tuple[int, str]] = []
         if not os.path.isdir(self._hidden):
             cause = "This rank does not see the first rank's folder; save to storage that all share"

@@ -45,9 +45,8 @@ def open_object(source: Any, suffix: str = "") -> Store:
     name = object_name(source) + suffix
     if isinstance(source, io.TextIOBase):
         raise TypeError(f"{name} gives text; open it in binary mode, 'rb'")
-    if isinstance(source, mmap.mmap) or not (
-        hasattr(source, "read") or hasattr(source, "readinto")
-    ):
+    is_file = hasattr(source, "read") or hasattr(source, "readinto")
+    if isinstance(source, mmap.mmap) or not is_file:
         try:
             return BufferStore(source, name)
         except TypeError:
@@ -55,18 +54,24 @@ def open_object(source: Any, suffix: str = "") -> Store:
                 "a source is a path, a list of paths, a bytes-like object or a binary file, "
                 f"not {type(source).__name__}"
             ) from None
-    if not (source.seekable() if hasattr(source, "seekable") else hasattr(source, "seek")):
+    can_seek = source.seekable() if hasattr(source, "seekable") else hasattr(source, "seek")
+    if not can_seek:
         return PipeStore(source, name)
+    return _by_descriptor(source, name) or SeekableStore(source, name)
+
+
+def _by_descriptor(source: Any, name: str) -> Store | None:
+    """A store on a file object's descriptor, if that is a regular file with the same bytes."""
     # Exact types only: a wrapper such as GzipFile has the descriptor of other bytes.
     raw = source.raw if type(source) in (io.BufferedReader, io.BufferedRandom) else source
-    if type(raw) is io.FileIO and source.tell() == 0 and hasattr(os, "preadv"):
-        source.flush()
-        status = os.fstat(raw.fileno())
-        if stat.S_ISREG(status.st_mode):
-            return local_store.LocalStore(
-                local_store.Descriptor(os.dup(raw.fileno())), name, status
-            )
-    return SeekableStore(source, name)
+    if type(raw) is not io.FileIO or source.tell() != 0 or not hasattr(os, "preadv"):
+        return None
+    source.flush()
+    status = os.fstat(raw.fileno())
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    descriptor = local_store.Descriptor(os.dup(raw.fileno()))
+    return local_store.LocalStore(descriptor, name, status)
 
 
 def check_target(target: object) -> str:

@@ -35,7 +35,9 @@ class StreamSink(Sink):
     """A file object, a pipe or a device: what is written cannot be taken back."""
 
     def __init__(self, file: Any, name: str, owned: bool = False) -> None:
-        self._file, self._name, self._owned = file, name, owned
+        self._file = file
+        self._name = name
+        self._owned = owned
 
     def write(self, data: memoryview) -> None:
         # The standard classes are done with a buffer on return; others may keep it.

@@ -18,7 +18,8 @@ _STEP = 1 << 20
 
 def _fill(file: Any, out: Bytes, name: str) -> int:
     """Read until `out` is full or the file ends; return the count."""
-    done, view = 0, out.data
+    done = 0
+    view = out.data
     while done < len(out):
         try:
             count = file.readinto(view[done:])
@@ -26,8 +27,10 @@ def _fill(file: Any, out: Bytes, name: str) -> int:
             data = file.read(min(len(out) - done, _STEP))
             if isinstance(data, str):
                 raise TypeError(f"{name} gives text; open it in binary mode, 'rb'") from None
-            count = None if data is None else len(data)
-            view[done : done + (count or 0)] = data or b""
+            count = None
+            if data is not None:
+                count = len(data)
+                view[done : done + count] = data
         if count is None:
             raise BlockingIOError(errno.EAGAIN, "no data is ready; use a blocking file", name)
         if not count:
@@ -37,10 +40,14 @@ def _fill(file: Any, out: Bytes, name: str) -> int:
 
 
 class SeekableStore(Store):
+    """A file object that can seek. One read at a time uses its position."""
+
     size: int
 
     def __init__(self, file: Any, name: str) -> None:
-        self.name, self._file, self._lock = name, file, ProcessLock()
+        self.name = name
+        self._file = file
+        self._lock = ProcessLock()
         # A child gets its own copy of a BytesIO, but shares any other file's position.
         self._process = None if isinstance(file, io.BytesIO) else OneProcess()
         self._reading = False
@@ -65,7 +72,8 @@ class SeekableStore(Store):
         if self._process is not None:
             self._process.check(self.name)
         with self._lock():
-            file, nested = self._file, self._reading
+            file = self._file
+            nested = self._reading
             if file is None:
                 raise self._closed()
             interrupted_at = file.tell() if nested else 0  # by a signal handler
@@ -89,9 +97,12 @@ class PipeStore(Store):
         self, file: Any, name: str, owned: bool = False, start: bytes = b"", size: int | None = None
     ) -> None:
         """`start` has been read from `file` already."""
-        self.name, self.size = name, size
-        self._file, self._owned = file, owned
-        self._start, self._position = start, len(start)  # all that `read` gave: the header
+        self.name = name
+        self.size = size
+        self._file = file
+        self._owned = owned
+        self._start = start  # all that `read` gave: the header
+        self._position = len(start)
         self._process = OneProcess()
 
     def read(self, offset: int, length: int) -> bytes:
@@ -109,7 +120,7 @@ class PipeStore(Store):
             raise self._cut_short(self._position)
 
     def sized(self, size: int) -> Store:
-        return PipeStore(self._file, self.name, self._owned, self._start, size)
+        return PipeStore(self._file, self.name, owned=self._owned, start=self._start, size=size)
 
     def ends_in_time(self) -> bool:
         self._skip_to(self.size or 0)

@@ -12,12 +12,13 @@ _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 
 class _Url(str):
-    """Goes wherever a path does. Text that is made from it has no options."""
+    """A URL with options, which goes wherever a path does. Text made from it has no options."""
 
     options: Mapping[str, Any]
 
     def __new__(cls, text: str, options: Mapping[str, Any]) -> Self:
-        (url := super().__new__(cls, text)).options = options
+        url = super().__new__(cls, text)
+        url.options = options
         return url
 
 
@@ -26,7 +27,7 @@ def is_url(source: object) -> bool:
 
 
 def with_options(source: T, options: StorageOptions) -> T:
-    """For a source, a list of them, or a target. What is no URL stays as it is.
+    """Attach options to a source, a list of them, or a target. What is no URL stays as it is.
 
     A key that is the start of a URL holds options for such URLs alone.
     """
@@ -38,16 +39,22 @@ def with_options(source: T, options: StorageOptions) -> T:
     if isinstance(source, list | tuple):
         result = [with_options(item, options) for item in source]
     elif isinstance(source, str) and is_url(source):
-        own = {key: value for key, value in options.items() if not is_url(key)}
-        for start in sorted(key for key in options if is_url(key) and _is_under(source, key)):
-            own |= options[start]
-        result = _Url(source, own)
+        result = _Url(source, _options_for(source, options))
     return result  # type: ignore[no-any-return]
 
 
+def _options_for(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The general options, under those for each start of this URL. The longest start wins."""
+    chosen = {key: value for key, value in options.items() if not is_url(key)}
+    starts = [key for key in options if is_url(key) and _is_under(url, key)]
+    for start in sorted(starts):
+        chosen |= options[start]
+    return chosen
+
+
 def _is_under(url: str, start: str) -> bool:
-    """By whole names, so that one bucket's keys never go to another whose name is longer."""
-    return (url + "/").startswith(start if start.endswith("/") else start + "/")
+    """Whether a URL starts so, by whole names: a bucket's keys must not go to a longer name."""
+    return (url + "/").startswith(start.removesuffix("/") + "/")
 
 
 def options_of(path: object) -> Mapping[str, Any]:

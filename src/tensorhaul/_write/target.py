@@ -41,7 +41,7 @@ from tensorhaul._write import replaced
 from tensorhaul._write.options import SaveOptions
 
 if TYPE_CHECKING:
-    from tensorhaul._storage.remote.objects import RemoteFolder
+    from tensorhaul._storage.remote.remote_folder import RemoteFolder
 
 
 class SaveTarget:
@@ -113,10 +113,10 @@ class SaveTarget:
         return writer
 
     def _in_bucket(self, folder: str) -> "RemoteFolder":
-        from tensorhaul._storage.remote import objects
+        from tensorhaul._storage.remote import remote_folder
 
         url = with_options(folder.removesuffix("/") + "/", self._storage_options)
-        return objects.locate(url)[1]
+        return remote_folder.locate(url)[1]
 
     def as_listed(self) -> Folder:
         """The target's folder, as readers see it."""

@@ -47,12 +47,16 @@ class AtomicFile(Sink):
         private: bool = False,
     ) -> None:
         """`path` is not followed, and its folder exists. `shown` is what errors call it."""
-        self.path, self._shown, self._overwrite = path, shown, overwrite
+        self.path = path
+        self._shown = shown
+        self._overwrite = overwrite
         self._folder = os.path.dirname(path)
         self._temporary: str | None = None
         self._descriptor: Descriptor | None = None
         self._seal = bytearray()
-        self._position = self._written_back = self._reserved = 0
+        self._position = 0
+        self._written_back = 0  # how far the disk has been told to start
+        self._reserved = 0
         with self._naming_target():
             old = status_of(path)
             if old is not None and not overwrite:
@@ -60,7 +64,8 @@ class AtomicFile(Sink):
             self._replaces = old is not None
             self.durable = self._replaces if durable is None else durable
             remove_leftovers(path)
-            self._descriptor = self._create(0o666 if old is None and not private else 0o600)
+            mode = 0o666 if old is None and not private else 0o600
+            self._descriptor = self._create(mode)
             if old is not None:
                 copy_access(self._number, old)
 
@@ -89,7 +94,8 @@ class AtomicFile(Sink):
         if self._position < _SEAL:
             held = data[: _SEAL - self._position]
             self._seal += held
-            self._position, data = self._position + len(held), data[len(held) :]
+            self._position += len(held)
+            data = data[len(held) :]
         self._write_at(self._position, data)
         self._position += len(data)
         behind = self._position - self._written_back
@@ -104,14 +110,20 @@ class AtomicFile(Sink):
             self._written_back = self._position
 
     def defer(self, data: memoryview) -> Callable[[], None] | None:
-        """Writes to one file take turns on its lock, but stores into a mapping of it do not."""
-        position, descriptor = self._position, self._descriptor
+        """Skip over `data`, and give what writes it through a mapping, if its room is reserved.
+
+        Writes to one file take turns on its lock, but stores into a mapping of it do not.
+        """
+        position = self._position
+        descriptor = self._descriptor
         if descriptor is None or position < _SEAL or position + len(data) > self._reserved:
             return None
         self._position += len(data)
 
         def write() -> None:
-            done = len(data) if host_memory.store_in_file(descriptor.number, position, data) else 0
+            if host_memory.store_in_file(descriptor.number, position, data):
+                return
+            done = 0
             try:
                 while done < len(data):  # which gives the cause, if there is one
                     done += os.pwrite(descriptor.number, data[done:], position + done)
@@ -145,7 +157,8 @@ class AtomicFile(Sink):
     def close(self) -> None:
         if sys.platform == "win32":
             self._descriptor = None
-        temporary, self._temporary = self._temporary, None
+        temporary = self._temporary
+        self._temporary = None
         if temporary is not None:
             with contextlib.suppress(OSError):  # the next save finds it
                 os.unlink(temporary)
@@ -163,7 +176,8 @@ class AtomicFile(Sink):
         slots = _slots(self.path)
         while self._temporary is None:
             with contextlib.suppress(FileExistsError):
-                self._link(slot := next(slots))
+                slot = next(slots)
+                self._link(slot)
                 self._temporary = slot
         if sys.platform == "win32":
             self._descriptor = None  # an open file cannot be renamed there
@@ -183,14 +197,15 @@ class AtomicFile(Sink):
                 descriptor = Descriptor(os.open(self._folder, _O_TMPFILE | os.O_RDWR, mode))
                 lock(descriptor.number)
                 return descriptor
-        flags, slots = os.O_RDWR | os.O_CREAT | os.O_EXCL | O_BINARY, _slots(self.path)
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | O_BINARY
+        slots = _slots(self.path)
         while True:
             with contextlib.suppress(FileExistsError):
-                descriptor = Descriptor(os.open(slot := next(slots), flags, mode))
+                slot = next(slots)
+                descriptor = Descriptor(os.open(slot, flags, mode))
                 # Until it is locked, another save may take it for a leftover.
-                if lock(descriptor.number) is not False and names_same_file(
-                    slot, descriptor.number
-                ):
+                is_taken = lock(descriptor.number) is False
+                if not is_taken and names_same_file(slot, descriptor.number):
                     self._temporary = slot
                     return descriptor
 

@@ -30,7 +30,7 @@ _CACHED_READ_SECONDS = 100e-6
 
 
 class Descriptor:
-    """Closes when its last user lets go, so that no read meets a number that was reused."""
+    """An open file. It closes when its last user lets go, so no read meets a reused number."""
 
     __slots__ = ("_closer", "_lock", "number")
 
@@ -64,116 +64,135 @@ def open_descriptor(path: str) -> Descriptor:
     return Descriptor(os.open(path, os.O_RDONLY | O_BINARY))
 
 
-def _descriptors_to_spare() -> int:
+def _most_open_files() -> int:
     """How many files one checkpoint may keep open."""
     if sys.platform == "win32":
         return 128
     import resource
 
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 1 << 20 if limit < 0 else limit // 4
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit < 0:  # there is none
+        return 1 << 20
+    return limit // 4
 
 
 class LocalStore(Store):
+    """A regular file, read through the page cache."""
+
     size: int
 
     def __init__(
         self, descriptor: Descriptor, name: str, status: os.stat_result, has_path: bool = True
     ) -> None:
-        self._has_path = has_path
-        self.name, self.size = name, status.st_size
+        self.name = name
+        self.size = status.st_size
+        self._has_path = has_path  # whether `name` is a path to the file
         self._descriptor: Descriptor | None = descriptor
         self._status = status
-        self._local: bool | None = None
-        self._parked: str | None = None
-        self._holds_back = False
+        self._is_local: bool | None = None
+        self._path_to_reopen: str | None = None  # set once the descriptor is given up
+        self._is_read_ahead_off = False
 
     def hold_back_read_ahead(self) -> None:
-        """Until data is read or mapped.
+        """Turn the kernel's read-ahead off, until data is read or mapped.
 
         Read-ahead that a header sets off runs on through the whole file in small steps, and
         keeps a mapping from ever getting huge pages.
         """
-        self._advise(holds_back=True)
+        self._set_read_ahead(on=False)
 
-    def _advise(self, holds_back: bool) -> None:
-        self._holds_back = holds_back
+    def _set_read_ahead(self, on: bool) -> None:
+        self._is_read_ahead_off = not on
         if _ADVISES:
-            advice = os.POSIX_FADV_RANDOM if holds_back else os.POSIX_FADV_SEQUENTIAL
+            advice = os.POSIX_FADV_SEQUENTIAL if on else os.POSIX_FADV_RANDOM
             descriptor = self.descriptor()
             with contextlib.suppress(OSError):
                 os.posix_fadvise(descriptor.number, 0, 0, advice)
 
     def descriptor(self) -> Descriptor:
-        descriptor, parked = self._descriptor, self._parked
+        """The open file, which the caller has to hold while it uses the number."""
+        descriptor = self._descriptor
         if descriptor is not None:
             return descriptor
-        if parked is None:
+        path = self._path_to_reopen
+        if path is None:
             raise self._closed()
-        descriptor = open_descriptor(parked)
-        if not self._is(os.fstat(descriptor.number)):
+        descriptor = open_descriptor(path)
+        if not self._is_same_version(os.fstat(descriptor.number)):
             raise FormatError(f"{printable(self.name)} was replaced while open; open it again")
         return descriptor
 
     def share_descriptors(self, files: int) -> None:
-        """With too many, give up the descriptor and open the file anew for each read."""
-        if files > _descriptors_to_spare() and self._has_path and self.is_current():
-            self._parked, self._descriptor = anchored(self.name), None
+        """If the files are too many, give up the descriptor and reopen the file for each read."""
+        if files > _most_open_files() and self._has_path and self.is_current():
+            self._path_to_reopen = anchored(self.name)
+            self._descriptor = None
 
     def is_current(self) -> bool:
         try:
-            return not self._has_path or self._is(os.stat(self.name))
+            return not self._has_path or self._is_same_version(os.stat(self.name))
         except OSError:
             return False
 
-    def _is(self, status: os.stat_result) -> bool:
-        unchanged = (status.st_size, status.st_mtime_ns) == (self.size, self._status.st_mtime_ns)
-        return unchanged and os.path.samestat(status, self._status)
+    def _is_same_version(self, status: os.stat_result) -> bool:
+        """Whether a status is that of this very file, unchanged since it was opened."""
+        return (
+            status.st_size == self.size
+            and status.st_mtime_ns == self._status.st_mtime_ns
+            and os.path.samestat(status, self._status)
+        )
 
     def is_local(self) -> bool:
-        if self._local is None:
+        if self._is_local is None:
             descriptor = self.descriptor()
-            self._local = not mounts.is_networked(descriptor.number)
-        return self._local
+            self._is_local = not mounts.is_networked(descriptor.number)
+        return self._is_local
 
     def tuning(self) -> ReadTuning:
         if self.is_local():
-            return ReadTuning(min(max(cores(), 2), 16))
-        return ReadTuning(16, batch=8 << 20, gap=256 << 10, turn=0)
+            return ReadTuning(threads=min(max(cores(), 2), 16))
+        return ReadTuning(threads=16, batch=8 << 20, gap=256 << 10, turn=0)
 
     def depth_tuner(self, start: int, end: int) -> depth.DepthTuner | None:
-        is_slow = not self.is_local() and not self.is_cached(start, end)
-        return depth.tuner_of(self._status.st_dev) if is_slow else None
+        if self.is_local() or self.is_cached(start, end):
+            return None
+        return depth.tuner_of(self._status.st_dev)
 
     def is_cached(self, start: int, end: int) -> bool:
-        """Judged by a few pages."""
-        descriptor, first = self.descriptor(), start - start % host_memory.PAGE
+        """Whether the range is in the page cache, judging by a few of its pages."""
+        descriptor = self.descriptor()
+        first = start - start % host_memory.PAGE
         pages = host_memory.map_file(descriptor.number, self._status, first, end - first)
         if pages is None:
             return True
         # Away from the ends, which a header or a neighbour may have brought in.
         places = [len(pages) * (2 * n + 1) // (2 * _SAMPLED_PAGES) for n in range(_SAMPLED_PAGES)]
-        if sum(not host_memory.is_resident(pages[place:]) for place in places) > 1:
+        absent = sum(not host_memory.is_resident(pages[place:]) for place in places)
+        if absent > 1:
             return False
         if os.geteuid() in (0, self._status.st_uid):
             return True
         # Linux may call every page of another user's file resident, so a read is timed instead.
-        return any(
-            self._is_quick(start + (end - start) * os.urandom(1)[0] // 256) for _ in range(2)
-        )
+        for _ in range(2):
+            random_offset = start + (end - start) * os.urandom(1)[0] // 256
+            if self._reads_quickly(random_offset):
+                return True
+        return False
 
-    def _is_quick(self, offset: int) -> bool:
+    def _reads_quickly(self, offset: int) -> bool:
         began = time.perf_counter()
         self.read(offset, 1)
         return time.perf_counter() - began < _CACHED_READ_SECONDS
 
     def read(self, offset: int, length: int) -> bytes:
-        descriptor, length = self.descriptor(), max(0, min(length, self.size - offset))
+        descriptor = self.descriptor()
+        length = max(0, min(length, self.size - offset))
         try:
             data = descriptor.read(offset, length)
-            while len(data) < length and (
-                more := descriptor.read(offset + len(data), length - len(data))
-            ):
+            while len(data) < length:
+                more = descriptor.read(offset + len(data), length - len(data))
+                if not more:
+                    break
                 data += more
         except OSError as error:
             raise with_filename(error, self.name) from None
@@ -181,8 +200,8 @@ class LocalStore(Store):
 
     def read_into(self, offset: int, out: Bytes) -> None:
         descriptor = self.descriptor()
-        if self._holds_back:
-            self._advise(holds_back=False)
+        if self._is_read_ahead_off:
+            self._set_read_ahead(on=True)
         try:
             while len(out):
                 count = descriptor.read_into(offset, (out,))
@@ -190,43 +209,51 @@ class LocalStore(Store):
                     return
                 if not count:
                     raise self._cut_short(offset)
-                offset, out = offset + count, out[count:]
+                offset += count
+                out = out[count:]
         except OSError as error:
             raise with_filename(error, self.name) from None
 
     def map(self, start: int, end: int) -> Bytes | None:
         descriptor = self.descriptor()
-        if self._holds_back:
-            self._advise(holds_back=False)
+        if self._is_read_ahead_off:
+            self._set_read_ahead(on=True)
         size = os.fstat(descriptor.number).st_size
         if size < end:  # touching a page past the end would kill the process
             raise self._cut_short(size)
         # Whole huge pages, so that the kernel can map each with one fault.
-        unit = (
-            host_memory.HUGE_PAGE if end - start >= host_memory.HUGE_PAGE // 4 else host_memory.PAGE
-        )
-        first, last = start - start % unit, min(end + -end % unit, size)
+        is_large = end - start >= host_memory.HUGE_PAGE // 4
+        unit = host_memory.HUGE_PAGE if is_large else host_memory.PAGE
+        first = start - start % unit
+        last = min(end + -end % unit, size)
         pages = host_memory.map_file(descriptor.number, self._status, first, last - first)
-        return None if pages is None else pages[start - first : end - first]
+        if pages is None:
+            return None
+        return pages[start - first : end - first]
 
     def direct(self) -> Store:
-        descriptor = None if self._parked else self.direct_descriptor()
-        return self if descriptor is None else DirectStore(self, descriptor)
+        if self._path_to_reopen:  # no descriptor can be spared
+            return self
+        descriptor = self.direct_descriptor()
+        if descriptor is None:
+            return self
+        return DirectStore(self, descriptor)
 
     def direct_descriptor(self) -> Descriptor | None:
+        """The same file opened with `O_DIRECT`, where that can be done."""
         descriptor = self.descriptor()
         if not (_O_DIRECT and _POSITIONAL):
             return None
+        # The file's own path may name another file by now; the descriptor cannot.
+        path = f"/proc/self/fd/{descriptor.number}"
         try:
-            # The path may name another file by now; the descriptor cannot.
-            return Descriptor(
-                os.open(f"/proc/self/fd/{descriptor.number}", os.O_RDONLY | _O_DIRECT)
-            )
+            return Descriptor(os.open(path, os.O_RDONLY | _O_DIRECT))
         except OSError:
             return None
 
     def close(self) -> None:
-        self._descriptor = self._parked = None
+        self._descriptor = None
+        self._path_to_reopen = None
 
 
 class DirectStore(Store):
@@ -235,14 +262,18 @@ class DirectStore(Store):
     block = BLOCK
 
     def __init__(self, cached: LocalStore, descriptor: Descriptor) -> None:
-        self.name, self.size = cached.name, cached.size
-        self._cached, self._descriptor = cached, descriptor
+        self.name = cached.name
+        self.size = cached.size
+        self._cached = cached
+        self._descriptor = descriptor
 
     def tuning(self) -> ReadTuning:
         # These threads wait on the disk, not the processor.
         if not self._cached.is_local():
-            return ReadTuning(depth.DEEPEST, depth.PIECE, depth.PIECE, gap=128 << 10, turn=0)
-        return ReadTuning(8, piece=4 << 20, gap=64 << 10, turn=0)
+            return ReadTuning(
+                threads=depth.DEEPEST, piece=depth.PIECE, batch=depth.PIECE, gap=128 << 10, turn=0
+            )
+        return ReadTuning(threads=8, piece=4 << 20, gap=64 << 10, turn=0)
 
     def read(self, offset: int, length: int) -> bytes:
         return self._cached.read(offset, length)
@@ -255,26 +286,47 @@ class DirectStore(Store):
 
     def read_into(self, offset: int, out: Bytes) -> None:
         self._cached.descriptor()  # raises once closed
-        lead, length = offset % BLOCK, len(out)
-        head, tail = -offset % BLOCK, (offset + length) % BLOCK
-        in_place = length >= 4 * BLOCK and (host_memory.address_of(out) - offset) % BLOCK == 0
-        scratch = host_memory.allocate(
-            2 * BLOCK if in_place else lead + length + -tail % BLOCK, BLOCK
-        )
-        buffers = [scratch]
-        if in_place:
-            first, last = scratch[: BLOCK if head else 0], scratch[BLOCK:][: BLOCK if tail else 0]
-            buffers = [part for part in (first, out[head : length - tail], last) if len(part)]
+        lines_up = (host_memory.address_of(out) - offset) % BLOCK == 0
+        if lines_up and len(out) >= 4 * BLOCK:
+            is_read = self._read_in_place(offset, out)
+        else:
+            is_read = self._read_and_copy(offset, out)
+        if not is_read:
+            self._cached.read_into(offset, out)
+
+    def _read_in_place(self, offset: int, out: Bytes) -> bool:
+        """Read the whole blocks into `out`, and copy only the partial ones at its two ends."""
+        head = -offset % BLOCK  # the bytes before the first whole block
+        tail = (offset + len(out)) % BLOCK  # and those after the last
+        scratch = host_memory.allocate(2 * BLOCK, BLOCK)
+        buffers = [out[head : len(out) - tail]]
+        if head:
+            buffers.insert(0, scratch[:BLOCK])
+        if tail:
+            buffers.append(scratch[BLOCK:])
+        if not self._read_blocks(offset, len(out), buffers):
+            return False
+        out[:head] = scratch[BLOCK - head : BLOCK]
+        out[len(out) - tail :] = scratch[BLOCK : BLOCK + tail]
+        return True
+
+    def _read_and_copy(self, offset: int, out: Bytes) -> bool:
+        """Read all the blocks into memory that lines up, and copy from there."""
+        start = offset % BLOCK
+        end = start + len(out)
+        scratch = host_memory.allocate(end + -end % BLOCK, BLOCK)
+        if not self._read_blocks(offset, len(out), [scratch]):
+            return False
+        np.copyto(out, scratch[start:end])
+        return True
+
+    def _read_blocks(self, offset: int, length: int, buffers: list[Bytes]) -> bool:
+        """Read the blocks that hold a range. False if not all of the range came."""
+        lead = offset % BLOCK
         try:
             count = self._descriptor.read_into(offset - lead, buffers)
         except OSError as error:
             if error.errno != errno.EINVAL:  # which means: not on this file system
                 raise with_filename(error, self.name) from None
             count = 0
-        if count < lead + length:
-            self._cached.read_into(offset, out)
-        elif in_place:
-            out[:head] = scratch[BLOCK - head : BLOCK]
-            out[length - tail :] = scratch[BLOCK : BLOCK + tail]
-        else:
-            np.copyto(out, scratch[lead : lead + length])
+        return count >= lead + length

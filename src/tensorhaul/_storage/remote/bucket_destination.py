@@ -24,7 +24,8 @@ from tensorhaul._storage.local import disk
 from tensorhaul._storage.local.atomic_file import AtomicFile
 from tensorhaul._storage.remote import faults, upload
 from tensorhaul._storage.remote.object_sink import ObjectSink
-from tensorhaul._storage.remote.objects import RemoteFolder, request, request_once
+from tensorhaul._storage.remote.remote_folder import RemoteFolder
+from tensorhaul._storage.remote.requesting import request, request_once
 from tensorhaul._storage.sinks import BytesSink, Sink
 from tensorhaul._storage.unique_names import single_of, unique_name
 
@@ -33,11 +34,17 @@ _MOST_WRITERS = 6
 
 
 class _Uploading(Destination):
-    adopts_scratch, takes_many = False, True
+    """What every rank does in a save to a bucket: it uploads shards under the save's tag."""
+
+    adopts_scratch = False
+    takes_many = True
 
     def __init__(self, folder: RemoteFolder, single: str, tag: str) -> None:
-        self._folder, self._single, self._tag = folder, single, tag
-        self._shown, self._room = folder.name + single, _ROOM
+        self._folder = folder
+        self._single = single
+        self._tag = tag
+        self._shown = folder.name + single
+        self._room = _ROOM
         self._client, self._prefix = folder.location("")
         self._shards: dict[int, str] = {}
 
@@ -67,6 +74,8 @@ class _Uploading(Destination):
 
 
 class JoinedBucketDestination(_Uploading, JoinedDestination):
+    """One rank's share of a save to a bucket."""
+
     def __init__(self, folder: RemoteFolder, single: str, tag: str) -> None:
         super().__init__(folder, single, tag)
         folder.has(single)  # finds the bucket's region, which an upload cannot
@@ -76,18 +85,23 @@ class JoinedBucketDestination(_Uploading, JoinedDestination):
 
 
 class BucketDestination(_Uploading):
-    """Without `checkpoint`, it takes one file, which replaces only the one of its name."""
+    """A checkpoint in a bucket.
+
+    Without `checkpoint`, it takes one file, which replaces only the one of its name.
+    """
 
     def __init__(
         self, folder: RemoteFolder, single: str, checkpoint: CheckpointFiles | None, overwrite: bool
     ) -> None:
         super().__init__(folder, single, secrets.token_hex(6))
-        self._checkpoint, self._overwrite = checkpoint, overwrite
+        self._checkpoint = checkpoint
+        self._overwrite = overwrite
         # What a reader may start from, in the order that it tries them.
         self._entries = [single, *(checkpoint.indexes if checkpoint else ())]
         self._whole: ObjectSink | None = None
         self._begun: ObjectSink | None = None  # the single file, whose name has no tag
-        self._may_be_live = self._is_done = False
+        self._may_be_live = False  # whether readers may already get the new version
+        self._is_done = False
         self._expected: object = "create"
         listing = self._listing()
         if checkpoint and checkpoint.index in listing.names():
@@ -105,7 +119,8 @@ class BucketDestination(_Uploading):
 
     def finish(self, number: int, file: Sink) -> None:
         if isinstance(file, ObjectSink) and file.name == self._single:
-            self._whole, file.is_held = file, True
+            self._whole = file
+            file.is_held = True
         else:
             super().finish(number, file)
 
@@ -133,11 +148,11 @@ class BucketDestination(_Uploading):
             cause = "Another save replaced the checkpoint meanwhile, and stays; save again"
             raise OSError(errno.EBUSY, cause, self._shown) from None
         old_entries = [name for name in self._entries if name in before.names()]
-        rank = self._entries.index(entry)
-        self._uncover([name for name in old_entries if name in self._entries[:rank]])
+        position = self._entries.index(entry)
+        self._remove_preferred([name for name in old_entries if name in self._entries[:position]])
         self._is_done = True
         try:
-            self._delete([name for name in old_entries if name in self._entries[rank + 1 :]])
+            self._delete([name for name in old_entries if name in self._entries[position + 1 :]])
             self._remove_shards(old, before)
             request(self._shown, lambda: self._client.abort_uploads(unfinished))
         except OSError as error:
@@ -162,7 +177,7 @@ class BucketDestination(_Uploading):
             raise faults.ConflictError  # a save that has finished meanwhile removed them
         self._switch(name, index(shards), self._expected)
 
-    def _uncover(self, entries: list[str]) -> None:
+    def _remove_preferred(self, entries: list[str]) -> None:
         """Remove the old entries that readers prefer to the new one. Only that publishes it."""
         # The one that readers take goes last, so that none gets an older version meanwhile.
         for name in reversed(entries):
@@ -191,26 +206,31 @@ class BucketDestination(_Uploading):
             return
         with contextlib.suppress(OSError, faults.PassingError):
             paths = request_once(self._shown, lambda: self._client.paths(self._prefix))
-            if own := [path for path in paths if self._tag in path]:
-                request_once(self._shown, lambda: self._client.delete(own))
+            written = [path for path in paths if self._tag in path]
+            if written:
+                request_once(self._shown, lambda: self._client.delete(written))
             is_in_parts = self._begun is not None and isinstance(self._begun.sink, upload.Upload)
             untagged = self._single if is_in_parts and self._overwrite else None
             unfinished = self._uploads(lambda name: self._tag in name or name == untagged)
             request_once(self._shown, lambda: self._client.abort_uploads(unfinished))
 
     def _listing(self) -> RemoteFolder:
+        """What is there now. Raises if that is a checkpoint which may not be replaced."""
         listing = self._folder.snapshot(self._entries)
         if not self._overwrite:
             shards = self._checkpoint.shards(listing) if self._checkpoint else []
-            for name in filter(listing.names().__contains__, [*self._entries, *shards]):
-                raise disk.exists_error(self._folder.name + name)
+            present = listing.names()
+            for name in [*self._entries, *shards]:
+                if name in present:
+                    raise disk.exists_error(self._folder.name + name)
         return listing
 
     def _publish_whole(self) -> None:
         file = self._whole
         assert file is not None
         if isinstance(file.sink, BytesSink):
-            self._switch(file.name, file.sink.value(), "overwrite" if self._overwrite else "create")
+            mode = "overwrite" if self._overwrite else "create"
+            self._switch(file.name, file.sink.value(), mode)
             return
         file.commit()
         if (detour := file.detour) is not None:
@@ -223,6 +243,7 @@ class BucketDestination(_Uploading):
                 raise
 
     def _switch(self, name: str, data: bytes, mode: Any) -> None:
+        """Write the object that makes the new version the live one, on the condition `mode`."""
         tries = []
 
         def put() -> None:

@@ -16,7 +16,9 @@ from tensorhaul._common.text.messages import quote
 from tensorhaul._storage import opening
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.folder import USUAL_SIDE_FILES, Folder
-from tensorhaul._storage.remote import faults, objects
+from tensorhaul._storage.remote import faults, requesting
+from tensorhaul._storage.remote.remote_folder import USUAL_NAMES, first_present, redacted
+from tensorhaul._storage.remote.remote_store import open_remote
 from tensorhaul._storage.urls import options_of
 
 try:
@@ -44,16 +46,22 @@ class _Repository:
     id: str
     revision: str  # becomes a commit once the Hub names one, so that all shards are of it
     kind: str
-    options: objects.Options
+    options: requesting.Options
 
 
 class _Link(NamedTuple):
-    location: str
+    """The address that serves a file's bytes."""
+
+    url: str
 
 
 class HubFolder(Folder):
+    """A folder of a repository on the Hub. Files that the local cache holds are read there."""
+
     def __init__(self, name: str, repository: _Repository, prefix: str) -> None:
-        self.name, self._repository, self._prefix = name, repository, prefix
+        self.name = name
+        self._repository = repository
+        self._prefix = prefix
         self._resolved: dict[str, str | _Link] = {}
         self._listed: list[str] = []
 
@@ -70,37 +78,37 @@ class HubFolder(Folder):
         return True
 
     def names(self) -> list[str]:
-        if found := objects.first_present(self, objects.USUAL_NAMES[:2]):
+        found = first_present(self, USUAL_NAMES[:2])
+        if found:
             return found
         try:
-            paths = _request(self.name, self._list_repository)
+            self._listed = self._list()
         except OSError as error:  # offline, or a mirror that lists nothing
-            found = self._cached_names() or objects.first_present(self, objects.USUAL_NAMES[2:])
+            found = self._cached_names() or first_present(self, USUAL_NAMES[2:])
             if not found:
                 if faults.TRY_LATER in str(error):
                     raise
-                self._find(objects.USUAL_NAMES[0])  # raises, with the cause
+                self._find(USUAL_NAMES[0])  # raises, with the cause
             return found
-        self._listed = [
-            path[len(self._prefix) :] for path in paths if path.startswith(self._prefix)
-        ]
         return [name for name in self._listed if "/" not in name]
 
     def subfolders(self) -> list[str]:
         return list({name.partition("/")[0] for name in self._listed if "/" in name})
 
     def contents(self) -> tuple[list[str], list[str]]:
-        self.has(objects.USUAL_NAMES[0])  # pins the commit, which a listing does not name
+        self.has(USUAL_NAMES[0])  # pins the commit, which a listing does not name
         try:
-            paths = _request(self.name, self._list_repository)
+            paths = self._list()
         except OSError as error:  # offline, or a mirror that lists nothing
             if faults.TRY_LATER in str(error):
                 raise
-            cached = self._cached_names()
-            return cached or [*self.names(), *filter(self.has, USUAL_SIDE_FILES)], []
-        own = [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
-        folders = {path.partition("/")[0] for path in own if "/" in path}
-        return [path for path in own if "/" not in path], sorted(folders)
+            files = self._cached_names()
+            if not files:
+                files = [*self.names(), *filter(self.has, USUAL_SIDE_FILES)]
+            return files, []
+        files = [path for path in paths if "/" not in path]
+        folders = {path.partition("/")[0] for path in paths if "/" in path}
+        return files, sorted(folders)
 
     def open(self, name: str) -> Store:
         if not name:
@@ -108,34 +116,51 @@ class HubFolder(Folder):
         found = self._find(name)
         if isinstance(found, str):
             return opening.open_path(found)
-        known = [found]
-        return objects.open_remote(
-            self.name + name, lambda: self._location(known.pop() if known else self._ask(name))
-        )
+        unused = [found]
+
+        def resolve() -> requesting.Location:
+            """The link that is known already, and after that a fresh one each time."""
+            link = unused.pop() if unused else self._ask(name)
+            return self._location(link)
+
+        return open_remote(self.name + name, resolve)
 
     def _find(self, name: str) -> str | _Link:
-        """The file's path in the cache, or else what the Hub says of it."""
+        """The file's path in the cache, or else its link. The answer is kept."""
         if name not in self._resolved:
-            found: str | _Link | None
-            found = self._cached(name) if self._is_pinned() or constants.HF_HUB_OFFLINE else None
-            if found is None and constants.HF_HUB_OFFLINE:
-                cause = "It is not in the cache, and HF_HUB_OFFLINE is set"
-                raise FileNotFoundError(errno.ENOENT, cause, self.name + name)
-            try:
-                found = found or self._ask(name)
-            except ConnectionError:  # as the Hub's own client does, make do with the cache
-                if (found := self._cached(name)) is None:
-                    raise
-            if not isinstance(found, str) and self._is_pinned():
-                found = self._cached(name) or found
-            self._resolved[name] = found
+            self._resolved[name] = self._look_up(name)
         return self._resolved[name]
 
+    def _look_up(self, name: str) -> str | _Link:
+        if self._is_pinned() or constants.HF_HUB_OFFLINE:
+            cached = self._cached(name)
+            if cached is not None:
+                return cached
+        if constants.HF_HUB_OFFLINE:
+            cause = "It is not in the cache, and HF_HUB_OFFLINE is set"
+            raise FileNotFoundError(errno.ENOENT, cause, self.name + name)
+        try:
+            link = self._ask(name)
+        except ConnectionError:  # as the Hub's own client does, make do with the cache
+            cached = self._cached(name)
+            if cached is None:
+                raise
+            return cached
+        if self._is_pinned():  # the reply has named the commit, which the cache may hold
+            return self._cached(name) or link
+        return link
+
     def _is_pinned(self) -> bool:
+        """Whether the revision is a commit, and not a branch or a tag."""
         return re.fullmatch(r"[0-9a-f]{40}", self._repository.revision) is not None
 
+    def _list(self) -> list[str]:
+        """The paths of all files under this folder, from the folder on."""
+        paths = _request(self.name, self._list_repository)
+        return [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
+
     def _list_repository(self) -> list[str]:
-        """Not `list_repo_files`, which has retries of its own and no timeout."""
+        """Every file's path. Not `list_repo_files`, which has its own retries and no timeout."""
         repository = self._repository
         revision = urllib.parse.quote(repository.revision, safe="")
         url = f"{constants.ENDPOINT}/api/{repository.kind}s/{repository.id}/tree/{revision}"
@@ -144,7 +169,7 @@ class HubFolder(Folder):
         while page:
             cancellation.check()
             reply = hub.get_session().get(
-                page, headers=build_hf_headers(), timeout=objects.STALL_SECONDS
+                page, headers=build_hf_headers(), timeout=requesting.STALL_SECONDS
             )
             hub.hf_raise_for_status(reply)
             paths += [entry["path"] for entry in reply.json() if entry["type"] == "file"]
@@ -152,18 +177,16 @@ class HubFolder(Folder):
         return paths
 
     def _cached_names(self) -> list[str]:
-        """Offline, the files of the cached revision."""
+        """The files of the cached revision, when offline."""
         if not constants.HF_HUB_OFFLINE:
             return []
         repository = self._repository
-        root = Path(
-            constants.HF_HUB_CACHE, f"{repository.kind}s--{repository.id.replace('/', '--')}"
-        )
+        flat_id = repository.id.replace("/", "--")
+        root = Path(constants.HF_HUB_CACHE, f"{repository.kind}s--{flat_id}")
         reference = root / "refs" / repository.revision
         commit = reference.read_text().strip() if reference.is_file() else repository.revision
-        return [
-            f.name for f in (root / "snapshots" / commit / self._prefix).glob("*") if f.is_file()
-        ]
+        folder = root / "snapshots" / commit / self._prefix
+        return [file.name for file in folder.glob("*") if file.is_file()]
 
     def _cached(self, name: str) -> str | None:
         repository = self._repository
@@ -176,43 +199,58 @@ class HubFolder(Folder):
         return path if isinstance(path, str) and os.path.isfile(path) else None
 
     def _ask(self, name: str) -> _Link:
-        url = self._resolver(name)
+        """Ask the Hub where a file is served."""
+        url = self._resolver_url(name)
         link = _request(self.name + name, lambda: self._follow(url))
-        # If the resolver serves the file itself, then as of the commit that it has just named.
-        return _Link(self._resolver(name)) if link.location == url else link
+        if link.url == url:
+            # The resolver serves the file itself. Ask it for the commit that it has just named.
+            return _Link(self._resolver_url(name))
+        return link
 
-    def _resolver(self, name: str) -> str:
-        own, path = self._repository, self._prefix + name
-        return hub.hf_hub_url(own.id, path, repo_type=own.kind, revision=own.revision)
+    def _resolver_url(self, name: str) -> str:
+        repository = self._repository
+        return hub.hf_hub_url(
+            repository.id,
+            self._prefix + name,
+            repo_type=repository.kind,
+            revision=repository.revision,
+        )
 
     def _follow(self, url: str) -> _Link:
-        """Not `get_hf_file_metadata`, whose link to a Xet file is the rate-limited resolver."""
+        """Follow redirects until they end, or leave the Hub.
+
+        Not `get_hf_file_metadata`, whose link to a Xet file is the rate-limited resolver.
+        """
         headers = build_hf_headers() | {"Accept": "*/*", "Accept-Encoding": "identity"}
         for _ in range(_MOST_REDIRECTS):
             reply = hub.get_session().head(
-                url, headers=headers, timeout=objects.STALL_SECONDS, follow_redirects=False
+                url, headers=headers, timeout=requesting.STALL_SECONDS, follow_redirects=False
             )
-            if not self._is_pinned():  # a 404 names the commit too
-                self._repository.revision = reply.headers.get(
-                    "X-Repo-Commit", self._repository.revision
-                )
+            commit = reply.headers.get("X-Repo-Commit")  # a 404 names it too
+            if commit is not None and not self._is_pinned():
+                self._repository.revision = commit
             if not reply.has_redirect_location:
                 hub.hf_raise_for_status(reply)
                 return _Link(url)
-            if not _is_the_hubs(url := urllib.parse.urljoin(url, reply.headers["Location"])):
+            url = urllib.parse.urljoin(url, reply.headers["Location"])
+            if not _is_on_the_hub(url):
                 return _Link(url)
         raise ConnectionError("TooManyRedirects")
 
-    def _location(self, link: _Link) -> objects.Location:
-        token = build_hf_headers().get("authorization") if _is_the_hubs(link.location) else None
-        return objects.location(link.location, token, self._repository.options)
+    def _location(self, link: _Link) -> requesting.Location:
+        token = None
+        if _is_on_the_hub(link.url):  # no other host may see it
+            token = build_hf_headers().get("authorization")
+        return requesting.location(link.url, token, self._repository.options)
 
 
-def _is_the_hubs(url: str) -> bool:
+def _is_on_the_hub(url: str) -> bool:
     return urllib.parse.urlsplit(url)[:2] == urllib.parse.urlsplit(constants.ENDPOINT)[:2]
 
 
 def _request(name: str, call: Callable[[], T]) -> T:
+    """Make a call to the Hub, with our retries and our errors about `name`."""
+
     def attempt() -> T:
         try:
             with _making_session:
@@ -226,10 +264,11 @@ def _request(name: str, call: Callable[[], T]) -> T:
         except Exception as error:
             raise _unreachable(error, name) from None
 
-    return objects.retried(lambda: cancellation.detached(attempt))
+    return requesting.retried(lambda: cancellation.detached(attempt))
 
 
 def _seconds_asked(headers: Any) -> int:
+    """How long a refusal says to wait."""
     if used_up := re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", "")):
         return int(used_up[1])
     seconds = headers.get("Retry-After", "")
@@ -237,13 +276,17 @@ def _seconds_asked(headers: Any) -> int:
 
 
 def _unreachable(error: Exception, name: str) -> Exception:
-    chain: list[BaseException] = [error]
-    while (link := chain[-1].__cause__ or chain[-1].__context__) and link not in chain:
-        chain.append(link)
-    known = faults.known_cause(" ".join(f"{type(link).__name__} {link}" for link in chain))
-    passes, cause = known or (False, f"{type(error).__name__}; check HF_ENDPOINT and any proxy")
+    """Our error for a request that got no reply."""
+    chain: list[BaseException] = []
+    current: BaseException | None = error
+    while current is not None and current not in chain:
+        chain.append(current)
+        current = current.__cause__ or current.__context__
+    text = " ".join(f"{type(each).__name__} {each}" for each in chain)
+    unknown = (False, f"{type(error).__name__}; check HF_ENDPOINT and any proxy")
+    may_pass, cause = faults.known_cause(text) or unknown
     final = ConnectionError(errno.EHOSTUNREACH, f"The Hub cannot be reached. {cause}", name)
-    return faults.PassingError(final) if passes else final
+    return faults.PassingError(final) if may_pass else final
 
 
 def _refusal(status: int, name: str) -> Exception:
@@ -258,30 +301,55 @@ def _refusal(status: int, name: str) -> Exception:
     return faults.of_status(status, name, "Hub", cure)
 
 
-def _parsed(url: str) -> tuple[str, str, str | None, str]:
-    """The repository's kind and name, the revision, and the path."""
+class _Address(NamedTuple):
+    """The parts of an `hf://` URL."""
+
+    kind: str
+    repository: str
+    revision: str | None
+    path: str
+
+
+def _parsed(url: str) -> _Address:
+    """Raises ValueError unless the URL names a place in a repository."""
     if hasattr(hub, "parse_hf_uri"):
         uri = hub.parse_hf_uri(url)
-        return uri.type, uri.id, uri.revision, uri.path_in_repo
-    if (match := re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?", url)) is None:
+        address = _Address(
+            kind=uri.type, repository=uri.id, revision=uri.revision, path=uri.path_in_repo
+        )
+    else:
+        match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?", url)
+        if match is None:
+            raise ValueError
+        repository, revision, path = match.groups("")
+        address = _Address(
+            kind="model",
+            repository=repository,
+            revision=urllib.parse.unquote(revision),
+            path=path.rstrip("/"),
+        )
+    if ".." in address.path.split("/") or address.kind not in ("model", "dataset", "space"):
         raise ValueError
-    return (
-        "model",
-        match[1],
-        match[2] and urllib.parse.unquote(match[2]),
-        (match[3] or "").rstrip("/"),
-    )
+    return address
 
 
 def locate(url: str) -> tuple[str, Folder, str]:
+    """What to call a URL in messages, the folder that it is in, and its name there."""
     try:
-        kind, repository, revision, path = _parsed(url)
-        if ".." in path.split("/") or kind not in ("model", "dataset", "space"):
-            raise ValueError
+        address = _parsed(url)
     except ValueError:
         form = "hf://[models/|datasets/|spaces/]owner/repo[@revision][/path]"
-        raise ValueError(f"{quote(objects.redacted(url))} is not {form}") from None
+        raise ValueError(f"{quote(redacted(url))} is not {form}") from None
+    path = address.path
     root = url.rstrip("/").removesuffix(path).rstrip("/") + "/"
-    parent, slash, name = (path + "/" * (bool(path) and url.endswith("/"))).rpartition("/")
-    found = _Repository(repository, revision or "main", kind, options_of(url))
-    return str(url), HubFolder(root + parent + slash, found, parent + slash), name
+    if path and url.endswith("/"):
+        path += "/"
+    parent, slash, name = path.rpartition("/")
+    prefix = parent + slash
+    repository = _Repository(
+        id=address.repository,
+        revision=address.revision or "main",
+        kind=address.kind,
+        options=options_of(url),
+    )
+    return str(url), HubFolder(root + prefix, repository, prefix), name

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from tensorhaul._storage.remote import faults, upload
-from tensorhaul._storage.remote.objects import RemoteFolder, retried
+from tensorhaul._storage.remote.remote_folder import RemoteFolder
+from tensorhaul._storage.remote.requesting import retried
 from tensorhaul._storage.sinks import BytesSink, Sink
 
 _LARGEST_COPY = {"s3": 5 << 30, "az": 0}  # Azure may go on copying after it has answered
@@ -30,7 +31,8 @@ class ObjectSink(Sink):
         self._write_again = write_again
 
     def reserve(self, nbytes: int) -> None:
-        if not upload.PART < nbytes <= _LARGEST_COPY.get(self._folder.name[:2], nbytes):
+        largest_copy = _LARGEST_COPY.get(self._folder.name[:2], nbytes)
+        if nbytes <= upload.PART or nbytes > largest_copy:
             self.detour = None
         if nbytes > upload.PART:
             place = self._folder.location(self.detour or self.name)

@@ -29,7 +29,7 @@ _S3_SYNONYMS = {
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Equal if they would make equal clients."""
+    """A client's options. Two are equal if they would make equal clients."""
 
     identity: str = dataclasses.field(repr=False)
     store: dict[str, Any] = dataclasses.field(compare=False, repr=False)
@@ -37,15 +37,14 @@ class Settings:
 
 
 def settings_for(base: str, options: Mapping[str, Any]) -> Settings:
-    """A server without a cloud's protocol takes only the options of connections."""
+    """Sort the options into those of the store and those of its connections.
+
+    A server without a cloud's protocol takes only the options of connections.
+    """
     scheme = base.partition(":")[0]
-    prefix, store = _PREFIXES.get(scheme), {}
+    store = {}
     # obstore forgets the environment's connection settings once it is given any.
-    connection: dict[str, Any] = {
-        key: os.environ[name]
-        for key in _OF_CONNECTIONS
-        if prefix and (name := (prefix + key).upper()) in os.environ
-    }
+    connection = _connection_variables(scheme)
     nested = {**options.get("config", {}), **options.get("client_options", {})}
     for given, value in {**nested, **options}.items():
         key = given.lower().removeprefix("aws_")
@@ -55,9 +54,20 @@ def settings_for(base: str, options: Mapping[str, Any]) -> Settings:
             connection[key] = _as_duration(value) if key.endswith("timeout") else value
         elif scheme == "s3":
             store[_S3_SYNONYMS.get(key, key)] = value.strip() if isinstance(value, str) else value
-        elif prefix:
-            store["base_url" if (scheme, key) == ("gs", "endpoint") else key] = value
-    return Settings(repr((store, connection, _surroundings())), store, connection)
+        elif scheme == "gs" and key == "endpoint":
+            store["base_url"] = value
+        elif scheme in _PREFIXES:
+            store[key] = value
+    identity = repr((store, connection, _surroundings()))
+    return Settings(identity=identity, store=store, connection=connection)
+
+
+def _connection_variables(scheme: str) -> dict[str, Any]:
+    """The options of connections that the environment sets for a cloud."""
+    if scheme not in _PREFIXES:
+        return {}
+    variables = {key: (_PREFIXES[scheme] + key).upper() for key in _OF_CONNECTIONS}
+    return {key: os.environ[name] for key, name in variables.items() if name in os.environ}
 
 
 def _as_duration(value: Any) -> Any:

@@ -12,11 +12,12 @@ from tensorhaul._common.runtime import cancellation
 from tensorhaul._common.runtime.interrupts import Thread
 from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._storage.remote import faults
-from tensorhaul._storage.remote.objects import Location
+from tensorhaul._storage.remote.requesting import Location
 from tensorhaul._storage.sinks import Sink
 
 # S3 and GCS take 10,000 parts of 5 MiB to 5 GiB; Azure takes more.
-PART, _MOST_PARTS = 8 << 20, 10_000
+PART = 8 << 20
+_MOST_PARTS = 10_000
 _ABORT_SECONDS = 3
 
 
@@ -25,20 +26,29 @@ class _AbortedError(Exception):
 
 
 def part_size(nbytes: int) -> int:
-    return max(PART, -(-nbytes // (_MOST_PARTS << 20)) << 20)
+    """The usual size, or the least whole number of MiB with which the parts are few enough."""
+    mebibytes = -(-nbytes // (_MOST_PARTS << 20))
+    return max(PART, mebibytes << 20)
 
 
 class Upload(Sink):
-    """Nothing shows before `commit`. It raises `PassingError` if a new upload may work."""
+    """An upload in parts, on a thread. It raises `PassingError` if a new upload may work.
+
+    Nothing shows in the bucket before `commit`.
+    """
 
     any_thread = True
 
     def __init__(self, place: Location, shown: str, room: int, nbytes: int) -> None:
         """`room` is for the parts that are under way."""
-        self._place, self._shown, self._size = place, shown, part_size(nbytes)
-        self._part, self._filled = np.empty(self._size, np.uint8), 0
+        self._place = place
+        self._shown = shown
+        self._size = part_size(nbytes)
+        self._part = np.empty(self._size, np.uint8)
+        self._filled = 0
         self._queue: queue.Queue[Bytes | None] = queue.Queue(1)
-        self._ended, self._is_aborted = threading.Event(), False
+        self._ended = threading.Event()
+        self._is_aborted = False
         self._error: BaseException | None = None
         at_once = max(2, room // self._size)
         Thread(lambda: self._run(at_once), daemon=True).start()
@@ -47,11 +57,13 @@ class Upload(Sink):
         rest = np.frombuffer(data, np.uint8)
         while len(rest):
             count = min(len(rest), self._size - self._filled)
-            self._part[self._filled : self._filled + count], rest = rest[:count], rest[count:]
+            self._part[self._filled : self._filled + count] = rest[:count]
+            rest = rest[count:]
             self._filled += count
             if self._filled == self._size:
                 self._hand_over(self._part)
-                self._part, self._filled = np.empty(self._size, np.uint8), 0
+                self._part = np.empty(self._size, np.uint8)
+                self._filled = 0
 
     def commit(self) -> None:
         if self._filled:
@@ -78,7 +90,8 @@ class Upload(Sink):
     def _parts(self) -> Iterator[Bytes]:
         while not self._is_aborted:
             with contextlib.suppress(queue.Empty):
-                if (part := self._queue.get(timeout=cancellation.POLL_SECONDS)) is None:
+                part = self._queue.get(timeout=cancellation.POLL_SECONDS)
+                if part is None:
                     return
                 yield part
         raise _AbortedError
