@@ -8,17 +8,24 @@ from tensorhaul._common.text.messages import quote
 from tensorhaul._common.values.tensors import Shape
 
 Convention = Literal["torch", "paddle"]
-_TORCH_STATISTICS, _PADDLE_STATISTICS = ("running_mean", "running_var"), ("_mean", "_variance")
+# Batch norm's statistics, by torch's names.
+_STATISTICS = {"running_mean": "_mean", "running_var": "_variance"}
 # Weight norm, spectral norm and pruning keep a weight under other names.
 _MATRICES = ("weight", "weight_v", "weight_orig", "weight_mask")
-_NORM_PARTS = {"parametrizations.weight.original0": "weight_g"}
-_NORM_PARTS["parametrizations.weight.original1"] = "weight_v"
+_NORM_PARTS = {
+    "parametrizations.weight.original0": "weight_g",
+    "parametrizations.weight.original1": "weight_v",
+}
 _CROSS_ATTENTION = {"torch": "multihead_attn", "paddle": "cross_attn"}
-_RECURRENT = re.compile(r"((?:weight|bias)_(?:ih|hh))_l(\d+)(_reverse)?")
+_RECURRENT = re.compile(r"(?P<tensor>(?:weight|bias)_(?:ih|hh))_l(?P<layer>\d+)(?P<back>_reverse)?")
+_FLAT = (-1,)
 
 
 class _Pair(NamedTuple):
-    """Either side may be empty. Several tensors on one side are one on the other, joined."""
+    """The names that each framework has for the same values, within one layer.
+
+    Either side may be empty. Several tensors on one side are one on the other, joined.
+    """
 
     torch: tuple[str, ...]
     paddle: tuple[str, ...]
@@ -29,6 +36,8 @@ class _Pair(NamedTuple):
 
 
 class Side(NamedTuple):
+    """One framework's tensors in a `Counterpart`."""
+
     names: tuple[str, ...]
     shape: Shape | None  # if the other side's differs
 
@@ -50,39 +59,65 @@ def check_convention(convention: object) -> None:
 def counterparts(
     framework: str, layers: Iterable[tuple[str, Any]], shapes: Mapping[str, Shape]
 ) -> list[Counterpart]:
-    """Of the tensors that differ. `layers` has each layer's path, and a parent before its parts."""
-    owned: dict[str, dict[str, Shape]] = {}
-    for name, shape in shapes.items():
-        for cut in [0, *(match.end() for match in re.finditer(r"\.", name))][-3:]:
-            owned.setdefault(name[:cut], {})[name[cut:]] = shape
+    """The tensors of a model that the other framework stores differently.
+
+    `layers` has each layer's path, and a parent before its parts. `shapes` has every tensor.
+    """
+    shapes_under = _by_prefix(shapes)
     found: list[Counterpart] = []
-    moves: dict[str, str] = {}  # of paths
+    moves: dict[str, str] = {}  # the prefixes of the layers that the other framework names anew
     claimed: set[str] = set()
     for path, layer in layers:
-        prefix, kinds = f"{path}." if path else "", _kinds(framework, layer)
+        prefix = f"{path}." if path else ""
+        kinds = _kinds(framework, layer)
         if "TransformerDecoderLayer" in kinds:
-            (other,) = (name for key, name in _CROSS_ATTENTION.items() if key != framework)
-            moves[f"{prefix}{_CROSS_ATTENTION[framework]}."] = f"{prefix}{other}."
-        own_names: set[str] = set()
-        for pair in _pairs(kinds, layer, owned.get(prefix, {}), framework == "torch"):
-            sides = [
-                Side(tuple(prefix + name for name in names), shape)
-                for names, shape in (
-                    (pair.torch, pair.torch_shape),
-                    (pair.paddle, pair.paddle_shape),
-                )
-            ]
-            own, theirs = sides if framework == "torch" else reversed(sides)
+            other = "paddle" if framework == "torch" else "torch"
+            moves[f"{prefix}{_CROSS_ATTENTION[framework]}."] = f"{prefix}{_CROSS_ATTENTION[other]}."
+        held = shapes_under.get(prefix, {})
+        in_this_layer: set[str] = set()
+        for pair in _pairs(kinds, layer, held, is_torch=framework == "torch"):
+            own, theirs = _sides(pair, prefix, framework)
             if all(name in shapes for name in own.names):
                 # Where attention is not fused, as in transformers, its projections are Linear.
                 is_saved = pair.is_saved and claimed.isdisjoint(own.names)
                 found.append(Counterpart(own, theirs, pair.transposed, is_saved))
-                own_names.update(own.names)
-        claimed |= own_names
-    for name in shapes if moves else ():
-        if name not in claimed and name.startswith(tuple(moves)):
-            found.append(Counterpart(Side((name,), None), Side((name,), None), False))
-    return [entry._replace(other=_moved(entry.other, moves)) for entry in found]
+                in_this_layer.update(own.names)
+        claimed |= in_this_layer
+    if moves:
+        return _with_moves(found, moves, [name for name in shapes if name not in claimed])
+    return found
+
+
+def _by_prefix(shapes: Mapping[str, Shape]) -> dict[str, dict[str, Shape]]:
+    """For each layer's prefix, the tensors up to three levels below it, by their names there."""
+    shapes_under: dict[str, dict[str, Shape]] = {}
+    for name, shape in shapes.items():
+        cuts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+        for cut in cuts[-3:]:
+            shapes_under.setdefault(name[:cut], {})[name[cut:]] = shape
+    return shapes_under
+
+
+def _sides(pair: _Pair, prefix: str, framework: str) -> tuple[Side, Side]:
+    """The model's side of a pair and then the other one, with whole names."""
+    torch = Side(tuple(prefix + name for name in pair.torch), pair.torch_shape)
+    paddle = Side(tuple(prefix + name for name in pair.paddle), pair.paddle_shape)
+    if framework == "torch":
+        return torch, paddle
+    return paddle, torch
+
+
+def _with_moves(
+    found: list[Counterpart], moves: Mapping[str, str], unclaimed: list[str]
+) -> list[Counterpart]:
+    """Rename the other side's layers. The `unclaimed` tensors in them differ only in that."""
+    prefixes = tuple(moves)
+    entries = list(found)
+    for name in unclaimed:
+        if name.startswith(prefixes):
+            side = Side((name,), shape=None)
+            entries.append(Counterpart(own=side, other=side, transposed=False))
+    return [entry._replace(other=_moved(entry.other, moves)) for entry in entries]
 
 
 def _moved(side: Side, moves: Mapping[str, str]) -> Side:
@@ -98,52 +133,80 @@ def _kinds(framework: str, layer: Any) -> set[str]:
     kinds = {kind.__name__ for kind in classes if kind.__module__.partition(".")[0] == framework}
     is_parallel = any(kind.__name__.endswith("ParallelLinear") for kind in classes)
     is_fused = "FusedLinear" in kinds and not layer.transpose_weight
-    return kinds | {"Linear"} if is_parallel or is_fused else kinds
+    if is_parallel or is_fused:
+        kinds.add("Linear")
+    return kinds
 
 
 def _pairs(
     kinds: set[str], layer: Any, held: Mapping[str, Shape], is_torch: bool
 ) -> Iterator[_Pair]:
-    is_linear = "Linear" in kinds
-    for old, new in _NORM_PARTS.items():
-        flat = (-1,) if new == "weight_g" else None
-        yield _Pair((old,), (new,), is_linear, held.get(old), flat, is_saved=is_torch)
-    if "weight_g" in held and "weight_v" in held:
-        shape = held["weight_g"] if is_torch else (-1, *[1] * (len(held["weight_v"]) - 1))
-        yield _Pair(("weight_g",), ("weight_g",), False, shape, (-1,))
-    if is_linear:
-        yield from (_Pair((name,), (name,), True) for name in _MATRICES)
-        yield _Pair(("parametrizations.weight.original",), ("weight_orig",), True)
+    """What may differ in a layer of these kinds, which holds the tensors of `held`."""
+    yield from _weight_norm(held, is_linear="Linear" in kinds, is_torch=is_torch)
+    if "Linear" in kinds:
+        for name in _MATRICES:
+            yield _Pair((name,), (name,), transposed=True)
+        yield _Pair(("parametrizations.weight.original",), ("weight_orig",), transposed=True)
     elif kinds & {"_BatchNorm", "_BatchNormBase", "BatchNorm"}:
-        yield from map(_Pair, zip(_TORCH_STATISTICS), zip(_PADDLE_STATISTICS))
+        for torch_name, paddle_name in _STATISTICS.items():
+            yield _Pair((torch_name,), (paddle_name,))
         yield _Pair(("num_batches_tracked",), ())
     elif kinds & {"_InstanceNorm", "_InstanceNormBase"}:
         yield _Pair(("weight",), ("scale",))
     elif "PReLU" in kinds:
         yield _Pair(("weight",), ("_weight",))
     elif "Bilinear" in kinds:
-        yield _Pair(("bias",), ("bias",), False, (-1,), (1, -1))
+        yield _Pair(("bias",), ("bias",), torch_shape=_FLAT, paddle_shape=(1, -1))
     elif "LayerNorm" in kinds:
         shape = tuple(layer.normalized_shape if is_torch else layer._normalized_shape)
-        for name in ("weight", "bias") if len(shape) > 1 else ():
-            yield _Pair((name,), (name,), False, shape, (-1,))
+        if len(shape) > 1:
+            for name in ("weight", "bias"):
+                yield _Pair((name,), (name,), torch_shape=shape, paddle_shape=_FLAT)
     elif kinds & {"MultiheadAttention", "MultiHeadAttention"}:
-        yield from _attention(layer.kdim == layer.vdim == layer.embed_dim)
+        yield from _attention(is_fused=layer.kdim == layer.vdim == layer.embed_dim)
     elif "RNNBase" in kinds:
         yield from _recurrent(held)
 
 
+def _weight_norm(held: Mapping[str, Shape], is_linear: bool, is_torch: bool) -> Iterator[_Pair]:
+    """A weight's magnitude and direction, which any layer may have. Paddle's magnitude is flat."""
+    for torch_name, paddle_name in _NORM_PARTS.items():
+        yield _Pair(
+            (torch_name,),
+            (paddle_name,),
+            transposed=is_linear,
+            torch_shape=held.get(torch_name),
+            paddle_shape=_FLAT if paddle_name == "weight_g" else None,
+            is_saved=is_torch,
+        )
+    if "weight_g" in held and "weight_v" in held:
+        column = (-1,) + (1,) * (len(held["weight_v"]) - 1)
+        shape = held["weight_g"] if is_torch else column
+        yield _Pair(("weight_g",), ("weight_g",), torch_shape=shape, paddle_shape=_FLAT)
+
+
 def _attention(is_fused: bool) -> Iterator[_Pair]:
-    yield _Pair(("in_proj_bias",), tuple(f"{x}_proj.bias" for x in "qkv"))
+    """Attention's projections. torch joins their biases, and their weights too if they fit."""
+    yield _Pair(("in_proj_bias",), ("q_proj.bias", "k_proj.bias", "v_proj.bias"))
     if is_fused:
-        yield _Pair(("in_proj_weight",), tuple(f"{x}_proj.weight" for x in "qkv"), True)
-    else:
-        yield from (_Pair((f"{x}_proj_weight",), (f"{x}_proj.weight",), True) for x in "qkv")
+        weights = ("q_proj.weight", "k_proj.weight", "v_proj.weight")
+        yield _Pair(("in_proj_weight",), weights, transposed=True)
+        return
+    for projection in ("q_proj", "k_proj", "v_proj"):
+        yield _Pair((f"{projection}_weight",), (f"{projection}.weight",), transposed=True)
 
 
 def _recurrent(held: Mapping[str, Shape]) -> Iterator[_Pair]:
-    """Paddle lists each weight twice: under torch's name, and in its cell."""
-    for match in filter(None, map(_RECURRENT.fullmatch, held)):
-        cell = "cell_bw" if match[3] else "cell_fw" if f"{match[0]}_reverse" in held else "cell"
-        yield _Pair((match[0],), (match[0],))
-        yield _Pair((match[0],), (f"{match[2]}.{cell}.{match[1]}",))
+    """A recurrent layer's weights. Paddle lists each twice: under torch's name, and in its cell."""
+    for name in held:
+        match = _RECURRENT.fullmatch(name)
+        if match is None:
+            continue
+        if match["back"]:
+            cell = "cell_bw"
+        elif f"{name}_reverse" in held:
+            cell = "cell_fw"
+        else:
+            cell = "cell"
+        yield _Pair((name,), (name,))
+        yield _Pair((name,), (f"{match['layer']}.{cell}.{match['tensor']}",))

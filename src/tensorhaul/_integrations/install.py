@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorhaul._common.runtime.process import ProcessLock
 
@@ -70,12 +70,21 @@ class _Versions:
         yield StandIn()
 
 
+class _Rebinding(NamedTuple):
+    """A module's global that `install` has changed."""
+
+    namespace: dict[str, Any]
+    key: str
+    before: object
+    after: object
+
+
 _ROUTER: Any = _Router()
 _VERSIONS: Any = _Versions()
 _lock = ProcessLock()
-_displaced: dict[str, ModuleType] = {}
-_rebound: list[tuple[dict[str, Any], str, object, object]] = []
-_present: set[str] = set()
+_displaced: dict[str, ModuleType] = {}  # the originals that were imported before `install`
+_rebound: list[_Rebinding] = []
+_present: set[str] = set()  # the names of all modules that were imported by then
 
 
 def install() -> None:
@@ -91,7 +100,9 @@ def install() -> None:
         pairs = [(original, _ours(name)) for name, original in originals.items()]
         _displaced.update(originals)
         _present.update(sys.modules)
-        _rebound.extend(_rebind(pairs, [module for _, module in _other_modules()]))
+        # Our errors are instances of the original's class too, so that one can stay.
+        swaps = _swaps(pairs, with_errors=False)
+        _rebound.extend(_rebind(swaps, [module for _, module in _other_modules()]))
         for name in originals:
             sys.modules[name] = _ours(name)
         sys.meta_path.insert(0, _ROUTER)
@@ -119,7 +130,7 @@ def uninstall() -> None:
                 pairs.append((module, importlib.import_module(name)))
             except ImportError:
                 continue
-        _rebind(pairs, late, spare_our_users=True)
+        _rebind(_swaps(pairs, with_errors=True), late, skip_our_importers=True)
         _displaced.clear()
         _rebound.clear()
         _present.clear()
@@ -134,32 +145,38 @@ def _other_modules() -> list[tuple[str, ModuleType]]:
     return [(name, module) for name, module in _modules() if name.partition(".")[0] not in ours]
 
 
-def _rebind(
-    pairs: list[tuple[ModuleType, ModuleType]],
-    modules: list[ModuleType],
-    spare_our_users: bool = False,
-) -> list[tuple[dict[str, Any], str, object, object]]:
-    """Point the modules' globals from the first of each pair, and its exports, to the second."""
+def _swaps(pairs: list[tuple[ModuleType, ModuleType]], with_errors: bool) -> dict[int, object]:
+    """What takes the place of each pair's first module and its exports, by their ids."""
     swaps: dict[int, object] = {}
     for old, new in pairs:
         swaps[id(old)] = new
         for name in {*getattr(old, "__all__", ()), *getattr(new, "__all__", ())}:
             value = getattr(old, name, None)
-            # Our errors are instances of the original's class too, so that one can stay.
-            if callable(value) and hasattr(new, name) and not _is_error(value):
+            if _is_error(value):
+                if with_errors:
+                    swaps[id(value)] = getattr(new, name, value)
+            elif callable(value) and hasattr(new, name):
                 swaps[id(value)] = getattr(new, name)
-            elif _is_error(value) and spare_our_users:
-                swaps[id(value)] = getattr(new, name, value)
+    return swaps
+
+
+def _rebind(
+    swaps: dict[int, object], modules: list[ModuleType], skip_our_importers: bool = False
+) -> list[_Rebinding]:
+    """Make the swaps in the modules' globals, and return what was changed."""
+    if not swaps:
+        return []
     changes = []
-    for module in modules if swaps else ():
+    for module in modules:
         namespace = ModuleType.__getattribute__(module, "__dict__")  # wakes no lazy module
         if swaps.keys().isdisjoint(map(id, list(namespace.values()))):
             continue
         found = [(key, value) for key, value in list(namespace.items()) if id(value) in swaps]
-        if not (spare_our_users and _names_us(module)):
-            for key, value in found:
-                namespace[key] = swaps[id(value)]
-                changes.append((namespace, key, value, namespace[key]))
+        if skip_our_importers and _names_us(module):
+            continue
+        for key, value in found:
+            namespace[key] = swaps[id(value)]
+            changes.append(_Rebinding(namespace, key, before=value, after=namespace[key]))
     return changes
 
 
@@ -170,8 +187,7 @@ def _is_error(value: object) -> bool:
 def _names_us(module: ModuleType) -> bool:
     """Whether a module may have imported the drop-in by its own name."""
     try:
-        return bool(
-            re.search(r"tensorhaul(\.\w*| import .*)safetensors", inspect.getsource(module))
-        )
+        source = inspect.getsource(module)
     except (OSError, TypeError):
         return False
+    return re.search(r"tensorhaul(\.\w*| import .*)safetensors", source) is not None

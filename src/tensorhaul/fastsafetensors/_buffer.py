@@ -14,7 +14,8 @@ from tensorhaul._read.prediction import Predictor
 from tensorhaul._read.session import ALONE, LoadSession
 from tensorhaul.fastsafetensors.st_types import DType
 
-_AHEAD = 256 << 20
+_AHEAD = 256 << 20  # the most bytes that are read before they are asked for
+_WHOLE = -1  # the original's dimension for a tensor that is not split
 
 
 @dataclasses.dataclass
@@ -37,16 +38,22 @@ class Setup:
     def session(
         self, catalog: Catalog, device: Any = None, dtype: Any = None, split: Any = None
     ) -> LoadSession:
-        device = self.device if device is None else device
+        """A session with these choices, except for a `device` or `dtype` that is given."""
+        if device is None:
+            device = self.device
         if hasattr(device, "as_str"):
             device = device.as_str()
-        dtype = cast_of(self.dtype if cast_of(dtype) is None else dtype)
-        options = self.ranks.options(self.framework, device, dtype, "read", split)
+        cast = cast_of(dtype)
+        if cast is None:
+            cast = cast_of(self.dtype)
+        options = self.ranks.options(self.framework, device, cast, "read", split)
         return LoadSession(catalog, options, self.ranks)
 
 
 def cast_of(dtype: Any) -> Any:
-    return None if getattr(dtype, "name", dtype) == "AUTO" else dtype
+    """The dtype to cast to; None for the original's `AUTO`."""
+    name = getattr(dtype, "name", dtype)
+    return None if name == "AUTO" else dtype
 
 
 class FilesBufferOnDevice:
@@ -61,59 +68,72 @@ class FilesBufferOnDevice:
         self, _setup: Setup, _catalog: Catalog, _places: dict[str, tuple[int, int]]
     ) -> None:
         self.key_to_rank_lidx = _places
-        self._setup, self._tensors = _setup, _catalog.tensors
+        self._setup = _setup
+        self._tensors = _catalog.tensors
         self._catalog: Catalog | None = _catalog
-        self._loaded: dict[str, Tensor] = {}
+        self._loaded: dict[str, Tensor] = {}  # without a group, every tensor
         self._ahead: dict[str, Tensor] = {}
         stored = [_catalog.tensors[name] for name in _places]
         self._predictor: Predictor | None = Predictor(lambda: stored, _AHEAD)
         if _setup.ranks.rank is None:
-            self._loaded = self._read(dict.fromkeys(_places, -1), None, None)
+            self._loaded = self._read(dict.fromkeys(_places, _WHOLE))
 
     def _known(self, name: str) -> str:
         if name not in self.key_to_rank_lidx:
             raise ValueError(f"_get_rank: key {name} was not found in files")
         return name
 
-    def _read(self, dims: Mapping[str, int], device: Any, dtype: Any) -> dict[str, Tensor]:
-        ranks, names = self._setup.ranks, [self._known(name) for name in dims]
-        if self._loaded and device is None and cast_of(dtype) is None:
+    def _read(
+        self, dims: Mapping[str, int], device: Any = None, dtype: Any = None
+    ) -> dict[str, Tensor]:
+        """This rank's part of each named tensor, along its dimension in `dims`."""
+        ranks = self._setup.ranks
+        names = [self._known(name) for name in dims]
+        overrides_nothing = device is None and cast_of(dtype) is None
+        if self._loaded and overrides_nothing:
             return {name: self._loaded[name] for name in names}
         if ranks.rank is None:
-            return self._read_on(self._setup, dims, device, dtype)
-        if len(names) == 1 and device is None and cast_of(dtype) is None and dims[names[0]] == -1:
+            return self._read_now(self._setup, dims, device, dtype)
+        takes_parts = any(dim != _WHOLE for dim in dims.values())
+        if len(names) == 1 and overrides_nothing and not takes_parts:
             return {names[0]: self._whole(names[0])}
-        if any(dim != -1 for dim in dims.values()):
-            self._predictor, self._ahead = None, {}  # a rank that takes parts pays for no wholes
+        if takes_parts:  # such a rank should not pay for whole tensors that are read ahead
+            self._predictor = None
+            self._ahead = {}
+        setup = self._setup
         if all(dim == 0 for dim in dims.values()):  # each rank's rows are its own to read
-            alone = dataclasses.replace(self._setup, ranks=Ranks(ranks.rank))
-            return self._read_on(alone, dims, device, dtype)
-        return self._read_on(self._setup, dims, device, dtype)
+            setup = dataclasses.replace(setup, ranks=Ranks(ranks.rank))
+        return self._read_now(setup, dims, device, dtype)
 
-    def _read_on(
-        self, setup: Setup, dims: Mapping[str, int], device: Any, dtype: Any
+    def _read_now(
+        self, setup: Setup, dims: Mapping[str, int], device: Any = None, dtype: Any = None
     ) -> dict[str, Tensor]:
-        split = setup.ranks.rank and {
-            name: None if dim == -1 else dim for name, dim in dims.items()
-        }
+        """As `_read`, from the files."""
+        split = None
+        if setup.ranks.rank is not None:
+            split = {name: None if dim == _WHOLE else dim for name, dim in dims.items()}
         with setup.ranks.together():
             session = self._session(setup, dims, device, dtype, split)
             requests = session.requests(self._tensors[name] for name in dims)
         return dict(zip(dims, session.read(requests), strict=True))
 
     def _whole(self, name: str) -> Tensor:
-        """The ranks agree on and read a batch at a time, so most calls communicate nothing."""
-        predictor, upcoming = self._predictor, list[str]()
+        """A whole tensor on every rank.
+
+        The ranks agree on and read a batch at a time, so most calls communicate nothing.
+        """
+        predictor = self._predictor
         if predictor is not None:
             predictor.asked(self._tensors[name])
         if name in self._ahead:
             return self._ahead.pop(name)
+        batch = [name]
         if predictor is not None:
             predictor.wasted(sum(self._tensors[unused].nbytes for unused in self._ahead))
             held = frameworks.get(self._setup.framework).dtypes  # a guess must not cause an error
-            upcoming = [tensor.name for tensor in predictor.expected()[0] if tensor.dtype in held]
+            batch += [tensor.name for tensor in predictor.expected()[0] if tensor.dtype in held]
         self._ahead.clear()
-        self._ahead = self._read_on(self._setup, dict.fromkeys([name, *upcoming], -1), None, None)
+        self._ahead = self._read_now(self._setup, dict.fromkeys(batch, _WHOLE))
         return self._ahead.pop(name)
 
     def _session(
@@ -141,20 +161,20 @@ class FilesBufferOnDevice:
 
     def get_tensor(self, tensor_name: str, device: Any = None, dtype: Any = DType.AUTO) -> Tensor:
         """The whole of `tensor_name`, on every rank."""
-        return self.get_sharded(tensor_name, -1, device, dtype)
+        return self.get_sharded(tensor_name, _WHOLE, device, dtype)
 
     def push_tensor(
         self, tensor_name: str, dst_rank: int, device: Any = None, dtype: Any = DType.AUTO
     ) -> Tensor | None:
         """The tensor on `dst_rank`, which reads it itself, and None on the others."""
-        rank, stored = self._setup.ranks.rank, self._tensors[self._known(tensor_name)]
+        stored = self._tensors[self._known(tensor_name)]
+        rank = self._setup.ranks.rank
         if rank is None:
             return self.get_tensor(tensor_name, device, dtype)
         if rank.index != dst_rank:
             return None
-        return self._session(
-            dataclasses.replace(self._setup, ranks=ALONE), [tensor_name], device, dtype
-        ).one(stored)
+        alone = dataclasses.replace(self._setup, ranks=ALONE)
+        return self._session(alone, [tensor_name], device, dtype).one(stored)
 
     def get_multi_cols(
         self, tensor_names: list[str], dim: int, device: Any = None, dtype: Any = DType.AUTO
@@ -166,13 +186,11 @@ class FilesBufferOnDevice:
 
     def as_dict(self, tensor_shard_dim: Mapping[str, int]) -> dict[str, WrappedTensor]:
         """For each name of `tensor_shard_dim`, its part along that dimension; -1 means whole."""
-        tensors = self._read(tensor_shard_dim, None, None)
+        tensors = self._read(tensor_shard_dim)
         return {name: WrappedTensor(tensor) for name, tensor in tensors.items()}
 
     def close(self) -> None:
-        """Tensors that were handed out stay valid."""
-        self._loaded, self._ahead, self._catalog = (
-            {},
-            {},
-            None,
-        )  # the loader may still use its files
+        """Let go of the tensors. Those that were handed out stay valid."""
+        self._loaded = {}
+        self._ahead = {}
+        self._catalog = None  # not closed: the loader may still use its files

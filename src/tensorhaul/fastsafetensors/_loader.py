@@ -68,7 +68,8 @@ class SafeTensorsFileLoader:
         if framework not in _FRAMEWORKS:
             raise UnsupportedError(f"Unknown framework name: {framework}")
         # The original's own SingleGroup may have been made before `install`.
-        ranks = ranks_of(None if type(pg).__name__ == "SingleGroup" else pg)
+        is_single = type(pg).__name__ == "SingleGroup"
+        ranks = ranks_of(None if is_single else pg)
         if ranks.rank is not None and ranks.rank.size == 1:
             ranks = ALONE
         self._setup = Setup(ranks, _FRAMEWORKS[framework], device)
@@ -125,13 +126,13 @@ class SafeTensorsFileLoader:
             paths = sorted(path for path, owner in self._owners.items() if owner == rank)
             for number, path in enumerate(paths):
                 places.update({tensor.name: (rank, number) for tensor in self._tensors([path])})
-        return FilesBufferOnDevice(
-            dataclasses.replace(self._setup, dtype=dtype), self._catalog(), places
-        )
+        setup = dataclasses.replace(self._setup, dtype=dtype)
+        return FilesBufferOnDevice(setup, self._catalog(), places)
 
     def reset(self) -> None:
         """Forget the files."""
-        self._files, self._owners = {}, {}
+        self._files = {}
+        self._owners = {}
 
     def close(self) -> None:
         """Let go of the files."""
@@ -169,8 +170,11 @@ class fastsafe_open:
 
     def metadata(self) -> dict[str, Any]:
         """By file; as in the original, an empty string for a file without any."""
-        tables = {path: file.table for path, file in self.loader._files.items()}
-        return {p: "" if t.metadata is None else OrderedDict(t.metadata) for p, t in tables.items()}
+        by_file: dict[str, Any] = {}
+        for path, file in self.loader._files.items():
+            metadata = file.table.metadata
+            by_file[path] = "" if metadata is None else OrderedDict(metadata)
+        return by_file
 
     def keys(self) -> list[str]:
         """The names in all the files."""

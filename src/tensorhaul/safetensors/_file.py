@@ -6,11 +6,11 @@ import os
 import re
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
-from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.files import AS_SAFETENSORS, read_table
 from tensorhaul._common.runtime.interrupts import LiveSet
 from tensorhaul._common.runtime.process import ProcessLock
@@ -41,7 +41,7 @@ _FRAMEWORKS = {
 _MAPPED = ("pytorch", "paddle")
 _DEVICE = re.compile(r"cpu|meta|mps|cuda|gpu|npu|xpu|xla|mlu|hpu|musa")
 # The frameworks themselves cannot index all of these.
-_ENGINE_SLICED = re.compile(r"F[468](_.*)?|U(32|64)")
+_SLICED_BY_US = re.compile(r"F[468](_.*)?|U(32|64)")
 
 
 _open_files: "LiveSet[File]" = LiveSet()
@@ -70,6 +70,7 @@ def device_of(spec: object, framework: str) -> object:
 
 
 def catalog_of(store: Store, doing: str) -> Catalog:
+    """A file's header. `doing` is the original's word for this step, in its errors."""
     try:
         return Catalog(store.name, [read_table(store, AS_SAFETENSORS)], with_ties=False)
     except FormatError as error:
@@ -81,20 +82,23 @@ def by_offset(catalog: Catalog) -> list[StoredTensor]:
 
 
 def _takes_all(index: Any, shape: Shape) -> bool:
+    """Whether an index is valid and plainly means the whole tensor, as `[...]` and `[:, :]` do."""
     items = index if type(index) is tuple else (index,)
     slices = [item for item in items if item is not ...]
-    whole = all(type(item) is slice and item == slice(None) for item in slices)
-    return whole and len(slices) <= len(shape) and len(items) - len(slices) <= 1
+    ellipses = len(items) - len(slices)
+    are_whole = all(type(item) is slice and item == slice(None) for item in slices)
+    return are_whole and len(slices) <= len(shape) and ellipses <= 1
 
 
 def _mapping_of(file: "File | None") -> Bytes | None:
     """The array that the file's tensors keep alive."""
-    pages: Any = None if file is None else file._pages
-    return None if pages is None else pages.base
+    if file is None or file._pages is None:
+        return None
+    return cast("Bytes | None", file._pages.base)
 
 
 class File:
-    """What a handle and its slices share. It closes when the last of them lets go."""
+    """The open file that a handle and its slices share. It closes when the last one lets go."""
 
     def __init__(
         self,
@@ -110,12 +114,13 @@ class File:
             raise failure(f"framework {framework} is invalid")
         if backend not in ("mmap", "pread"):
             raise failure(f'backend "{backend}" is invalid (expected one of: "mmap", "pread")')
-        self.framework, self.maps = _FRAMEWORKS[framework], backend == "mmap"
+        self.framework = _FRAMEWORKS[framework]
+        self._is_mmap = backend == "mmap"
         self.device = device_of(device, self.framework)
         # Whether the original would index a tensor of the framework's, by its rules.
-        self.lenient = self.maps and self.framework in _MAPPED
-        self._views = self.lenient and self.device is None
-        self._given: dict[str, object] = {}
+        self.indexes_natively = self._is_mmap and self.framework in _MAPPED
+        self._gives_views = self.indexes_natively and self.device is None
+        self._viewed: dict[str, object] = {}  # the names that `_pages` has served
         self.catalog = catalog_of(open_store(), doing)
         self._store = self.catalog.stores[self.catalog.name]
         self._number = next(_numbers)
@@ -127,50 +132,62 @@ class File:
 
     @functools.cached_property
     def session(self) -> LoadSession:
-        """Made on first use, as the original reports an unusable device only then."""
+        """What reads it. Made on first use: the original reports an unusable device only then."""
         # MLX copies what it is given, so its results own their memory either way.
-        io: IoMode = "auto" if self.maps and self.framework in (*_MAPPED, "mlx") else "read"
-        options = ReadOptions.parse(self.framework, self.device, io=io, misaligned=self._views)
+        may_map = self._is_mmap and self.framework in (*_MAPPED, "mlx")
+        io: IoMode = "auto" if may_map else "read"
+        options = ReadOptions.parse(
+            self.framework, self.device, io=io, misaligned=self._gives_views
+        )
         return LoadSession(self.catalog, options)
 
     @functools.cached_property
     def _pages(self) -> Bytes | None:
         """One mapping for the handle, which makes a small read cost no system call."""
-        if self.maps and self.device is None and self._store.is_local():
+        if self._is_mmap and self.device is None and self._store.is_local():
             return self._store.map(0, self._store.size or 0)
         return None
 
     @functools.cached_property
     def _ahead(self) -> "ReadAhead | None":
-        """Shared with the folder's other open files, unless there is nothing to wait for."""
+        """The read-ahead that the folder's open files share; None if nothing is waited for."""
         if self.device is None and self._store.is_cached(0, self._store.size or 0):
             return None
         from tensorhaul._read.read_ahead import PagesAhead, TensorsAhead
 
-        options, is_mapped = self.session.options, self._views and self._pages is not None
+        options = self.session.options
+        is_mapped = self._gives_views and self._pages is not None
         with _grouping():
             if "_ahead" in vars(self):  # another thread made it meanwhile
                 return self._ahead
-            peers = sorted(filter(self._is_sibling, _open_files), key=lambda file: file._number)
-            by_name = {file.catalog.name: file for file in (*peers, self)}
-            files = [
-                msgspec.structs.replace(f.catalog.files[0], store=f._store)
-                for f in by_name.values()
-            ]
+            group = self._with_siblings()
+            files = [file._as_open_file() for file in group.values()]
+            ahead: ReadAhead
             if is_mapped:
-                handles = {name: weakref.ref(file) for name, file in by_name.items()}
-                ahead: ReadAhead = PagesAhead(files, lambda name: _mapping_of(handles[name]()))
+                handles = {name: weakref.ref(file) for name, file in group.items()}
+                ahead = PagesAhead(files, lambda name: _mapping_of(handles[name]()))
             else:
                 ahead = TensorsAhead(files, options)
-            for file in by_name.values():
+            for file in group.values():
                 vars(file)["_ahead"] = ahead
         return ahead
 
-    def _is_sibling(self, other: "File") -> bool:
-        def kind(file: File) -> object:
-            return os.path.dirname(file.catalog.name), file.framework, file.device, file.maps
+    def _with_siblings(self) -> dict[str, "File"]:
+        """This file and the others like it that have no read-ahead yet, by name, as opened."""
+        siblings = [
+            file
+            for file in _open_files
+            if "_ahead" not in vars(file) and file._kind() == self._kind()
+        ]
+        siblings.sort(key=lambda file: file._number)
+        return {file.catalog.name: file for file in (*siblings, self)}
 
-        return "_ahead" not in vars(other) and kind(other) == kind(self)
+    def _kind(self) -> object:
+        """A value that is equal for files of one folder that are read in the same way."""
+        return os.path.dirname(self.catalog.name), self.framework, self.device, self._is_mmap
+
+    def _as_open_file(self) -> OpenFile:
+        return msgspec.structs.replace(self.catalog.files[0], store=self._store)
 
     def find(self, name: str) -> StoredTensor:
         try:
@@ -178,24 +195,25 @@ class File:
         except (KeyError, TypeError):
             require(name, str, "name")
             error = failure(f"File does not contain tensor {name}")
-            if hint := near(name, self.catalog.tensors):
+            hint = near(name, self.catalog.tensors)
+            if hint:
                 error.add_note(hint.strip())
             raise error from None
 
     def read(self, stored: StoredTensor, index: object = ...) -> Tensor:
+        """A tensor, or the part of it at `index`."""
         try:
             if self._ahead is not None:
-                if not _takes_all(index, stored.shape):
+                if _takes_all(index, stored.shape):
+                    tensor = self._ahead.take(stored)
+                    if tensor is not None:
+                        return tensor
+                else:
                     self._ahead.stop()
-                elif (tensor := self._ahead.take(stored)) is not None:
-                    return tensor
             if index is ...:
                 return self._whole(stored)
-            if (
-                self._views
-                and self._pages is not None
-                and not _ENGINE_SLICED.fullmatch(stored.dtype)
-            ):
+            is_mapped = self._gives_views and self._pages is not None
+            if is_mapped and not _SLICED_BY_US.fullmatch(stored.dtype):
                 return self._indexed(stored, index)
             return self.session.one(stored, index)
         except (FormatError, UnsupportedError) as error:
@@ -209,28 +227,31 @@ class File:
         return {stored.name: tensor for stored, tensor in zip(wanted, tensors, strict=True)}
 
     @functools.cached_property
-    def _pristine(self) -> Bytes | None:
+    def _untouched_pages(self) -> Bytes | None:
         """A second mapping, which is only ever copied from."""
         return self._store.map(0, self._store.size or 0)
 
     def _indexed(self, stored: StoredTensor, index: object) -> Tensor:
-        """Indexed by the framework's own rules, in memory that was not given before."""
-        if stored.name not in self._given:
+        """A part by the framework's own rules of indexing, in memory that no caller has yet."""
+        if stored.name not in self._viewed:
             return self._whole(stored)[index]
-        wrap, dtype, shape = self.session.options.framework.wrap, stored.dtype, stored.shape
-        if self._pristine is None:
+        wrap = self.session.options.framework.wrap
+        if self._untouched_pages is None:
             return self.session.one(stored, index)
-        part = wrap(self._pristine, stored.offset, dtype, shape)[index]
+        part = wrap(self._untouched_pages, stored.offset, stored.dtype, stored.shape)[index]
         # Small parts are copied: a loop over rows would use up the process's mappings.
-        if byte_size(dtype, part.shape) > SMALL:
+        if byte_size(stored.dtype, part.shape) > SMALL:
             pages = self._store.map(stored.offset, stored.offset + stored.nbytes)
             if pages is not None:
-                return wrap(pages, 0, dtype, shape)[index]
+                return wrap(pages, 0, stored.dtype, stored.shape)[index]
         return part.clone()
 
     def _whole(self, stored: StoredTensor) -> Tensor:
+        """A whole tensor: a view of the mapping, a small copy from it, or else a read."""
         session = self.session
-        framework, pages, offset = session.options.framework, self._pages, stored.offset
+        framework = session.options.framework
+        pages = self._pages
+        offset = stored.offset
         if (
             pages is None
             or not stored.is_plain
@@ -238,14 +259,16 @@ class File:
             or len(stored.shape) > framework.max_rank
         ):
             return session.one(stored)
-        if self._views:
+        if self._gives_views:
             # The handle's one mapping serves each name once, since the caller may write to it.
-            if self._given.setdefault(stored.name, claim := object()) is not claim:
+            claim = object()  # of two threads that ask at once, only one finds its own
+            if self._viewed.setdefault(stored.name, claim) is not claim:
                 return session.one(stored)
         elif stored.nbytes > SMALL:
             return session.one(stored)
-        elif self.framework != "mlx":
-            pages, offset = pages[offset : offset + stored.nbytes].copy(), 0
+        elif self.framework != "mlx":  # which makes its own copy
+            pages = pages[offset : offset + stored.nbytes].copy()
+            offset = 0
         try:
             return framework.wrap(pages, offset, stored.dtype, stored.shape)
         except UnsupportedError as error:

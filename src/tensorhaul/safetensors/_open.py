@@ -40,7 +40,8 @@ class PySafeSlice(Generic[T]):
     __slots__ = ("_file", "_stored")
 
     def __init__(self, file: File, stored: StoredTensor) -> None:
-        self._file, self._stored = file, stored
+        self._file = file
+        self._stored = stored
 
     def get_shape(self) -> list[int]:
         """The whole tensor's shape."""
@@ -51,7 +52,7 @@ class PySafeSlice(Generic[T]):
         return self._stored.dtype.value
 
     def __getitem__(self, index: Any) -> T:
-        if not self._file.lenient:
+        if not self._file.indexes_natively:
             index = check_index(index, self._stored.shape)
         part: T = self._file.read(self._stored, index)
         return part
@@ -110,9 +111,12 @@ class safe_open(Generic[T]):
     def __init__(
         self, filename: Any, framework: str, device: Any = "cpu", *, backend: str = "mmap"
     ) -> None:
-        doing = "deserializing header"
         self._file: File | None = File(
-            framework, device, backend, lambda: self._open(filename), doing
+            framework,
+            device,
+            backend,
+            open_store=lambda: self._open(filename),
+            doing="deserializing header",
         )
 
     @staticmethod
@@ -184,17 +188,14 @@ class safe_open(Generic[T]):
         try:
             where = file.device if device is None else device_of(device, file.framework)
             session = LoadSession(file.catalog, ReadOptions.parse("torch", where))
+            if plan is None:
+                plan = dict.fromkeys(file.catalog.tensors)
             requests = []
-            for name, rows in (
-                dict.fromkeys(file.catalog.tensors) if plan is None else plan
-            ).items():
+            for name, rows in plan.items():
                 stored = file.find(name)
-                if rows is not None and not (
-                    isinstance(rows, slice) and rows.step in (None, 1) and stored.shape
-                ):
-                    raise failure(f"The plan for {name!r} must be None or a run of its rows")
-                requests.append(session.request(stored, ... if rows is None else rows))
-                requests[-1].check(session.options.framework)
+                request = session.request(stored, _planned_index(stored, rows))
+                request.check(session.options.framework)
+                requests.append(request)
         except UnsupportedError as error:
             raise failure(str(error)) from None
         return PrefetchLoader(session, sorted(requests, key=lambda request: request.tensor.offset))
@@ -204,6 +205,15 @@ class safe_open(Generic[T]):
 
     def __exit__(self, *_: object) -> None:
         self._file = None
+
+
+def _planned_index(stored: StoredTensor, rows: object) -> object:
+    """The index for one entry of a `prefetch` plan."""
+    if rows is None:
+        return ...
+    if isinstance(rows, slice) and rows.step in (None, 1) and stored.shape:
+        return rows
+    raise failure(f"The plan for {stored.name!r} must be None or a run of its rows")
 
 
 class _safe_open_handle(safe_open[Any]):
@@ -236,21 +246,18 @@ def _buffer(data: Any) -> Store:
 
 
 def load_bytes(data: Any, framework: str, device: object = None) -> dict[str, Tensor]:
-    file = File(framework, device, "pread", lambda: _buffer(data), "deserializing")
+    file = File(
+        framework, device, backend="pread", open_store=lambda: _buffer(data), doing="deserializing"
+    )
     return file.read_all(by_offset(file.catalog))
 
 
 def deserialize(bytes: Any) -> list[tuple[str, dict[str, Any]]]:
     """A file's tensors as `(name, {"shape", "dtype", "data"})`, from its `bytes`."""
     store = _buffer(bytes)
-    return [
-        (
-            stored.name,
-            {
-                "shape": list(stored.shape),
-                "dtype": stored.dtype.value,
-                "data": bytearray(memoryview(bytes).cast("B")[stored.offset :][: stored.nbytes]),
-            },
-        )
-        for stored in by_offset(catalog_of(store, "deserializing"))
-    ]
+    tensors = []
+    for stored in by_offset(catalog_of(store, "deserializing")):
+        data = memoryview(bytes).cast("B")[stored.offset : stored.offset + stored.nbytes]
+        entry = {"shape": list(stored.shape), "dtype": stored.dtype.value, "data": bytearray(data)}
+        tensors.append((stored.name, entry))
+    return tensors

@@ -5,6 +5,7 @@ torch's. Both also randomise weights, so they run while the model holds stand-in
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +17,8 @@ from torch.utils._pytree import tree_leaves
 from tensorhaul._common.values.tensors import Tensor
 
 _Path = tuple[Any, ...]  # modules, from the root down
-_Call = tuple[Any, ...]  # a method, and its arguments
-_Values = dict[int, Tensor | None]  # by the id of a meta buffer; None if its value is in doubt
+_Call = Callable[[], object]  # an initialiser, with its arguments
+_Values = dict[int, Tensor | None]  # by the id of a meta buffer; None if its value is not certain
 
 
 class _Slot(NamedTuple):
@@ -34,7 +35,7 @@ class _Slot(NamedTuple):
 
 
 def compute_buffers(root: Any, stored: set[int], device: Any) -> None:
-    """Fill the buffers whose values the initialisers settle, except those with `stored` ids."""
+    """Fill the buffers whose values the initialisers determine, except those with `stored` ids."""
     slots = [slot for slot in _slots((root,)) if id(slot.buffer) not in stored]
     if not slots:
         return
@@ -42,8 +43,8 @@ def compute_buffers(root: Any, stored: set[int], device: Any) -> None:
     with _stand_ins(root) as guard, torch.random.fork_rng(devices=[]):
         # transformers ends a model's construction with the nearest `_init_weights`, so that wins.
         for find_calls in (_nearest_init_weights, _reset_parameters, _outer_init_weights):
-            unsettled = [slot for slot in slots if id(slot.buffer) not in values]
-            values |= _agreed_values(unsettled, find_calls, guard)
+            remaining = [slot for slot in slots if id(slot.buffer) not in values]
+            values |= _agreed_values(remaining, find_calls, guard)
     moved = {key: value.to(device) for key, value in values.items() if value is not None}
     for slot in slots:
         slot.table[slot.name] = moved.get(id(slot.buffer), slot.buffer)
@@ -60,7 +61,9 @@ def _slots(path: _Path) -> Iterator[_Slot]:
 
 
 def _all_init_weights(path: _Path) -> list[_Call]:
-    return [(owner._init_weights, path[-1]) for owner in path if hasattr(owner, "_init_weights")]
+    """The `_init_weights` of each module on the path, from the root down, applied to the last."""
+    owners = [module for module in path if hasattr(module, "_init_weights")]
+    return [functools.partial(owner._init_weights, path[-1]) for owner in owners]
 
 
 def _nearest_init_weights(path: _Path) -> list[_Call]:
@@ -72,34 +75,47 @@ def _outer_init_weights(path: _Path) -> list[_Call]:
 
 
 def _reset_parameters(path: _Path) -> list[_Call]:
-    return [(path[-1].reset_parameters,)] if hasattr(path[-1], "reset_parameters") else []
+    module = path[-1]
+    return [module.reset_parameters] if hasattr(module, "reset_parameters") else []
 
 
 def _agreed_values(
     slots: Sequence[_Slot], find_calls: Callable[[_Path], list[_Call]], guard: "_WriteGuard"
 ) -> _Values:
-    """Initialise each buffer's module, and those above it, since a parent may fill its child."""
-    below: dict[int, tuple[_Path, list[_Slot]]] = {}
+    """The values that initialisers write. Where two disagree, the value is not certain.
+
+    It initialises each buffer's module, and those above it, since a parent may fill its child.
+    """
+    paths: dict[int, _Path] = {}  # by the id of a module
+    slots_below: dict[int, list[_Slot]] = {}
     for slot in slots:
         for depth, module in enumerate(slot.path, 1):
-            below.setdefault(id(module), (slot.path[:depth], []))[1].append(slot)
+            paths.setdefault(id(module), slot.path[:depth])
+            slots_below.setdefault(id(module), []).append(slot)
     values: _Values = {}
-    for path, reached in below.values():
+    for module_id, path in paths.items():
         for call in find_calls(path):
-            for key, value in _written_values(call, reached, guard).items():
-                values[key] = value if _same(values.get(key, value), value) else None
+            written = _written_values(call, slots_below[module_id], guard)
+            for key, value in written.items():
+                earlier = values.get(key, value)
+                values[key] = value if _same(earlier, value) else None
     return values
 
 
 def _written_values(call: _Call, slots: Sequence[_Slot], guard: "_WriteGuard") -> _Values:
-    """Run from zeros and from ones: random values and partial writes then come out different."""
-    from_zeros, zeros_ended = _run(call, slots, 0, guard)
-    from_ones, ones_ended = _run(call, slots, 1, guard)
+    """What one initialiser writes, for the buffers that it touches.
+
+    It runs from zeros and from ones: random values and partial writes then come out different.
+    """
+    from_zeros, zeros_ended = _run(call, slots, start=0, guard=guard)
+    from_ones, ones_ended = _run(call, slots, start=1, guard=guard)
     values: _Values = {}
     for slot, first, second in zip(slots, from_zeros, from_ones, strict=True):
         if _same(first, second):
             values[id(slot.buffer)] = first if zeros_ended and ones_ended else None
-        elif not (_same(first, _blank(slot, 0)) and _same(second, _blank(slot, 1))):
+            continue
+        is_untouched = _same(first, _blank(slot, 0)) and _same(second, _blank(slot, 1))
+        if not is_untouched:
             values[id(slot.buffer)] = None
     return values
 
@@ -108,14 +124,13 @@ def _run(
     call: _Call, slots: Sequence[_Slot], start: int, guard: "_WriteGuard"
 ) -> tuple[list[Tensor | None], bool]:
     """What the call leaves in buffers that begin full of `start`, and whether it ran to its end."""
-    method, *arguments = call
     stand_ins = [slot.table[slot.name] for slot in slots]
     for slot in slots:
         slot.table[slot.name] = _blank(slot, start)
     ended = False
     # Whatever an initialiser raises, the checkpoint's tensors can still be loaded.
     with contextlib.suppress(Exception), torch.device("cpu"), torch.no_grad(), guard:
-        method(*arguments)
+        call()
         ended = True
     results = [_result(slot) for slot in slots]
     for slot, stand_in in zip(slots, stand_ins, strict=True):
@@ -124,8 +139,12 @@ def _run(
 
 
 def _result(slot: _Slot) -> Tensor | None:
-    """An initialiser may have assigned a new tensor, of any kind, instead of filling the blank."""
-    tensor, declared = slot.table.get(slot.name), slot.buffer
+    """A copy of what is in the slot now, if it can stand for the buffer.
+
+    An initialiser may have assigned a new tensor, of any kind, instead of filling the blank.
+    """
+    tensor = slot.table.get(slot.name)
+    declared = slot.buffer
     if tensor is None or tensor.is_meta or tensor.layout is not torch.strided:
         return None
     if tensor.shape != declared.shape:
@@ -140,9 +159,10 @@ def _blank(slot: _Slot, value: int) -> Tensor:
 
 
 def _same(first: Tensor | None, second: Tensor | None) -> bool:
+    """Whether both are there, and equal bit for bit."""
     if first is None or second is None:
         return False
-    return bool(torch.equal(*(tensor.flatten().view(torch.uint8) for tensor in (first, second))))
+    return bool(torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8)))
 
 
 @contextlib.contextmanager
@@ -169,9 +189,11 @@ def _stand_in(tensor: Tensor | None) -> Tensor | None:
     if tensor is None:
         return None
     dtype = torch.float32 if tensor.is_quantized else tensor.dtype
-    empty = torch.empty(0 if is_lazy(tensor) else tensor.shape, dtype=dtype, device="meta")
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
-    return torch.nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+    shape = (0,) if is_lazy(tensor) else tensor.shape
+    empty = torch.empty(shape, dtype=dtype, device="meta")
+    if isinstance(tensor, torch.nn.Parameter):
+        return torch.nn.Parameter(empty, tensor.requires_grad)
+    return empty
 
 
 class _WriteGuard(TorchDispatchMode):  # type: ignore[misc]
@@ -188,9 +210,11 @@ class _WriteGuard(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, declared = kwargs or {}, operator._schema.arguments
-        given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-        written = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
+        kwargs = kwargs or {}
+        declared = operator._schema.arguments
+        names = [argument.name for argument in declared]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        written = [given.get(argument.name) for argument in declared if _is_written(argument)]
         real = [tensor for tensor in _tensors_in(written) if not tensor.is_meta]
         if any(_storage_of(tensor) in self._protected for tensor in real):
             raise RuntimeError("an initialiser may not change the model's own tensors")
@@ -199,10 +223,15 @@ class _WriteGuard(TorchDispatchMode):  # type: ignore[misc]
         return operator(*args, **kwargs)
 
 
+def _is_written(argument: Any) -> bool:
+    return bool(argument.alias_info and argument.alias_info.is_write)
+
+
 def _tensors_in(nested: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
 
 
 def _storage_of(tensor: Tensor) -> int | None:
-    has_storage = tensor.layout is torch.strided and not is_lazy(tensor)
-    return tensor.untyped_storage()._cdata if has_storage else None
+    if tensor.layout is not torch.strided or is_lazy(tensor):
+        return None
+    return int(tensor.untyped_storage()._cdata)
