@@ -23,7 +23,8 @@ class Adapter(Framework):
         for method in ("is_tensor", "from_numpy", "to_numpy"):
             if not callable(getattr(user, method, None)):
                 raise TypeError(f"adapter {name!r} needs a method `{method}`")
-        self.name, self._user = name, user
+        self.name = name
+        self._user = user
 
     def owns(self, tensor: object) -> bool:
         return bool(self._user.is_tensor(tensor))

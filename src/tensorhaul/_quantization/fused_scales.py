@@ -87,7 +87,7 @@ def taken_apart(
 def _stacked_in(
     scale: StoredTensor, weights: list[StoredTensor], block_rows: int | None
 ) -> tuple[str, ...] | None:
-    """The projections that share the scale's rows equally, or None if the shapes leave doubt."""
+    """The projections that share the scale's rows equally, or None if shapes do not tell."""
     if scale.refusal is not None or len(scale.shape) != 3 or 0 in scale.shape:
         return None
     experts, rows, _ = scale.shape
@@ -103,7 +103,9 @@ def _stacked_in(
         return projections
     # A block may lie across both halves, or each half may end in a partial one.
     has_whole_blocks = all(weight.shape[0] % (block_rows or 1) == 0 for weight in weights)
-    return projections if has_whole_blocks and rows % len(projections) == 0 else None
+    if has_whole_blocks and rows % len(projections) == 0:
+        return projections
+    return None
 
 
 def _shares(

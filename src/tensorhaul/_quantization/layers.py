@@ -34,19 +34,7 @@ class Described(Protocol):
 
 def find(tensors: Mapping[str, Described], *, has_config: bool) -> dict[str, Layer]:
     """The quantised weights, by their plain names. `has_config` says that some are expected."""
-
-    def dtype_of(name: str) -> DType | None:
-        return tensors[name].dtype if name in tensors else None
-
-    may_be_codes = {name for name in tensors if _may_be_codes(name, tensors)}
-    owners: dict[str, str] = {}  # each part, and the tensor that it belongs to
-    for name in tensors:
-        possible = _possible_owners(name)
-        owner = next(filter(may_be_codes.__contains__, possible), None)
-        if owner is None and _is_stray_scale(name, dtype_of, has_config):
-            owner = next(filter(tensors.__contains__, possible), name)
-        if owner is not None:
-            owners[name] = owner
+    owners = _owners_of_parts(tensors, has_config)
     with_parts = set(owners.values())
 
     layers: dict[str, Layer] = {}
@@ -55,12 +43,32 @@ def find(tensors: Mapping[str, Described], *, has_config: bool) -> dict[str, Lay
             plain = plain_name(owners.get(name, name))
             layer = layers.setdefault(plain, {})
             part = _part_name(name, plain)
-            layer[name if part in layer else part] = name
+            if part in layer:  # two that would have one name must both be kept
+                part = name
+            layer[part] = name
     # Floats under the name of a weight that is also stored as codes must not be lost.
     for plain, layer in layers.items():
         if plain in tensors and plain not in layer.values():
             layer["weight"] = plain
     return layers
+
+
+def _owners_of_parts(tensors: Mapping[str, Described], has_config: bool) -> dict[str, str]:
+    """For each tensor that is a part of a weight, the tensor that it belongs to."""
+
+    def dtype_of(name: str) -> DType | None:
+        return tensors[name].dtype if name in tensors else None
+
+    may_be_codes = {name for name in tensors if _may_be_codes(name, tensors)}
+    owners: dict[str, str] = {}
+    for name in tensors:
+        possible = _possible_owners(name)
+        owner = next(filter(may_be_codes.__contains__, possible), None)
+        if owner is None and _is_stray_scale(name, dtype_of, has_config):
+            owner = next(filter(tensors.__contains__, possible), name)
+        if owner is not None:
+            owners[name] = owner
+    return owners
 
 
 def plain_name(codes: str) -> str:

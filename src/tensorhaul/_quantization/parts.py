@@ -51,7 +51,7 @@ class Parts:
         io: str,
         warn: Callable[[str], None],
     ) -> None:
-        """`stored` is by the parts' names. `warn` takes a reason to doubt the values."""
+        """`stored` is by the parts' names. `warn` takes a reason why the values may be wrong."""
         self.layer = name.removesuffix("weight").removesuffix(".")
         self.warn = warn
         self._catalog = catalog
@@ -80,9 +80,8 @@ class Parts:
         stored = self.take(part, CASTABLE | FLOAT8 | {DType.U8, DType.F8_E8M0})
         if stored.dtype in CASTABLE:
             return converted(stored, DType.F32)
-        return LookedUp(
-            stored, values_of(DType.F8_E8M0 if stored.dtype is DType.U8 else stored.dtype)
-        )
+        dtype = DType.F8_E8M0 if stored.dtype is DType.U8 else stored.dtype
+        return LookedUp(stored, values_of(dtype))
 
     def single_factor(self, part: str) -> Expression:
         """A part that is one factor for the whole weight."""
@@ -128,13 +127,12 @@ class Parts:
         shape = codes.shape
         if len(shape) < len(tile or (1,)):
             raise self.misfit()
-        outline = (*factors[0].shape, *[1] * len(shape))[: len(shape)]
+        padded = factors[0].shape + (1,) * len(shape)
+        outline = padded[: len(shape)]  # how many factors there are along each axis
         if tile is None or math.prod(factors[0].shape) == 1:
-            sizes = [
-                1 if count == size else size for count, size in zip(outline, shape, strict=True)
-            ]
+            sizes = _whole_axes(shape, outline)
         else:
-            sizes = [*[1] * len(shape), *tile][len(tile) :]
+            sizes = [1] * (len(shape) - len(tile)) + list(tile)
         expected = tuple(-(-size // step) for size, step in zip(shape, sizes, strict=True))
         counts = {math.prod(factor.shape) for factor in factors}
         if outline != expected or counts != {math.prod(expected)}:
@@ -142,7 +140,8 @@ class Parts:
         factors = [reshape(factor, expected) for factor in factors]
         if index in self:
             groups = self._groups(index, shape, expected[-1])
-            if groups[0] >= 0 and (groups != np.arange(shape[1]) // sizes[1]).any():
+            in_order = np.arange(shape[1]) // sizes[1]
+            if groups[0] >= 0 and (groups != in_order).any():
                 factors = [ByGroup(factor, groups) for factor in factors]
                 sizes[1] = 1
         return Scaled(shape, codes.stored, codes.packing, codes.table, tuple(sizes), factors)
@@ -155,6 +154,15 @@ class Parts:
         if groups.min() < 0 <= groups.max():
             raise self.misfit()
         return groups
+
+
+def _whole_axes(shape: Shape, counts: Shape) -> list[int]:
+    """What one factor covers, if each axis has either a factor for each position or just one."""
+    sizes = list(shape)
+    for axis, count in enumerate(counts):
+        if count == shape[axis]:
+            sizes[axis] = 1
+    return sizes
 
 
 @functools.cache

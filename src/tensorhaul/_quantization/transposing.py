@@ -18,6 +18,16 @@ def transposed(tensors: LazyTensors, names: Collection[str], source: str) -> Laz
 
     A quantised weight takes its scales along, or is refused.
     """
+    result = dict(tensors)
+    made: dict[object, LazyTensor] = {}  # so that what is tied stays tied
+    for name in _with_their_scales(tensors, names, source):
+        tensor = tensors[name]
+        result[name] = made.setdefault(tensor._expression.identity(), tensor.T)
+    return result
+
+
+def _with_their_scales(tensors: LazyTensors, names: Collection[str], source: str) -> set[str]:
+    """The named matrices, and the scales that have to be transposed with them."""
     chosen = set(names)
     for name in names:
         if _holds_blocks(tensors[name]):
@@ -39,13 +49,7 @@ def transposed(tensors: LazyTensors, names: Collection[str], source: str) -> Laz
         except MisfitError as error:
             raise _refusal(source, asked[0], str(error)) from None
         chosen.update(name for name in layer.values() if len(tensors[name].shape) == 2)
-
-    result = dict(tensors)
-    made: dict[object, LazyTensor] = {}  # so that what is tied stays tied
-    for name in chosen:
-        tensor = tensors[name]
-        result[name] = made.setdefault(tensor._expression.identity(), tensor.T)
-    return result
+    return chosen
 
 
 def _holds_blocks(tensor: LazyTensor) -> bool:
@@ -81,7 +85,7 @@ def _check_square_blocks(
         raise MisfitError("no config says what its scales cover")
     scheme = schemes.from_settings(model.settings)
     stored = {part: catalog.tensors[name] for part, name in layer.items()}
-    parts = Parts(catalog, plain, stored, io="read", warn=lambda doubt: None)
+    parts = Parts(catalog, plain, stored, io="read", warn=lambda message: None)
     values = scheme.decode(parts).values
     parts.check_all_used(scheme.activation_scales, values.shape)
     if not isinstance(values, Scaled) or values.shape != stored["weight"].shape:

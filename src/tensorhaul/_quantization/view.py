@@ -31,7 +31,7 @@ _AS_STORED = Advice("dequantize=False", "--no-dequantize")
 
 
 def of_blocks(catalog: Catalog, io: str) -> Catalog:
-    """With GGUF's blocks decoded."""
+    """A view of a catalog with GGUF's blocks decoded."""
     tensors = dict(catalog.tensors)
     quantized = {}
     for file in catalog.files:
@@ -52,7 +52,7 @@ def of_blocks(catalog: Catalog, io: str) -> Catalog:
 
 
 def of_scheme(catalog: Catalog, model: config.Model, io: str) -> Catalog:
-    """With each tensor decoded, refused, left out as a scale of activations, or as it was."""
+    """A view with each tensor decoded, refused, left out as a scale of activations, or kept."""
     scheme = _scheme_of(catalog, model)
     kept = {
         name: tensor
@@ -84,7 +84,7 @@ def of_scheme(catalog: Catalog, model: config.Model, io: str) -> Catalog:
 
 
 def _scheme_of(catalog: Catalog, model: config.Model) -> Scheme | None:
-    """Under settings that are not understood, no tensor is known to hold plain values."""
+    """The config's scheme. Raises if it is not understood: no tensor is then known to be plain."""
     if model.settings is None:
         return None
     try:
@@ -124,16 +124,16 @@ class _Weights:
         self._scheme = scheme
         self._layers = found
         self._io = io
-        self._doubts = _Doubts(catalog.name)
+        self._warnings = _Warnings(catalog.name)
 
     def make(self, name: str) -> None:
-        stored = {part: self._tensors[own] for part, own in self._layers[name].items()}
+        stored = {part: self._tensors[key] for part, key in self._layers[name].items()}
         largest = max(stored.values(), key=lambda tensor: tensor.nbytes)
         if len(stored) == 1 and largest.refusal is not None:  # it has a reason of its own
             self.made[name] = msgspec.structs.replace(largest, name=name)
             return
-        doubt = functools.partial(self._doubts.warn, name)
-        parts = Parts(self._catalog, name, stored, io=self._io, warn=doubt)
+        warn_of_weight = functools.partial(self._warnings.warn, name)
+        parts = Parts(self._catalog, name, stored, io=self._io, warn=warn_of_weight)
         try:
             label, values = self._decode(parts)
         except MisfitError as error:
@@ -163,7 +163,7 @@ class _Weights:
         return Decoded(label, values)
 
 
-class _Doubts:
+class _Warnings:
     """Gives each warning once for a checkpoint, for the first tensor that it is true of."""
 
     def __init__(self, source: str) -> None:
@@ -171,12 +171,12 @@ class _Doubts:
         self._given: set[str] = set()
         self._lock = threading.Lock()
 
-    def warn(self, name: str, doubt: str) -> None:
+    def warn(self, name: str, message: str) -> None:
         with self._lock:
-            is_new = doubt not in self._given
-            self._given.add(doubt)
+            is_new = message not in self._given
+            self._given.add(message)
         if is_new:
-            warn(f"{printable(self._source)}: tensor {quote(name)}, and perhaps others: {doubt}")
+            warn(f"{printable(self._source)}: tensor {quote(name)}, and perhaps others: {message}")
 
 
 def _refused(tensor: StoredTensor, cause: str) -> StoredTensor:

@@ -25,7 +25,9 @@ class DecodedStore(Store):
     def __init__(
         self, source: Store, size: int, decode: Callable[[], bytes], last: LastDecoded
     ) -> None:
-        self.name, self.size, self._last = source.name, size, last
+        self.name = source.name
+        self.size = size
+        self._last = last
         self.any_thread = source.any_thread
         self._decode: Callable[[], bytes] | None = decode
 
@@ -38,15 +40,19 @@ class DecodedStore(Store):
         np.copyto(out, np.frombuffer(self._data(), np.uint8, len(out), offset))
 
     def close(self) -> None:
-        self._decode, self._last.entry = None, (None, b"")
+        self._decode = None
+        self._last.entry = (None, b"")
 
     def _data(self) -> bytes:
-        if (decode := self._decode) is None:
+        decode = self._decode
+        if decode is None:
             raise self._closed()
         with self._last.lock():
             owner, data = self._last.entry
             if owner is not decode:
-                self._last.entry = _, data = None, b""  # freed before the next is made
+                # The last bytes are freed before the next are made.
+                del data
+                self._last.entry = (None, b"")
                 try:
                     data = decode()
                 except Error:

@@ -16,11 +16,18 @@ class ReadMode(msgspec.Struct, frozen=True):
 
 
 DEEPEST = 128
-PIECE, SMALLEST_PIECE = 1 << 20, 256 << 10
+PIECE = 1 << 20
+SMALLEST_PIECE = 256 << 10
 # The first suits most mounts. The others are tried in this order.
-_MODES = (ReadMode(DEEPEST, True), ReadMode(1, False), ReadMode(16, False), ReadMode(24, True))
+_MODES = (
+    ReadMode(depth=DEEPEST, direct=True),
+    ReadMode(depth=1, direct=False),
+    ReadMode(depth=16, direct=False),
+    ReadMode(depth=24, direct=True),
+)
 # Trials take a small share of the time, and a short load has none.
-SECONDS_BETWEEN_TRIALS, SECONDS_OF_A_TRIAL = 2.0, 0.2
+SECONDS_BETWEEN_TRIALS = 2.0
+SECONDS_OF_A_TRIAL = 0.2
 _CACHE_BONUS = 1.2  # buffered reads also serve the next load, and the machine's other ranks
 
 
@@ -37,14 +44,15 @@ class DepthTuner:
         if untried and self._until_trial <= 0:
             return untried[0], SECONDS_OF_A_TRIAL
         best = max(_MODES, key=self._rate)
-        return best, self._until_trial if untried else math.inf
+        seconds = self._until_trial if untried else math.inf
+        return best, seconds
 
     def record(self, mode: ReadMode, nbytes: int, seconds: float) -> None:
         if nbytes < min(mode.depth, 16) * PIECE // 2:
             return  # too few reads to show what the mode can do
         was_on_trial = self._until_trial <= 0
-        before = self._totals.get(mode, (0, 0))
-        self._totals[mode] = before[0] + nbytes, before[1] + seconds
+        bytes_before, seconds_before = self._totals.get(mode, (0, 0))
+        self._totals[mode] = (bytes_before + nbytes, seconds_before + seconds)
         if not was_on_trial:
             self._until_trial -= seconds
         elif self._seconds(mode) >= SECONDS_OF_A_TRIAL:
@@ -55,7 +63,8 @@ class DepthTuner:
 
     def _rate(self, mode: ReadMode) -> float:
         nbytes, seconds = self._totals.get(mode, (0, 0))
-        return nbytes / (seconds or 1) * (1 if mode.direct else _CACHE_BONUS)
+        rate = nbytes / (seconds or 1)
+        return rate if mode.direct else rate * _CACHE_BONUS
 
 
 _by_device: dict[int, DepthTuner] = {}

@@ -55,7 +55,8 @@ class PrefetchLoader:
 
     def __init__(self, session: LoadSession, requests: list[TensorRequest]) -> None:
         self._names = [request.tensor.name for request in requests]
-        self._left, self._load = set(self._names), _Load()
+        self._left = set(self._names)
+        self._load = _Load()
         self._process = OneProcess()
         self._framework = session.options.framework
         self._thread = Thread(

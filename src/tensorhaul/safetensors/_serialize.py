@@ -64,8 +64,10 @@ class TensorSpec:
         require(dtype, str, "dtype")
         if dtype not in _DTYPES:
             raise _unknown_dtype(dtype)
-        self._dtype, self._shape = _DTYPES[dtype], [_unsigned(size) for size in shape]
-        self._data_ptr, self._data_len = _unsigned(data_ptr), _unsigned(data_len)
+        self._dtype = _DTYPES[dtype]
+        self._shape = [_unsigned(size) for size in shape]
+        self._data_ptr = _unsigned(data_ptr)
+        self._data_len = _unsigned(data_len)
         if self._dtype is DType.F4 and self._shape:
             self._shape[-1] *= 2
 

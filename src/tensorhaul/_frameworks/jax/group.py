@@ -17,7 +17,8 @@ from tensorhaul._frameworks import numpy
 from tensorhaul._frameworks.base import Device
 from tensorhaul._frameworks.groups import Collective, Group
 
-_TIMEOUT_SECONDS, _POLL_MILLISECONDS = 1800, 1000
+_TIMEOUT_SECONDS = 1800
+_POLL_MILLISECONDS = 1000
 _steps: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)  # by channel
 
 
@@ -27,8 +28,10 @@ class JaxGroup(Group):
     sends_data_beside = False  # all processes must start XLA's collectives in one order
 
     def __init__(self, channel: str = "caller") -> None:
-        self.framework, self._channel = numpy.Adapter(), channel
-        self.index, self.size = jax.process_index(), jax.process_count()
+        self.framework = numpy.Adapter()
+        self._channel = channel
+        self.index = jax.process_index()
+        self.size = jax.process_count()
 
     def beside(self, use: str, agree: Callable[[int], int]) -> Group:
         return JaxGroup(use)
@@ -41,7 +44,8 @@ class JaxGroup(Group):
             return f"tensorhaul/{self._channel}/{step}/{rank}"
 
         def gather() -> Sequence[Tensor]:
-            client, step = distributed.global_state.client, next(_steps[self._channel])
+            client = distributed.global_state.client
+            step = next(_steps[self._channel])
             client.key_value_set_bytes(key(step, self.index), mine.tobytes())
             rows = [_awaited(client, key(step, rank)) for rank in range(self.size)]
             if step:  # all have read the one before, since all have come to this one
@@ -55,9 +59,8 @@ class JaxGroup(Group):
     ) -> Collective:
         width = 1 << (max(1, *widest) - 1).bit_length()  # each width is compiled for
         rows = np.empty((self.size, width), np.uint8)
-        for row, start, count in zip(
-            rows, itertools.accumulate(sent, initial=0), sent, strict=False
-        ):
+        starts = itertools.accumulate(sent, initial=0)
+        for row, start, count in zip(rows, starts, sent, strict=False):
             row[:count] = mine[start : start + count]
 
         def exchange() -> Sequence[Tensor]:
@@ -70,7 +73,7 @@ class JaxGroup(Group):
 
 
 def _awaited(client: Any, key: str) -> bytes:
-    """In short waits, so that Ctrl-C is heard."""
+    """A key's value, awaited in short waits, so that Ctrl-C is heard."""
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while True:
         try:
@@ -82,9 +85,10 @@ def _awaited(client: Any, key: str) -> bytes:
 
 @functools.cache
 def _swapper() -> tuple[Any, Any]:
-    """Over the first device of each process."""
+    """A sharding over the first device of each process, and the all-to-all for it."""
     firsts = [jax.local_devices(process)[0] for process in range(jax.process_count())]
-    mesh, spec = Mesh(np.array(firsts), ("rank",)), PartitionSpec("rank")
+    mesh = Mesh(np.array(firsts), ("rank",))
+    spec = PartitionSpec("rank")
     swap = functools.partial(jax.lax.all_to_all, axis_name="rank", split_axis=0, concat_axis=0)
     mapped = jax.shard_map(swap, mesh=mesh, in_specs=spec, out_specs=spec)
     return NamedSharding(mesh, spec), jax.jit(mapped)

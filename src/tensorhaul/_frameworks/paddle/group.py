@@ -14,7 +14,7 @@ from tensorhaul._common.values.tensors import Bytes, Tensor
 from tensorhaul._frameworks.base import Device, GpuFramework
 from tensorhaul._frameworks.groups import Collective, Group
 
-_besides: dict[tuple[str, tuple[int, ...]], Any] = {}  # by their use, and the ranks in them
+_side_groups: dict[tuple[str, tuple[int, ...]], Any] = {}  # by their use, and the ranks in them
 
 
 class PaddleGroup(Group):
@@ -24,8 +24,10 @@ class PaddleGroup(Group):
     def __init__(self, framework: GpuFramework, group: Any) -> None:
         if not group.is_member():
             raise ValueError("this process is not in the group; call only from its members")
-        self.framework, self._group = framework, group
-        self.index, self.size = group.rank, group.nranks
+        self.framework = framework
+        self._group = group
+        self.index = group.rank
+        self.size = group.nranks
         # Any other backend works on the kind of device that is in use.
         place = None if "gloo" in str(group.backend).lower() else paddle.device.get_device()
         self.device = self.vote_device = framework.device(place)
@@ -35,15 +37,15 @@ class PaddleGroup(Group):
     def beside(self, use: str, agree: Callable[[int], int]) -> Group:
         # Not `new_group`, which all ranks of the world must call.
         ranks = tuple(self._group.ranks)
-        if (use, ranks) not in _besides:
+        if (use, ranks) not in _side_groups:
             core = paddle.base.core
             number = agree((1 << 30) + secrets.randbits(29))
             store = core.create_or_get_global_tcp_store()
             backend = core.ProcessGroupGloo.create(store, self.index, self.size, number)
-            _besides[use, ranks] = type(self._group)(
+            _side_groups[use, ranks] = type(self._group)(
                 self.index, number, list(ranks), backend, "tensorhaul"
             )
-        return PaddleGroup(self.framework, _besides[use, ranks])
+        return PaddleGroup(self.framework, _side_groups[use, ranks])
 
     def prefer(self, device: Device | None) -> None:
         if self.device is not None and device is not None and device.kind == self.device.kind:
@@ -63,15 +65,16 @@ class PaddleGroup(Group):
         self, mine: Tensor, sent: Sequence[int], received: Sequence[int], widest: Sequence[int]
     ) -> Collective:
         # All of a scatter's messages have one length, so the short ones run on.
-        starts, width = itertools.accumulate(sent[:-1], initial=0), widest[self.index]
+        starts = itertools.accumulate(sent[:-1], initial=0)
+        width = widest[self.index]
         messages = [self._part(mine, start, width) for start in starts if width]
         rooms = [self._room(source, size) for source, size in enumerate(widest)]
 
         def scatter_in_turn() -> Sequence[Tensor]:
             for source, out in enumerate(rooms):
                 if widest[source]:  # an empty collective raises
-                    own = messages if source == self.index else None
-                    dist.scatter(out, own, src=self._group.ranks[source], group=self._group)
+                    outgoing = messages if source == self.index else None
+                    dist.scatter(out, outgoing, src=self._group.ranks[source], group=self._group)
             return rooms
 
         return scatter_in_turn

@@ -130,17 +130,11 @@ class _PaddleOptimizer(Optimizer):
             key: _Meaning(positions[meaning.position], meaning.accumulator)
             for key, meaning in _meanings(saved, names).items()
         }
-        own_positions = dict(zip(names, positions, strict=True))
-        if unknown := [name for name in saved.get(_MASTERS, ()) if name not in own_positions]:
-            raise ValueError(f"none of its parameters is the saved {listing(unknown)}")
-        masters = {name: own_positions[name] for name in saved.get(_MASTERS, ())}
+        masters = _positions_of_masters(saved, dict(zip(names, positions, strict=True)))
         stepped = {meaning.position for meaning in theirs.values()} | set(masters.values())
 
         ours = self._accumulators_of(stepped)
-        if unknown := [key for key, meaning in theirs.items() if meaning not in ours]:
-            raise another_kind(f"it has nothing like the saved {listing(unknown)}")
-        if lacking := ours.keys() - theirs.values():
-            raise another_kind(f"nothing is saved for {listing([ours[m].name for m in lacking])}")
+        _check_same_accumulators(ours, theirs)
 
         self._unstepped = {n for p, n in enumerate(self._generated_names) if p not in stepped}
         self._without_master = [self.parameters[p] for p in stepped - set(masters.values())]
@@ -149,7 +143,7 @@ class _PaddleOptimizer(Optimizer):
         return targets
 
     def _accumulators_of(self, positions: set[int]) -> dict[_Meaning, Any]:
-        """Those of some parameters, which are made now if no step has made them."""
+        """The accumulators of some parameters, made now if no step has made them."""
         optimizer = self._optimizer
         self._before = {
             "_accumulators": {name: dict(table) for name, table in optimizer._accumulators.items()},
@@ -250,6 +244,24 @@ class _LBFGS(_PaddleOptimizer):
     def restore(self, state: Any) -> None:
         self._optimizer.state.clear()
         self._optimizer.state.update(_placed(state[_VECTORS], self.parameters[0].place))
+
+
+def _positions_of_masters(saved: Any, positions: Mapping[str, int]) -> dict[str, int]:
+    """For each saved master weight, the position of the parameter that takes it."""
+    names = saved.get(_MASTERS, ())
+    unknown = [name for name in names if name not in positions]
+    if unknown:
+        raise ValueError(f"none of its parameters is the saved {listing(unknown)}")
+    return {name: positions[name] for name in names}
+
+
+def _check_same_accumulators(ours: Mapping[_Meaning, Any], theirs: Mapping[str, _Meaning]) -> None:
+    unknown = [key for key, meaning in theirs.items() if meaning not in ours]
+    if unknown:
+        raise another_kind(f"it has nothing like the saved {listing(unknown)}")
+    lacking = [ours[meaning].name for meaning in ours.keys() - theirs.values()]
+    if lacking:
+        raise another_kind(f"nothing is saved for {listing(lacking)}")
 
 
 def _placed(state: Any, place: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.values.dtypes import DType
@@ -22,8 +23,12 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 
 def _local_positions(tensor: Tensor) -> list[Tensor]:
-    """Found by letting each placement cut a list of positions, so strided shards come out right."""
-    mesh, place = tensor.device_mesh, tensor.device_mesh.get_coordinate()
+    """For each axis, the positions in the whole that this rank holds.
+
+    Each placement cuts the list of positions itself, so strided shards come out right.
+    """
+    mesh = tensor.device_mesh
+    place = mesh.get_coordinate()
     if place is None:
         raise UnsupportedError("this rank is not in its mesh; leave it out of the target")
     kept = [torch.arange(size, device="cpu") for size in tensor.shape]
@@ -32,7 +37,9 @@ def _local_positions(tensor: Tensor) -> list[Tensor]:
             raise UnsupportedError("it holds partial sums; redistribute it first")
         if not placement.is_replicate():
             dim = placement.dim
-            positions = kept[dim].reshape([-1 if d == dim else 1 for d in range(tensor.ndim)])
+            along_dim = [1] * tensor.ndim
+            along_dim[dim] = -1
+            positions = kept[dim].reshape(along_dim)
             parts, _ = placement._split_tensor(positions, mesh.size(axis), with_padding=False)
             kept[dim] = parts[place[axis]].reshape(-1)
     return kept
@@ -42,27 +49,47 @@ def local_parts(tensor: Tensor) -> list[tuple[Shape, Tensor]]:
     """The boxes that this rank holds: each one's origin, and a view of its values."""
     if tensor.device_mesh.get_coordinate() is None:
         return []
-    local, positions, runs = tensor._local_tensor.detach(), _local_positions(tensor), []
+    local = tensor._local_tensor.detach()
+    positions = _local_positions(tensor)
     if tuple(map(len, positions)) != tuple(local.shape):
         raise UnsupportedError("its local part has not the shape that its placements give")
-    for kept in (axis.numpy() for axis in positions):
-        cuts = [0, *(np.flatnonzero(np.diff(kept) != 1) + 1).tolist(), len(kept)]
-        runs.append([(int(kept[a]), slice(a, b)) for a, b in itertools.pairwise(cuts) if a < b])
+    runs_by_axis = [_runs(axis.numpy()) for axis in positions]
+    parts = []
+    for runs in itertools.product(*runs_by_axis):
+        origin = tuple(start for start, _ in runs)
+        index = tuple(local_slice for _, local_slice in runs)
+        parts.append((origin, local[index]))
+    return parts
+
+
+def _runs(positions: NDArray[Any]) -> list[tuple[int, slice]]:
+    """Each run of consecutive positions: where it starts in the whole, and its local slice."""
+    jumps = np.flatnonzero(np.diff(positions) != 1) + 1
+    cuts = [0, *jumps.tolist(), len(positions)]
     return [
-        (tuple(start for start, _ in box), local[tuple(index for _, index in box)])
-        for box in itertools.product(*runs)
+        (int(positions[start]), slice(start, end))
+        for start, end in itertools.pairwise(cuts)
+        if start < end
     ]
 
 
 def _local_index(tensor: Tensor) -> tuple[Any, ...]:
+    """The index of this rank's part in the whole: slices, if it is one box."""
     kept = _local_positions(tensor)
-    if all(bool((positions.diff() == 1).all()) for positions in kept):
-        return tuple(slice(int(p[0]), int(p[-1]) + 1) if len(p) else slice(0) for p in kept)
+    is_one_box = all(bool((positions.diff() == 1).all()) for positions in kept)
+    if is_one_box:
+        return tuple(map(_as_slice, kept))
     return np.ix_(*(positions.numpy() for positions in kept))
 
 
+def _as_slice(consecutive: Tensor) -> slice:
+    if not len(consecutive):
+        return slice(0)
+    return slice(int(consecutive[0]), int(consecutive[-1]) + 1)
+
+
 class DTensorSharding(Sharding):
-    """That of an existing DTensor."""
+    """The sharding of an existing DTensor."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor

@@ -16,19 +16,23 @@ from tensorhaul._frameworks.groups import Collective, Group
 
 _TIMEOUT = datetime.timedelta(minutes=30)
 # For each group, as long as it lives: our gloo backends of the same ranks, by their use.
-_besides: "dict[weakref.ref[Any], dict[str, Any]]" = {}
-atexit.register(_besides.clear)  # a gloo thread that outlives the interpreter can abort it
+_side_groups: "dict[weakref.ref[Any], dict[str, Any]]" = {}
+atexit.register(_side_groups.clear)  # a gloo thread that outlives the interpreter can abort it
 
 
 class TorchGroup(Group):
     def __init__(self, framework: Framework, group: Any) -> None:
-        self.framework, self._group = framework, group
-        self.index, self.size = group.rank(), group.size()
+        self.framework = framework
+        self._group = group
+        self.index = group.rank()
+        self.size = group.size()
         pairs = (pair.split(":") for pair in str(dist.get_backend_config(group)).split(","))
         backends: dict[str, str] = dict(pairs)  # such as cpu:gloo,cuda:nccl
         # gloo and MPI send from the host, whatever they are given.
         self._accelerators = [
-            k for k, name in backends.items() if k != "cpu" and name not in ("gloo", "mpi")
+            kind
+            for kind, backend in backends.items()
+            if kind != "cpu" and backend not in ("gloo", "mpi")
         ]
         self._has_host = "cpu" in backends or not self._accelerators
         self._room: Any = None
@@ -36,11 +40,12 @@ class TorchGroup(Group):
 
     def beside(self, use: str, agree: Callable[[int], int]) -> Group:
         # Not `new_group`, which all ranks of the world must call, and which ends with the others.
-        backends = _besides.setdefault(weakref.ref(self._group, _besides.pop), {})
+        backends = _side_groups.setdefault(weakref.ref(self._group, _side_groups.pop), {})
         if use not in backends:
             store = dist.distributed_c10d._get_process_group_store(self._group)
-            own = dist.PrefixStore(f"tensorhaul-{agree(secrets.randbits(60))}", store)
-            backends[use] = dist.ProcessGroupGloo(own, self.index, self.size, _TIMEOUT)
+            number = agree(secrets.randbits(60))
+            prefixed = dist.PrefixStore(f"tensorhaul-{number}", store)
+            backends[use] = dist.ProcessGroupGloo(prefixed, self.index, self.size, _TIMEOUT)
         return _GlooGroup(self.framework, backends[use])
 
     def _gather(self, rows: list[Tensor], mine: Tensor) -> None:
@@ -95,9 +100,13 @@ class _GlooGroup(TorchGroup):
     patience = 60  # well within `_TIMEOUT`
 
     def __init__(self, framework: Framework, backend: Any) -> None:
-        self.framework, self._group = framework, backend
-        self.index, self.size = backend.rank(), backend.size()
-        self.device = self.vote_device = self._room = None
+        self.framework = framework
+        self._group = backend
+        self.index = backend.rank()
+        self.size = backend.size()
+        self.device = None
+        self.vote_device = None
+        self._room = None
 
     def _gather(self, rows: list[Tensor], mine: Tensor) -> None:
         self._group.allgather([rows], [mine]).wait()

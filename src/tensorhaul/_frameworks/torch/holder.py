@@ -21,29 +21,36 @@ from tensorhaul._frameworks.torch.dtensor import DTensorSharding, is_dtensor
 from tensorhaul._frameworks.torch.dtypes import NATIVE, dtype_and_shape
 
 _MAGNITUDE = re.compile(r"(?P<module>.*)parametrizations\.(?P<tensor>[^.]+)\.original0")
+_Place = tuple[Any, str]  # a table that holds a tensor, and its key there
 
 
 class TorchTarget(FillTarget):
+    """torch's tensors, to be filled. Those that have no memory are replaced."""
+
     def __init__(
         self, framework: Framework, target: Any, tensors: Mapping[str, Tensor] | None
     ) -> None:
+        """`tensors` are a mapping's entries. Without them, `target` is a module."""
+        self._module: Any = None
         self._resized: set[str] = set()  # the names whose module gives them the stored shape
+        self._derived: dict[str, Tensor] = {}  # loaded values that wait for `load_state_dict`
+        self._owners: dict[int, list[_Place]] = {}
         extras = {}
-        self._module = target if tensors is None else None
-        self._derived: dict[str, Tensor] = {}
-        self._owners: dict[int, list[tuple[dict[str, Any], str]]] = {}
         if tensors is None:
+            self._module = target
             state = target.state_dict(keep_vars=True)
             tensors = {name: value for name, value in state.items() if framework.owns(value)}
-            extras = {n: v for n, v in state.items() if n not in tensors or _is_extra_state(n)}
-            for module in target.modules():
-                for table in (module._parameters, module._buffers):
-                    for key, tensor in table.items():
-                        self._owners.setdefault(id(tensor), []).append((table, key))
+            for name, value in state.items():
+                if name not in tensors or _is_extra_state(name):
+                    extras[name] = value
+            self._owners = _places_of_tensors(target)
         # The target's own objects. `tensors` has a DTensor's local part instead, and for a lazy
         # tensor a meta tensor of the shape that it will get.
         self._whole = tensors
-        local = {n: t._local_tensor if is_dtensor(t) else t for n, t in tensors.items()}
+        local = dict(tensors)
+        for name, tensor in tensors.items():
+            if is_dtensor(tensor):
+                local[name] = tensor._local_tensor
         super().__init__(framework, target, local)
         self.extras = extras
 
@@ -59,8 +66,11 @@ class TorchTarget(FillTarget):
             for name, tensor in self._whole.items()
             if is_lazy(tensor) and name in stored
         }
-        self._whole = {old_names.get(n, n): t for n, t in self._whole.items()}
-        self.tensors = {old_names.get(n, n): lazy.get(id(t), t) for n, t in self.tensors.items()}
+        self._whole = {old_names.get(name, name): tensor for name, tensor in self._whole.items()}
+        self.tensors = {
+            old_names.get(name, name): lazy.get(id(tensor), tensor)
+            for name, tensor in self.tensors.items()
+        }
 
     def _adapt_extra_state(
         self, stored: Mapping[str, Any], shape_of: Callable[[str], Shape]
@@ -76,25 +86,22 @@ class TorchTarget(FillTarget):
 
     def _adapt_shapes(self, stored: Container[str], shape_of: Callable[[str], Shape]) -> None:
         """Let a module that resizes its tensors as it loads, as an observer does, have its way."""
-        assert self._module is not None
-        names = collections.defaultdict(list)
+        names = collections.defaultdict(list)  # by the tensor's id
         for name, tensor in self._whole.items():
             if name in stored and not is_lazy(tensor) and not is_dtensor(tensor):
                 names[id(tensor)].append(name)
 
         tensors = dict(self.tensors)
         for module in self._module.modules():
-            own = {key: t for key, t in _own_tensors(module).items() if id(t) in names}
-            if not _has_own_loader(module):
-                own = {key: tensor for key, tensor in own.items() if not tensor.dim()}
-            shapes = {key: shape_of(names[id(tensor)][0]) for key, tensor in own.items()}
-            shapes = {key: shape for key, shape in shapes.items() if shape != own[key].shape}
+            held = _direct_tensors(module)
+            shapes = _differing_shapes(module, held, names, shape_of)
             resizes = bool(shapes) and _has_own_loader(module) and _resizes(module, shapes)
             for key, shape in shapes.items():
-                tensor = own[key]
+                tensor = held[key]
                 if resizes:
                     stand_in = torch.empty(shape, dtype=tensor.dtype, device="meta")
-                    self._resized.update(() if tensor.is_meta else names[id(tensor)])
+                    if not tensor.is_meta:
+                        self._resized.update(names[id(tensor)])
                 elif shape == (1,) and not tensor.dim() and not tensor.is_meta:
                     stand_in = tensor.detach().view(1)  # as torch stored a scalar long ago
                 else:
@@ -103,7 +110,6 @@ class TorchTarget(FillTarget):
         self.tensors = tensors
 
     def load_extras(self, values: Mapping[str, Any]) -> None:
-        assert self._module is not None
         # Loaders and hooks may reset what they find missing, so they get the whole state dict,
         # with its versions. Copying a tensor onto itself costs nothing.
         entries = self._module.state_dict()
@@ -114,7 +120,9 @@ class TorchTarget(FillTarget):
 
     def sharding(self, name: str) -> tuple[Shape, Sharding] | None:
         tensor = self._whole[name]
-        return (tuple(tensor.shape), DTensorSharding(tensor)) if is_dtensor(tensor) else None
+        if not is_dtensor(tensor):
+            return None
+        return tuple(tensor.shape), DTensorSharding(tensor)
 
     def describe(self, name: str) -> tuple[DType, Shape]:
         tensor = self.tensors[name]
@@ -149,21 +157,21 @@ class TorchTarget(FillTarget):
             first.materialize((0,))
             first.data = tensor.to(first.device)
             return
-        made: dict[int, Tensor] = {}
+        made: dict[int, Tensor] = {}  # by the id of the tensor that each replaces
         for name in names:
             old = self._whole[name]
-            new = (
-                DTensorSharding(old).assemble([tensor], *dtype_and_shape(old))
-                if is_dtensor(old)
-                else tensor
-            )
+            new = tensor
+            if is_dtensor(old):
+                dtype, shape = dtype_and_shape(old)
+                new = DTensorSharding(old).assemble([tensor], dtype, shape)
             if self._is_derived(name):
                 self._derived[name] = new
                 continue
             if id(old) not in made:
-                is_parameter = isinstance(old, torch.nn.Parameter)
-                made[id(old)] = torch.nn.Parameter(new, old.requires_grad) if is_parameter else new
-                made[id(old)].__dict__.update(old.__dict__)
+                if isinstance(old, torch.nn.Parameter):
+                    new = torch.nn.Parameter(new, old.requires_grad)
+                new.__dict__.update(old.__dict__)
+                made[id(old)] = new
             for table, key in self._owners.get(id(old), [(self.target, name)]):
                 table[key] = made[id(old)]
         self.replaced.update(made)
@@ -171,7 +179,8 @@ class TorchTarget(FillTarget):
     def begin(self, device: Device | None) -> None:
         if self._module is not None:
             stored = {id(tensor) for tensor in self._whole.values()}
-            compute_buffers(self._module, stored, "cpu" if device is None else device.native)
+            place = "cpu" if device is None else device.native
+            compute_buffers(self._module, stored, place)
 
     def end(self, changed: list[str]) -> None:
         for name in changed:
@@ -181,8 +190,15 @@ class TorchTarget(FillTarget):
             return
         if self._derived:
             self.load_extras(self._derived)
+        self._warn_of_meta_buffers()
+
+    def _warn_of_meta_buffers(self) -> None:
         stored = {id(tensor) for tensor in self._whole.values()}
-        left = [n for n, b in self._module.named_buffers() if b.is_meta and id(b) not in stored]
+        left = [
+            name
+            for name, buffer in self._module.named_buffers()
+            if buffer.is_meta and id(buffer) not in stored
+        ]
         if left:
             warn(
                 f"the buffers {listing(left)} are in no checkpoint, and are still on the meta "
@@ -195,7 +211,39 @@ def _is_extra_state(name: str) -> bool:
     return name.rpartition(".")[2] == "_extra_state"
 
 
-def _own_tensors(module: Any) -> dict[str, Tensor]:
+def _places_of_tensors(root: Any) -> dict[int, list[_Place]]:
+    """Every place where a model keeps each parameter and buffer, by the tensor's id."""
+    places: dict[int, list[_Place]] = {}
+    for module in root.modules():
+        for table in (module._parameters, module._buffers):
+            for key, tensor in table.items():
+                places.setdefault(id(tensor), []).append((table, key))
+    return places
+
+
+def _differing_shapes(
+    module: Any,
+    held: Mapping[str, Tensor],
+    names: Mapping[int, list[str]],
+    shape_of: Callable[[str], Shape],
+) -> dict[str, Shape]:
+    """The stored shapes of a module's tensors, where they differ and loading might take them.
+
+    `names` has the stored names of each tensor, by its id.
+    """
+    has_own_loader = _has_own_loader(module)
+    shapes = {}
+    for key, tensor in held.items():
+        # torch's own loader takes another shape only for a scalar.
+        if id(tensor) in names and (has_own_loader or not tensor.dim()):
+            shape = shape_of(names[id(tensor)][0])
+            if shape != tensor.shape:
+                shapes[key] = shape
+    return shapes
+
+
+def _direct_tensors(module: Any) -> dict[str, Tensor]:
+    """A module's parameters and buffers, without those of its children."""
     tensors = {**module._parameters, **module._buffers}
     return {key: tensor for key, tensor in tensors.items() if tensor is not None}
 
@@ -210,10 +258,9 @@ def _resizes(module: Any, shapes: Mapping[str, Shape]) -> bool:
     errors: list[str] = []
     try:
         twin = copy.deepcopy(module, {id(child): child for child in module.children()})
-        state = {
-            key: tensor.new_zeros(shapes[key]) if key in shapes else tensor.detach()
-            for key, tensor in _own_tensors(twin).items()
-        }
+        state = {}
+        for key, tensor in _direct_tensors(twin).items():
+            state[key] = tensor.new_zeros(shapes[key]) if key in shapes else tensor.detach()
         twin._load_from_state_dict(state, "", {"version": twin._version}, False, [], [], errors)
     except Exception:  # whatever its loader raises is a refusal, which is reported as a wrong shape
         return False
@@ -232,9 +279,13 @@ def _old_weight_norm_names(
     }
     old_names = {}
     for name, tensor in tensors.items():
-        if id(tensor) in magnitudes and (match := _MAGNITUDE.fullmatch(name)):
+        if id(tensor) not in magnitudes:
+            continue
+        match = _MAGNITUDE.fullmatch(name)
+        if match is not None:
             weight = match["module"] + match["tensor"]
-            pair = {name: f"{weight}_g", f"{name[:-1]}1": f"{weight}_v"}
+            direction = name.removesuffix("original0") + "original1"
+            pair = {name: f"{weight}_g", direction: f"{weight}_v"}
             if all(old in stored and new not in stored for new, old in pair.items()):
                 old_names.update(pair)
     return old_names

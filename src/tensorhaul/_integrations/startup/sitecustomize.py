@@ -40,7 +40,8 @@ class _OnFirstUse:
 
 
 def _start() -> None:
-    here, own = os.path.dirname(os.path.abspath(__file__)), sys.modules.pop(__name__)
+    here = os.path.dirname(os.path.abspath(__file__))
+    this_module = sys.modules.pop(__name__)
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != here]
     sys.meta_path.insert(0, _OnFirstUse())  # type: ignore[arg-type]
     try:
@@ -49,7 +50,7 @@ def _start() -> None:
         if error.name != "sitecustomize":
             raise
     finally:
-        sys.modules.setdefault(__name__, own)
+        sys.modules.setdefault(__name__, this_module)
 
 
 if __name__ == "sitecustomize":

@@ -107,7 +107,8 @@ class Gptq(Scheme, frozen=True):
 
     @functools.cached_property
     def _patterns(self) -> list[tuple[re.Pattern[str], _Override]]:
-        excluded, included = [], []
+        excluded = []
+        included = []
         for key, override in (self.dynamic or {}).items():
             if key.startswith("-:"):
                 excluded.append((compiled(key.removeprefix("-:")), _Override(bits=16)))

@@ -56,11 +56,13 @@ def file_to_replace(path: str) -> str:
     """
     for _ in range(_MOST_LINKS):
         folder, name = os.path.split(path)
-        path = os.path.join(folder := make_folder(folder), name)
-        own = status_of(path, follow=False)
-        if own is None or not stat.S_ISLNK(own.st_mode):
+        folder = make_folder(folder)
+        path = os.path.join(folder, name)
+        status = status_of(path, follow=False)
+        if status is None or not stat.S_ISLNK(status.st_mode):
             return path
-        target, found = os.path.join(folder, os.readlink(path)), status_of(path)
+        target = os.path.join(folder, os.readlink(path))
+        found = status_of(path)
         if found is not None and (not stat.S_ISREG(found.st_mode) or _is_hub_blob(target, folder)):
             return path
         path = target

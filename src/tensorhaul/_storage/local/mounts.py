@@ -19,7 +19,9 @@ _NETWORKED = {
     0x18031977: "weka",
     0x5346414F: "afs",
 }
-_EXT4, _XFS, _TMPFS = 0xEF53, 0x58465342, 0x01021994
+_EXT4 = 0xEF53
+_XFS = 0x58465342
+_TMPFS = 0x01021994
 
 
 def is_networked(descriptor: int) -> bool:

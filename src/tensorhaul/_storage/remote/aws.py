@@ -47,15 +47,13 @@ class Bucket:
     def __init__(
         self, base: str, options: Mapping[str, Any], connection: Mapping[str, Any]
     ) -> None:
-        self._base, self._name = base, base.partition("://")[2]
-        self.store, self.connection = dict(options), dict(connection)
+        self._base = base
+        self._name = base.partition("://")[2]
+        self.store = dict(options)
+        self.connection = dict(connection)
         self._session = botocore.session.Session(profile=self.store.pop("profile", None))
-        self._is_anonymous = str(self._given("skip_signature")).lower() in (
-            "true",
-            "1",
-            "yes",
-            "on",
-        )
+        skips_signature = str(self._given("skip_signature")).lower()
+        self._is_anonymous = skips_signature in ("true", "1", "yes", "on")
         with self._explaining():
             self._read_profile()
             if not self._is_anonymous:
@@ -66,7 +64,8 @@ class Bucket:
         return self.store.get(key, next(filter(None, values), None))
 
     def _read_profile(self) -> None:
-        profile, setting = self._session.get_scoped_config(), self._session.get_config_variable
+        profile = self._session.get_scoped_config()
+        setting = self._session.get_config_variable
         services = self._session.full_config.get("services", {}).get(profile.get("services"), {})
         endpoint = self._given("endpoint", "ENDPOINT_URL_S3", "ENDPOINT_URL") or (
             services.get("s3", {}).get("endpoint_url", profile.get("endpoint_url"))
@@ -123,7 +122,8 @@ class Bucket:
 
     @functools.cached_property
     def _client(self) -> Any:
-        proxy, keys = self.connection.get("proxy_url"), {}
+        proxy = self.connection.get("proxy_url")
+        keys = {}
         config = botocore.config.Config(
             connect_timeout=5,
             read_timeout=15,
@@ -136,7 +136,8 @@ class Bucket:
             own = provider()
             own["session_token"] = own.get("token")
             keys = {f"aws_{key}": own[key] for key in _KEYS}
-        region, endpoint = self.store.get("region", "us-east-1"), self.store.get("endpoint")
+        region = self.store.get("region", "us-east-1")
+        endpoint = self.store.get("endpoint")
         return self._session.create_client(
             "s3", region, endpoint_url=endpoint, config=config, **keys
         )
