@@ -2,17 +2,25 @@
 PYTHON ?= python3
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard src/tensorhaul/_kernels/*.[ch])
 BIN = .venv-test/bin
-tests_named = $(foreach name,$(1),$(wildcard tests/*/test_$(name).py))
-CORE_TESTS = $(call tests_named,frameworks formats stores destinations chunks header load save writer \
-	stream plan fuzz dropin paddle paddle_formats)
-EXTRA_TESTS = $(call tests_named,cast cli remote other_frameworks jax)
+test_files = $(foreach name,$(2),tests/$(1)/test_$(name).py)
+CORE_TESTS = $(call test_files,contracts,frameworks formats stores destinations chunks) \
+	$(call test_files,formats,header fuzz paddle_formats) $(call test_files,api,load stream) \
+	$(call test_files,write,save writer) tests/read/test_plan.py \
+	tests/integrations/test_dropin.py tests/frameworks/test_paddle.py
+EXTRA_TESTS = tests/kernels/test_cast.py tests/cli/test_cli.py tests/storage/test_remote.py \
+	$(call test_files,frameworks,other_frameworks jax)
+
+# The tests start hundreds of processes, and without bytecode each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+# Two workers fill two cores, so the frameworks' own threads would only spin.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
 GPU_ARCH ?= x86_64
 FUZZ_SECONDS ?= 600
 FUZZ = PYTHONPATH=tests:$$PYTHONPATH .venv-fuzz/bin/python tests/formats/fuzzing.py $(@:fuzz-%=%) build/fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=20
 
-.PHONY: demo test test-slow test-oldest-extras test-packaging test-hub fuzz fuzz-kernels lint bench bench-ranks bench-scaling \
-	gpu-wheels gpu-check
+.PHONY: demo lint check test test-oldest test-oldest-extras test-slow test-packaging test-hub \
+	fuzz fuzz-kernels bench bench-ranks bench-scaling gpu-wheels gpu-check
 .PRECIOUS: .venv-%/ready
 
 .venv-%/ready: requirements/%.txt $(BUILD_INPUTS)
@@ -33,9 +41,16 @@ lint: .venv-test/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint .venv-oldest/ready .venv-test/oracles
+# The light, in-process tests of every area: see tests/support/quick.py.
+check: lint .venv-test/oracles
+	TENSORHAUL_TEST_FRAMEWORKS=numpy,torch,paddle,jax,mlx,raw \
+		TENSORHAUL_TEST_EXAMPLES=10 TENSORHAUL_TEST_MUTATIONS=200 $(PYTEST) --dist worksteal --quick
+
+test: lint .venv-test/oracles
+	$(PYTEST) --dist loadgroup
+
+test-oldest: .venv-oldest/ready
 	TENSORHAUL_TEST_FRAMEWORKS=numpy,raw,paddle .venv-oldest/bin/pytest -q -n 2 $(CORE_TESTS)
-	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-oldest-extras: .venv-oldest-extras/ready
 	.venv-oldest-extras/bin/pytest -q -n 2 $(CORE_TESTS) $(EXTRA_TESTS)
@@ -44,7 +59,7 @@ test-packaging: .venv-packaging/ready
 	.venv-packaging/bin/pytest -v --noconftest tests/system/packaging_matrix.py
 
 test-slow: .venv-test/ready
-	$(BIN)/pytest -q -n 2 -m slow
+	$(PYTEST) -m slow
 
 test-hub: .venv-test/ready
 	$(BIN)/pytest -q -m hub
@@ -52,7 +67,7 @@ test-hub: .venv-test/ready
 # It needs SeaweedFS's `weed`, which conda-forge has.
 .PHONY: test-seaweedfs
 test-seaweedfs: .venv-test/ready
-	TENSORHAUL_TEST_S3=seaweedfs $(BIN)/pytest -q $(call tests_named,buckets)
+	TENSORHAUL_TEST_S3=seaweedfs $(BIN)/pytest -q tests/storage/test_buckets.py
 
 # It needs Debian's gcc-aarch64-linux-gnu and qemu-user. The flags are those of setup.py.
 .PHONY: test-arm
@@ -61,7 +76,7 @@ test-arm: .venv-test/ready
 	aarch64-linux-gnu-gcc -O3 -ffp-contract=off -static -Isrc/tensorhaul/_kernels -o build/kernels-arm \
 		tests/system/kernel_driver.c $(filter-out %/_native.c,$(wildcard src/tensorhaul/_kernels/*.c)) -lm
 	TENSORHAUL_TEST_DRIVER="qemu-aarch64 $(CURDIR)/build/kernels-arm" \
-		$(BIN)/pytest -q -m emulated $(call tests_named,cast kernels)
+		$(BIN)/pytest -q -m emulated tests/kernels/test_cast.py tests/contracts/test_kernels.py
 
 ECOSYSTEM = VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 \
 	.venv-$(1)/bin/pytest -q --noconftest -W ignore $(2:%=tests/integrations/ecosystem/test_%.py)

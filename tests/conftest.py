@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest import mock
 
@@ -9,6 +10,8 @@ from tensorhaul._kernels import cast
 from tensorhaul._storage.local import atomic_file, local_store
 
 import support
+
+pytest_plugins = ["support.quick"]
 
 settings.register_profile(
     "seeded",
@@ -24,6 +27,23 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     if "not hub" in config.option.markexpr:  # importing bitsandbytes would call on the Hub
         os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the frameworks' millions of objects from the collector, which tests call often."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Long tests go first, so that the workers end together."""
+    items.sort(key=lambda item: item.get_closest_marker("heavy") is None)
 
 
 @pytest.fixture

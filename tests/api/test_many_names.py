@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from peft.utils.other import get_pattern_key
 
 import tensorhaul
 from tensorhaul._common.text.regexes import Substitutions
@@ -122,6 +121,8 @@ def valid(patterns):
 
 @given(NAMES, st.lists(REGEXES, min_size=20, max_size=30))
 def test_many_alphas_match_as_pefts_do(names, patterns):
+    from peft.utils.other import get_pattern_key
+
     keys = {regex.pattern: number for number, regex in enumerate(valid(patterns))}
     ours = _AlphaPatterns(keys, -1)
     assert list(map(ours.of, names)) == [keys.get(get_pattern_key(keys, n), -1) for n in names]

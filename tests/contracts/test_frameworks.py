@@ -65,6 +65,7 @@ def test_every_dtype_and_shape_both_ways(framework, dtype, start, path):
             assert tensorhaul.dumps(loaded) == tensorhaul.dumps(arrays)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("start", [0, 3, 8])
 def test_tensors_are_aligned_and_independent(framework, io, start, path):
     arrays = {"odd": sample("U8", (3,)), "big": floats(700, 1000), "half": sample("F16", (9,))}

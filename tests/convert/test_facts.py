@@ -118,6 +118,7 @@ def drawn(seed):
     return rng, route, options
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize("seed", range(35))
 def test_a_run_resumes_after_any_two_routes(runs, tmp_path, writer, seed):

@@ -1,4 +1,4 @@
-"""What each rank does in test_ranks.py: `rank_worker.py FRAMEWORK FOLDER SCENARIO...`."""
+"""What each rank does in test_ranks.py: `rank_worker.py FRAMEWORK FOLDER SCENARIO`."""
 
 import datetime
 import os
@@ -227,7 +227,7 @@ def drop_in():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    name, folder, *scenarios = sys.argv[1:]
+    name, folder, scenario = sys.argv[1:]
     name, _, backend = name.partition(":")
     source, rank, size = folder + "/model", int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if name == "torch":
@@ -239,8 +239,7 @@ if __name__ == "__main__":
         import paddle.distributed as distributed
 
         world = distributed.init_parallel_env() if size > 1 else None
-    for scenario in scenarios:
-        globals()[scenario]()
+    globals()[scenario]()
     if size > 1:
         distributed.barrier()
     print("finished")

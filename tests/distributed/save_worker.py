@@ -1,4 +1,4 @@
-"""What each rank does in test_saving.py: `save_worker.py FRAMEWORK FOLDER SCENARIO...`."""
+"""What each rank does in test_saving.py: `save_worker.py FRAMEWORK FOLDER SCENARIO`."""
 
 import copy
 import os
@@ -64,6 +64,7 @@ def as_one_process_would():
 
 
 def a_conversion():
+    save_schedule.BUDGET = 20_000
     source, options = folder / "source", {"dtype": "f16", "max_shard_size": 200_000}
     tensorhaul.save(ARRAYS, source, group=world)
     if rank == 0:
@@ -73,6 +74,7 @@ def a_conversion():
     tensorhaul.convert(source, folder / "converted", group=world, **options)
     assert same_files(folder / "converted", alone)
 
+    save_schedule.BUDGET = 1_000_000
     square = floats(2000, 1000)
     tensorhaul.save(dict.fromkeys("abcdef", square), source, group=world)
     with tensorhaul.open(source) as checkpoint:
@@ -87,6 +89,7 @@ def a_conversion():
 
 
 def dequantising():
+    save_schedule.BUDGET = 20_000
     source, one = folder / "fp8", folder / "one.safetensors"
     codes, scale = (floats(70, 96) * 50).astype("float8_e4m3fn"), floats(70, 1, seed=1)
     tensorhaul.save({"a.weight": codes, "a.weight_scale": scale}, source, group=world)
@@ -232,6 +235,7 @@ def killed():
 
 
 def to_a_bucket():
+    save_schedule.BUDGET = 20_000
     tensors, url = distributed(), os.environ["BUCKET"]
     for options in ({}, {"max_shard_size": 300_000, "checksums": True}, {"max_shard_size": "1GB"}):
         tensorhaul.save(tensors, url, group=world, **options)
@@ -429,8 +433,8 @@ if __name__ == "__main__":
         def total(value):
             return multihost_utils.process_allgather(np.array(value)).sum()
 
-    for scenario in sys.argv[3:]:
-        globals()[scenario]()
+    globals()[sys.argv[3]]()
+    total(0)  # no rank leaves while another needs it
     if name == "torch":
         torch.distributed.destroy_process_group()
     print("finished", flush=True)

@@ -25,7 +25,7 @@ from checkpoint_worker import ARRAYS
 from support import assert_same, launching, run_python, servers
 
 pytestmark = [
-    pytest.mark.xdist_group("distributed checkpoints"),
+    pytest.mark.xdist_group("ranks"),
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
 ]
 KINDS = {
@@ -41,9 +41,8 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("checkpoints")
     for run in sorted({Path(saved).parent for saved in SAVED}):
         (root / run).mkdir(parents=True)
-        ranks = launching.launch(int(run.name), checkpoint_worker.__file__, run.parent, root / run)
-        for code, output in ranks:
-            assert code == 0 and "finished" in output, output[-3000:]
+        name = str(run.parent)
+        launching.run_ranks(int(run.name), checkpoint_worker.__file__, name, root / run, warm=name)
     return root
 
 

@@ -19,7 +19,9 @@ import support
 from rank_worker import ARRAYS, SPLIT, parts
 from support import assert_same, floats, launching, run_python, sample
 
+pytestmark = pytest.mark.xdist_group("ranks")
 HERE = Path(__file__).parent
+WORKER = HERE / "rank_worker.py"
 GROUPS = [name for name in ("torch", "paddle") if name in support.FRAMEWORKS]
 
 
@@ -33,9 +35,8 @@ def folder(tmp_path):
     return tmp_path
 
 
-def run_ranks(size, name, folder, *scenarios):
-    for code, output in launching.launch(size, HERE / "rank_worker.py", name, folder, *scenarios):
-        assert code == 0 and "finished" in output, output[-3000:]
+def run_scenario(size, name, folder, scenario):
+    launching.run_ranks(size, WORKER, name, folder, scenario, warm=name)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 8])
@@ -102,39 +103,39 @@ def test_rounds_cover_each_row_once_and_are_balanced(shapes, size):
     assert max(read) - min(read) <= 4 * 5000 * size + 2 * len(planned) * size * size
 
 
+@pytest.mark.parametrize("scenario", ["results", "failures"])
+@pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("name", GROUPS)
-def test_two_ranks(name, folder):
-    run_ranks(2, name, folder, "results", "failures")
+def test_ranks_load_one_checkpoint(name, size, scenario, folder):
+    run_scenario(size, name, folder, scenario)
 
 
 @pytest.mark.parametrize("name", GROUPS)
-def test_three_ranks_and_a_subgroup(name, folder):
-    run_ranks(3, name, folder, "results", "subgroup", "failures")
+def test_a_subgroup(name, folder):
+    run_scenario(3, name, folder, "subgroup")
 
 
 @pytest.mark.parametrize("name", GROUPS)
 def test_a_killed_rank_ends_the_others(name, folder):
-    (code, output), (killed, _) = launching.launch(
-        2, HERE / "rank_worker.py", name, folder, "killed"
-    )
+    (code, output), (killed, _) = launching.launch(2, WORKER, name, folder, "killed", warm=name)
     assert killed == -9 and code != 0 and "finished" not in output
     assert name == "paddle" or "rank 0 lost its group" in output
 
 
 def test_dtensors_of_fsdp_over_tensor_parallel(folder):
-    run_ranks(4, "torch", folder, "dtensors")
+    run_scenario(4, "torch", folder, "dtensors")
 
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("name", GROUPS)
 def test_the_fastsafetensors_drop_in_by_difference(name, size, folder):
-    run_ranks(size, name, folder, "drop_in")
+    run_scenario(size, name, folder, "drop_in")
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("name", "size"), [("torch:gloo", 2), ("torch:nccl", 1)])
 def test_groups_on_one_gpu(name, size, folder):
-    run_ranks(size, name, folder, "on_cuda")
+    launching.run_ranks(size, WORKER, name, folder, "on_cuda")
 
 
 @pytest.mark.cuda
@@ -145,8 +146,7 @@ def test_a_commit_may_outlast_nccls_timeout(tmp_path):
         pytest.skip("NCCL needs a GPU for each rank")
     worker = HERE / "save_worker.py"
     scenario = "a_commit_that_outlasts_nccls_timeout"
-    for code, output in launching.launch(2, worker, "torch", tmp_path, scenario):
-        assert code == 0 and "finished" in output, output[-3000:]
+    launching.run_ranks(2, worker, "torch", tmp_path, scenario)
 
 
 def test_the_drop_ins_signatures_and_install(folder):
@@ -174,7 +174,8 @@ def test_the_drop_ins_signatures_and_install(folder):
         tensor = loader.copy_files_to_device().get_tensor("a.0", Device.from_str("cpu"), DType.F16)
         print(type(loader).__module__[:10], ParallelLoader.__module__[:10], tensor.dtype)
     """
-    assert run_python(code, folder / "a.safetensors") == "tensorhaul tensorhaul torch.float16"
+    printed = run_python(code, folder / "a.safetensors", warm="torch")
+    assert printed == "tensorhaul tensorhaul torch.float16"
 
 
 JAX_PROCESS = """
@@ -205,8 +206,7 @@ except tensorhaul.UnsupportedError as error:
 def test_each_jax_process_reads_only_its_shards(path, tmp_path):
     tensorhaul.save({"a": floats(8, 1 << 16)}, path)
     (tmp_path / "worker.py").write_text(JAX_PROCESS)
-    for code, output in launching.launch(2, tmp_path / "worker.py", path):
-        assert code == 0 and "finished" in output, output[-3000:]
+    launching.run_ranks(2, tmp_path / "worker.py", path, warm="jax")
 
 
 LAUNCHERS = {

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,42 +17,60 @@ from tensorhaul._write.plan import Alias
 import save_worker
 from support import launching
 
-ALL = "as_one_process_would", "in_the_background", "disagreements", "failures"
+pytestmark = pytest.mark.xdist_group("ranks")
+WORKER = save_worker.__file__
+IN_EVERY_FRAMEWORK = ["as_one_process_would", "in_the_background", "disagreements", "failures"]
+IN_TORCH_AND_PADDLE = ["a_conversion", "dequantising", "a_commit_beside_a_group_on_gpus"]
+SIZES = [2, pytest.param(3, marks=pytest.mark.slow)]
 
 
-def run_ranks(size, name, folder, *scenarios):
-    for code, output in launching.launch(size, save_worker.__file__, name, folder, *scenarios):
-        assert code == 0 and "finished" in output, output[-3000:]
+def run_scenario(size, name, folder, scenario):
+    launching.run_ranks(size, WORKER, name, folder, scenario, warm=name)
+
+
+@pytest.mark.parametrize("scenario", IN_EVERY_FRAMEWORK + IN_TORCH_AND_PADDLE)
+@pytest.mark.parametrize("name", ["torch", "paddle"])
+@pytest.mark.parametrize("size", SIZES)
+def test_ranks_save_one_checkpoint(tmp_path, name, size, scenario):
+    run_scenario(size, name, tmp_path, scenario)
 
 
 @pytest.mark.parametrize("name", ["torch", "paddle"])
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_ranks_save_one_checkpoint(tmp_path, name, size, bucket):
+@pytest.mark.parametrize("size", SIZES)
+def test_ranks_save_to_a_bucket(tmp_path, name, size, bucket):
     os.environ["BUCKET"] = bucket.root
-    more = ["a_layer_with_distributed_weights"] if (name, size) == ("paddle", 2) else []
-    more += ["rows_of_a_gather_stay_on_the_host"] if name == "paddle" else []
-    more += ["a_commit_beside_a_group_on_gpus"]
-    run_ranks(size, name, tmp_path, *ALL, "a_conversion", "dequantising", "to_a_bucket", *more)
+    run_scenario(size, name, tmp_path, "to_a_bucket")
     assert bucket.objects() == ["m.safetensors", "model.safetensors"]
 
 
-def test_jax_over_several_processes(tmp_path):
-    run_ranks(2, "jax", tmp_path, *ALL, "without_a_group")
+@pytest.mark.parametrize("scenario", [*IN_EVERY_FRAMEWORK, "without_a_group"])
+def test_jax_over_several_processes(tmp_path, scenario):
+    run_scenario(2, "jax", tmp_path, scenario)
+
+
+def test_a_paddle_layer_with_distributed_weights(tmp_path):
+    run_scenario(2, "paddle", tmp_path, "a_layer_with_distributed_weights")
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_rows_of_paddles_gather_stay_on_the_host(tmp_path, size):
+    run_scenario(size, "paddle", tmp_path, "rows_of_a_gather_stay_on_the_host")
 
 
 @pytest.mark.slow
 def test_paddles_ranks_are_kept_from_timing_out(tmp_path):
-    run_ranks(2, "paddle", tmp_path, "a_slow_commit")
+    run_scenario(2, "paddle", tmp_path, "a_slow_commit")
 
 
-def test_a_mesh_of_two_dimensions(tmp_path):
-    run_ranks(4, "torch", tmp_path, "two_dimensions", "stages")
+@pytest.mark.parametrize("scenario", ["two_dimensions", "stages"])
+def test_four_ranks(tmp_path, scenario):
+    run_scenario(4, "torch", tmp_path, scenario)
 
 
 @pytest.mark.parametrize(("name", "culprit"), [("torch", 0), ("paddle", 1)])
 def test_a_killed_rank_leaves_the_old_checkpoint(tmp_path, monkeypatch, name, culprit):
     monkeypatch.setenv("CULPRIT", str(culprit))
-    results = launching.launch(2, save_worker.__file__, name, tmp_path, "killed")
+    results = launching.launch(2, WORKER, name, tmp_path, "killed", warm=name)
     assert results[culprit][0] == -9 and "finished" in results[1 - culprit][1], results
     assert list(tensorhaul.load(tmp_path / "kept")) == ["old"]
     tensorhaul.save({}, tmp_path / "kept")
@@ -63,7 +80,7 @@ def test_a_killed_rank_leaves_the_old_checkpoint(tmp_path, monkeypatch, name, cu
 def test_a_run_that_is_killed_in_an_upload_resumes(tmp_path, bucket):
     def losses(death):
         os.environ |= {"BUCKET": bucket.root, "DEATH": death}
-        ranks = launching.launch(2, save_worker.__file__, "torch", tmp_path, "training_to_a_bucket")
+        ranks = launching.launch(2, WORKER, "torch", tmp_path, "training_to_a_bucket", warm="torch")
         assert ranks[1][0] == (-9 if death else 0), ranks
         return dict(re.findall(r"loss (\d) (\S+)", ranks[0][1]))
 
@@ -77,8 +94,10 @@ def test_a_run_that_is_killed_in_an_upload_resumes(tmp_path, bucket):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.slow
 def test_a_llama_resumes_on_any_number_of_ranks(tmp_path):
+    import transformers
+
     for size in (2, 2, 1, 3):
-        run_ranks(size, "torch", tmp_path, "llama")
+        run_scenario(size, "torch", tmp_path, "llama")
     model, tokens = (
         transformers.LlamaForCausalLM.from_pretrained(tmp_path / "model"),
         torch.arange(9),
@@ -90,7 +109,7 @@ def test_a_llama_resumes_on_any_number_of_ranks(tmp_path):
 def test_the_manuals_example(tmp_path):
     example = Path(__file__).parents[2] / "examples/train_fsdp.py"
     for size, step in ((2, 10), (3, 20)):
-        for code, output in launching.launch(size, example, tmp_path / "run"):
+        for code, output in launching.launch(size, example, tmp_path / "run", warm="torch"):
             assert code == 0 and f"reached step {step}" in output, output[-3000:]
         assert tensorhaul.load_state(tmp_path / "run")["step"] == step
 

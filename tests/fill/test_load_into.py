@@ -3,7 +3,6 @@ import types
 import numpy as np
 import pytest
 import torch
-import transformers
 
 import tensorhaul
 from tensorhaul import UnsupportedError
@@ -137,6 +136,8 @@ def test_meta_tensors_in_a_mapping_and_buffers_that_nothing_fills():
     "source", ["tiny", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.hub)]
 )
 def test_with_transformers(source, tmp_path):
+    import transformers
+
     auto = transformers.AutoModelForCausalLM
     if source == "tiny":
         sizes = {
@@ -421,6 +422,8 @@ def small_architectures():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("architecture", small_architectures())
 def test_transformers_built_on_the_meta_device_get_their_buffers(architecture):
+    import transformers
+
     config = transformers.AutoConfig.for_model(architecture, **small_architectures()[architecture])
     real = transformers.AutoModel.from_config(config)
     with torch.device("meta"):

@@ -9,7 +9,6 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-import transformers
 
 import tensorhaul
 from tensorhaul import FormatError, UnsupportedError
@@ -175,6 +174,7 @@ def test_views_are_checked_against_their_data(saved, view, phrase):
         tensorhaul.load(saved({"a": tensor}))
 
 
+@pytest.mark.heavy
 def test_nesting_and_expansion_are_limited():
     cycle, doubling = [], [np.ones(1)]
     cycle.append(cycle)
@@ -192,6 +192,8 @@ def test_nesting_and_expansion_are_limited():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_sharded_transformers_model_converts(tmp_path):
+    import transformers
+
     config = transformers.GPT2Config(vocab_size=99, n_embd=16, n_layer=2, n_head=2, n_positions=16)
     model, old, new = (
         transformers.GPT2LMHeadModel(config).eval(),

@@ -127,6 +127,7 @@ def test_kernels_check_sizes(sizes):
         cast.kernels.cast(bytes(sizes[0]), sizes[1], bytearray(sizes[2]), sizes[3])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_large_casts_on_load_and_save(path, io, system, dtype):
     tensors = {"odd": floats(3), "big": floats(3001, 1001), "small": floats(7, 5)}

@@ -111,6 +111,7 @@ def assert_close(result, expected):
     assert np.abs(result - expected).max() <= 2e-3 * np.abs(expected).max()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("route", ["read", "save"])
 @pytest.mark.parametrize("case", EXPRESSIONS)
 def test_a_long_axis_takes_a_few_passes(tall, work, path, case, route):

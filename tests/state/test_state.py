@@ -7,18 +7,14 @@ import io
 import json
 import math
 import os
-import random
 import struct
 
 import jax
 import numpy as np
-import optax
 import paddle
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from flax import linen, nnx
-from flax.training.train_state import TrainState
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -27,6 +23,9 @@ from tensorhaul import FormatError, NoMatchError, UnsupportedError, load_state, 
 
 import support
 from support import assert_same, floats, run_python
+from support.runs.in_flax import LinenRun, NnxRun
+from support.runs.in_paddle import PaddleRun
+from support.runs.in_torch import TorchRun
 
 Pair = collections.namedtuple("Pair", "left right")
 KEYS = (
@@ -106,92 +105,10 @@ def test_a_structure_that_is_newer_or_damaged(text, error):
         load_state(data)
 
 
-class TorchRun:
-    def __init__(self, seed):
-        torch.manual_seed(seed)
-        torch.set_num_threads(1)  # or sums differ from one process to the next
-        layers = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout()
-        self.model = torch.nn.Sequential(*layers, torch.nn.Linear(4, 4))
-        self.model[3].weight = self.model[0].weight
-        self.optimizer = torch.optim.AdamW(self.model.parameters())
-        self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [2, 5])
-        self.scaler = torch.amp.GradScaler("cpu", growth_interval=2)
-        self.data = np.random.default_rng(seed)
-        self.state = {**vars(self), "random": torch.default_generator, "python": random}
-
-    def step(self):
-        loss = self.model(torch.tensor(self.data.random((3, 4), "f4"))).square().sum()
-        self.scaler.scale(loss * random.random()).backward()
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.scheduler.step()
-        self.optimizer.zero_grad()
-        return loss.item()
-
-
-class PaddleRun:
-    """Each has other generated names, as a new process with other code would."""
-
-    def __init__(self, seed, dtype="float32"):
-        generator = paddle.seed(seed)
-        layers = paddle.nn.Linear(4, 4), paddle.nn.BatchNorm1D(4), paddle.nn.Dropout()
-        self.model = paddle.nn.Sequential(*layers, paddle.nn.Linear(4, 4))
-        rate = paddle.optimizer.lr.StepDecay(0.1, 2)
-        groups = [{"params": layer.parameters()} for layer in self.model]
-        self.optimizer = paddle.optimizer.AdamW(rate, parameters=[g for g in groups if g["params"]])
-        self.state = {**vars(self), "random": generator, "scaler": paddle.amp.GradScaler()}
-        self.scheduler = rate
-
-    def step(self):
-        loss = self.model(paddle.rand([3, 4])).square().sum()
-        loss.backward()
-        self.optimizer.step()
-        self.scheduler.step()
-        self.optimizer.clear_grad()
-        return loss.item()
-
-
-class NnxRun:
-    def __init__(self, seed):
-        rngs = nnx.Rngs(seed)
-        layers = (
-            nnx.Linear(4, 4, rngs=rngs),
-            nnx.BatchNorm(4, rngs=rngs),
-            nnx.Dropout(0.5, rngs=rngs),
-        )
-        model = nnx.Sequential(*layers)
-        optimizer = nnx.Optimizer(
-            model, optax.adamw(optax.linear_schedule(0.1, 0, 9)), wrt=nnx.Param
-        )
-        self.state = {"model": model, "optimizer": optimizer, "data": nnx.Rngs(seed + 9)}
-
-    def step(self):
-        model, optimizer, data = self.state.values()
-        x = jax.random.normal(data(), (3, 4))
-        loss, gradients = nnx.value_and_grad(lambda model: (model(x) ** 2).sum())(model)
-        optimizer.update(model, gradients)
-        return loss.item()
-
-
-class LinenRun:
-    def __init__(self, seed):
-        model, key = linen.Dense(2), jax.random.key(seed)
-        params = model.init(key, np.ones((1, 4)))
-        train = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(0.1))
-        self.state = {"train": train, "key": key}
-
-    def step(self):
-        self.state["key"], key = jax.random.split(self.state["key"])
-        train, x = self.state["train"], jax.random.normal(key, (3, 4))
-        loss, grads = jax.value_and_grad(lambda p: (train.apply_fn(p, x) ** 2).sum())(train.params)
-        self.state["train"] = train.apply_gradients(grads=grads)
-        return loss.item()
-
-
 RESUME = """
-    import json, runpy, warnings
+    import importlib, json, warnings
     warnings.simplefilter("ignore")
-    kind = runpy.run_path(sys.argv[1])[sys.argv[2]]
+    kind = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
     kind(5), kind(6)
     run = kind(1)
     tensorhaul.load_state(sys.argv[3], into=run.state)
@@ -199,6 +116,7 @@ RESUME = """
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", [TorchRun, PaddleRun, NnxRun, LinenRun])
 @pytest.mark.filterwarnings(
     "ignore:When training", "ignore:AmpScaler", "ignore::DeprecationWarning"
@@ -211,7 +129,7 @@ def test_a_run_resumes_in_a_new_process_with_equal_losses(kind, tmp_path):
     losses = [run.step() for _ in range(4)]
     saving.result()
     resumed = run_python(
-        RESUME, __file__, kind.__name__, tmp_path, env=os.environ | support.FIND_SUPPORT
+        RESUME, kind.__module__, kind.__name__, tmp_path, env=os.environ | support.FIND_SUPPORT
     )
     assert json.loads(resumed.splitlines()[-1]) == losses
     load_state(tmp_path, into=run.state)  # and into objects that have gone further

@@ -16,6 +16,8 @@ import numpy as np
 from tensorhaul import DType, RawTensor
 from tensorhaul._common.values.dtypes import NUMPY
 
+from support import processes
+
 ALL = "numpy,torch,paddle,jax,tensorflow,mlx,raw"
 # An environment that holds only some frameworks names them; a missing one is a failure.
 FRAMEWORKS = os.environ.get("TENSORHAUL_TEST_FRAMEWORKS", ALL).split(",")
@@ -170,9 +172,18 @@ def growth(work):
 """
 
 
-def run_python(code, *arguments, returncode=0, prelude=PRELUDE, **options):
-    """Run code in a new process; give what it printed."""
-    command = [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
+def run_python(code, *arguments, returncode=0, prelude=PRELUDE, warm=None, **options):
+    """Run code in a process of its own; give what it printed.
+
+    With `warm="torch"`, `"paddle"` or `"jax"` it is a fork, which finds that framework imported.
+    """
+    program = prelude + textwrap.dedent(code)
+    if warm:
+        with processes.python("-c", program, *arguments, warm=warm, **options) as started:
+            process, stdout, stderr = started
+            assert process.wait(240) == returncode, stderr.read_text()[-3000:]
+            return stdout.read_text().strip()
+    command = [sys.executable, "-c", program, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
     assert done.returncode == returncode, done.stderr[-3000:]
     return done.stdout.strip()

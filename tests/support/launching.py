@@ -3,11 +3,8 @@
 import contextlib
 import os
 import socket
-import subprocess
-import sys
-import tempfile
 
-from support import FIND_SUPPORT
+from support import FIND_SUPPORT, processes
 
 
 def free_ports(count):
@@ -30,21 +27,28 @@ def environments(size):
         yield os.environ | FIND_SUPPORT | shared | own | {"PADDLE_CURRENT_ENDPOINT": endpoint}
 
 
-def launch(size, script, *arguments, timeout=200):
-    """Each rank's exit status and output. A rank that does not end by itself is a failure."""
-    command = [sys.executable, str(script), *map(str, arguments)]
+def launch(size, script, *arguments, warm=None, timeout=200):
+    """Each rank's exit status and output. A rank that does not end by itself is a failure.
+
+    With `warm="torch"`, `"paddle"` or `"jax"` the ranks are forks that have it imported.
+    """
     with contextlib.ExitStack() as stack:
         ranks = []
-        for environment in environments(size):
-            log = stack.enter_context(tempfile.TemporaryFile("w+"))
-            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-            stack.callback(process.wait)
-            stack.callback(process.kill)
-            ranks.append((process, log))
+        for rank, environment in enumerate(environments(size)):
+            # Neighbours have different hash seeds, so that their sets differ in order.
+            start = processes.python(
+                script, *arguments, env=environment, warm=warm, family=rank % 2
+            )
+            ranks.append(stack.enter_context(start))
         try:
-            codes = [process.wait(timeout) for process, _ in ranks]
+            codes = [process.wait(timeout) for process, _, _ in ranks]
         finally:
-            outputs = [(log.seek(0), log.read())[1] for _, log in ranks]
-            if sys.exception():
-                print(*outputs, sep="\n---\n")
+            outputs = [stdout.read_text() + stderr.read_text() for _, stdout, stderr in ranks]
+            print(*outputs, sep="\n---\n")  # pytest shows it if the test fails
         return list(zip(codes, outputs, strict=True))
+
+
+def run_ranks(size, script, *arguments, warm=None):
+    """Launch ranks, each of which has to print "finished" and end well."""
+    for rank, (code, output) in enumerate(launch(size, script, *arguments, warm=warm)):
+        assert code == 0 and "finished" in output, f"rank {rank}: {output[-3000:]}"

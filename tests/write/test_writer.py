@@ -35,6 +35,7 @@ def test_every_route_gives_the_same_bytes(tensors, path, system):
     assert os.listdir(path.parent) == [path.name]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("options", [{}, {"max_shard_size": 64, "dedupe": True}])
 def test_an_iterator_is_consumed_one_at_a_time(tmp_path, options):
     alive = []

@@ -1,0 +1,1 @@
+"""Small training runs. A module for each framework lets a process import only its own."""
