@@ -97,6 +97,7 @@ CASES = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("sizes", SIZES, ids=["hundreds", "tens of thousands"])
 @pytest.mark.parametrize("case", CASES)
 def test_work_grows_with_the_names_alone(tmp_path, case, sizes):

@@ -255,6 +255,7 @@ def test_a_fault_at_any_step_leaves_one_whole_version(tmp_path, fault, sizes, li
     assert run_python(FAULTS, tmp_path, fault, sizes, links) == "True 1.0 2.0 True"
 
 
+@pytest.mark.heavy
 def test_readers_and_two_writers_at_once(tmp_path):
     def write(value):
         for number in range(40):
@@ -326,6 +327,7 @@ def test_a_hand_edited_index(folder):
         tensorhaul.load(folder)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("lazily", [False, True])
 def test_an_index_that_readers_would_refuse_is_not_written(folder, lazily):
     tensors = dict.fromkeys((f"{'n' * 1_000_000}{i}" for i in range(101)), floats(1))
@@ -335,6 +337,7 @@ def test_an_index_that_readers_would_refuse_is_not_written(folder, lazily):
     assert_same(tensorhaul.load(folder), ARRAYS)
 
 
+@pytest.mark.heavy
 def test_shards_written_at_once_equal_those_written_in_turn(tmp_path, framework):
     source = tensorhaul.dumps({str(i): floats(1 << 20, seed=i) for i in range(6)})
     tensors, threads = tensorhaul.load(source, framework), set()

@@ -436,6 +436,7 @@ def values_in(node):
     return [] if node is None else [node]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(150))
 def test_no_renaming_loses_a_value(tmp_path, seed):
     rng, count = random.Random(seed), itertools.count()

@@ -218,6 +218,7 @@ def test_we_read_what_the_original_writes(tensors, metadata):
         assert checkpoint.metadata == metadata
 
 
+@pytest.mark.heavy
 def test_damaged_headers_are_judged_as_the_original_judges_them():
     header = {"__metadata__": {"k": "v"}, "a": entry("I16", [2, 1], 2, 6), "b": U8}
     good = json.dumps(header, separators=(",", ":")).encode()

@@ -114,6 +114,7 @@ def on_host(gpu, tensors):
     return {name: gpu.host(tensor) for name, tensor in tensors.items()}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dtype", [None, "bfloat16", "float64"])
 def test_loads(gpu, saved, io, dtype):
     loaded = tensorhaul.load(saved, gpu.name, "cuda", io=io, dtype=dtype)
@@ -292,6 +293,7 @@ def test_little_room_to_pin_means_fewer_slots(simulated, saved):
     assert tensorhaul.dumps(loaded) == tensorhaul.dumps(ARRAYS) and simulated.driver.copies > 40
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("fault", ["pin", "error", "upload", "download"])
 def test_a_ring_that_fails_its_test_is_not_used(simulated, saved, monkeypatch, fault):
     changes = {"pin": ("room_to_pin", 0), "error": ("fail_at_copy", 1)}
@@ -319,6 +321,7 @@ def test_a_failed_save_gives_its_slots_back(simulated, saved):
         assert simulated.driver.in_flight() == 0
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("options", "phrase"),
     [
@@ -411,6 +414,7 @@ def on_ranks(simulated, monkeypatch, size, work, network=None):
         return list(threads.map(work, groups)), network
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dim", [None, 1])
 @pytest.mark.parametrize("has_driver", [True, False])
 def test_a_group_uploads_each_byte_once(simulated, saved, monkeypatch, dim, has_driver):

@@ -131,6 +131,7 @@ def reduced(draw, ours, theirs):
     return grown, theirs[..., order]
 
 
+@pytest.mark.heavy
 @settings(max_examples=40)
 @given(st.data(), st.lists(st.integers(1, 17), min_size=2, max_size=2), st.sampled_from([(), (2,)]))
 def test_products_that_are_made_ahead_are_numpys(data, matrix, stacks):

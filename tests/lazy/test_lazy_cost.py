@@ -128,6 +128,7 @@ def test_a_long_axis_takes_a_few_passes(tall, work, path, case, route):
     assert_close(result, build(tall.array.astype("f8")))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("adapters", [1, 12])
 def test_dora_on_an_embedding_costs_the_same_for_each_adapter(tall, work, path, adapters):
     down, up, magnitude = tall.parts.values()
@@ -150,6 +151,7 @@ def test_a_slice_of_a_product_makes_only_its_part(tall):
     assert bytes_read() - before < 2.2 * tall.array[:2048].nbytes
 
 
+@pytest.mark.heavy
 def test_terms_that_are_used_twice_are_not_all_held_in_full_tiles(work):
     terms = [tensorhaul.open({"x": floats(512, 1024)}).lazy()["x"] * n for n in range(100)]
     mean = sum(terms) / 100
@@ -169,6 +171,7 @@ MANY = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("case", MANY)
 def test_many_parts_take_a_few_steps_each(work, case):
     ours, numpys = MANY[case]

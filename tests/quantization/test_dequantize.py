@@ -107,6 +107,7 @@ def test_load_into(tmp_path):
     assert_same(twin.state_dict(), {"weight": made.values.T})
 
 
+@pytest.mark.heavy
 def test_a_slice_reads_only_its_blocks(tmp_path):
     blocks = ("Q4_0", random_blocks("Q4_0", (4096,), 64))
     sources = (

@@ -28,6 +28,7 @@ def within(layer, parts):
     return {f"{layer}.{name}": part for name, part in parts.items()}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", CASES)
 def test_every_route_casts_every_scheme(name, tmp_path):
     made = CASES[name]()

@@ -16,6 +16,7 @@ from tensorhaul._cli import app
 from support import assert_same, bytes_read, floats, sample
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("shape", "order"), [((16001, 2048), (1, 0)), ((150, 501, 401), (2, 0, 1))]
 )

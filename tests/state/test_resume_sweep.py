@@ -137,6 +137,7 @@ def test_torchs_optimizers_resume_in_bfloat16(tmp_path, kind):
     )
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("writer", ["tensorhaul", "torch", "dcp"])
 @pytest.mark.parametrize("kind", TORCH_SCHEDULERS, ids=label)
 def test_torchs_schedulers_resume(tmp_path, kind, writer):
@@ -320,6 +321,7 @@ def among(*names):
     return set(itertools.permutations(names, 2))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("writer", ["tensorhaul", "torch"])
 def test_torch_refuses_the_state_of_another_kind(tmp_path, writer):
     def with_scheduler(kind, seed=0):

@@ -66,6 +66,7 @@ def mount(monkeypatch):
     settle()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dtype", [None, "float16"])
 def test_the_queue_is_filled_unless_the_cache_is_warm(path, mount, dtype):
     tensorhaul.save(arrays := {"odd": floats(3), "w": floats(50 << 10, 1 << 10)}, path)
@@ -89,6 +90,7 @@ def test_the_tuner_finds_the_best_mode_at_a_small_cost(best):
     assert tuner.next_stage() == (best, float("inf")) and (best != depth._MODES[0] or lost < 10)
 
 
+@pytest.mark.heavy
 def test_a_load_goes_on_through_changes_of_mode(path, mount, monkeypatch):
     monkeypatch.setattr(depth, "SECONDS_BETWEEN_TRIALS", 0.01)
     monkeypatch.setattr(depth, "SECONDS_OF_A_TRIAL", 0.01)

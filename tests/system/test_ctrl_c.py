@@ -76,6 +76,7 @@ def interrupted_at_a_new_function(work, seen):
     return next(iter(hit), None), False
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("work", [saving, loading, computing, streaming, through_the_drop_in])
 def test_an_interrupt_at_the_start_of_any_function(path, tmp_path, work):
     tensorhaul.save(TENSORS, path)

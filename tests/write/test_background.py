@@ -26,6 +26,7 @@ def gate(monkeypatch):
     event.set()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("framework", ["numpy", "torch", "paddle"])
 @pytest.mark.parametrize("options", [{}, {"checksums": True, "max_shard_size": 9, "dtype": "f16"}])
 def test_later_changes_never_reach_the_file(tmp_path, gate, framework, options):
