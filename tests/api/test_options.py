@@ -113,7 +113,8 @@ def test_one_set_of_rules_serves_several_selections(model, path):
     tensorhaul.save(WEIGHTS, path)
     for source in (model, path):
         with warnings.catch_warnings(action="error"):
-            tensorhaul.load(source, select="b.*", rename={"^a": "c"}, dtype={"a.*": "f16"})
+            for read in (tensorhaul.load, converted, merged):
+                read(source, select="b.*", rename={"^a": "c"}, dtype={"a.*": "f16"})
 
 
 @pytest.mark.parametrize("flags", ["--rename x=y", "--dtype x=f16", "--transpose *.bias"])
@@ -127,6 +128,10 @@ def test_diff_takes_the_rules_of_a_conversion(model, path):
     tensorhaul.convert(model, path, **rules)
     assert tensorhaul.diff(model, path, **rules).equal
     assert tensorhaul.diff(model, path, select="a.w*", rename=rules["rename"]).compared == 1
+    assert tensorhaul.diff(model, path, exclude=["*.bias", "b.*"], rename=rules["rename"]).equal
+    more = tensorhaul.load(path) | {"net.a.extra": floats(1)}
+    report = tensorhaul.diff(model, more, select="a.*", **rules)
+    assert report.only_in_b == ["net.a.extra"]
     assert run("diff", model, path, "--rename", "^=net.", "--json", status=1)["only_in_a"] == [
         "net.a.bias"
     ]
@@ -163,6 +168,8 @@ def test_merge_averages_any_sources(model, path):
     doubled = {name: 2 * tensor for name, tensor in WEIGHTS.items()} | {"extra": floats(1)}
     tensorhaul.merge([model, doubled], path, weights=[0, 2], select="*.weight")
     assert_same(tensorhaul.load(path), {name: doubled[name] for name in ("a.weight", "b.weight")})
+    tensorhaul.merge([model, doubled], path, exclude="extra")
+    assert tensorhaul.load(path).keys() == WEIGHTS.keys()
     for options in ({"weights": [1, 2, 3]}, {"scale": 2}):
         with pytest.raises(ValueError, match="takes a number for each"):
             tensorhaul.merge([model, model], path, **options)

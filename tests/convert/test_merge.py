@@ -255,3 +255,13 @@ def test_models_whose_files_differ_from_their_memory(tmp_path, make, settings):
     run("merge", base, adapter, out)
     torch.testing.assert_close(kind.from_pretrained(out).state_dict(), expected.state_dict())
     assert "finite" in run("merge", base, adapter, out, "--scale", "nan", "--force", status=2)
+
+
+def test_a_saved_module_is_rounded_only_to_the_results_dtype(tmp_path):
+    model = llama()
+    tensorhaul.save(model, f"{tmp_path}/base/", dtype="bfloat16")
+    want = trained(model, tmp_path / "adapter", **on("q_proj", modules_to_save=["lm_head"]))
+    for dtype in (torch.float32, None):
+        tensorhaul.merge([tmp_path / "base", tmp_path / "adapter"], tmp_path / "out", dtype=dtype)
+        got = tensorhaul.load(tmp_path / "out", "torch")["lm_head.weight"]
+        assert torch.equal(got, want.lm_head.weight.to(dtype or torch.bfloat16))

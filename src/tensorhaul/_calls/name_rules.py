@@ -69,7 +69,13 @@ class NameRules:
         own = (name for name in before.tensors if name in kept)
         stored_names = renamed(own, self.rename, before.name)
         self._warn_of_idle_rules(before.tensors.keys() - kept, before.name)
-        counterparts = (name for name in after.tensors if name in kept or name in stored_names)
+        counterparts = [name for name in after.tensors if name in kept or name in stored_names]
+        if isinstance(self.rename, Substitutions):
+            # The patterns are for the old names, so they can speak only of what those become.
+            unwanted = {self.rename(name) for name in before.tensors if name not in kept}
+            if self.exclude is not None:
+                unwanted |= excluded(self.exclude, every, after.name)
+            counterparts = [n for n in after.tensors if n in stored_names or n not in unwanted]
         return (
             before.renamed({old: new for new, old in stored_names.items()}),
             after.renamed({name: name for name in counterparts}),

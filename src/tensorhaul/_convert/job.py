@@ -18,10 +18,11 @@ from tensorhaul._common.text.patterns import Rule
 from tensorhaul._common.values.dtypes import DType, byte_size
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._convert import merging, quantized_warnings, side_files
-from tensorhaul._convert.edits import Edits, Weights
+from tensorhaul._convert.edits import Edits
 from tensorhaul._convert.model_source import ModelSource, weights_of
 from tensorhaul._convert.side_copies import SideCopies
 from tensorhaul._convert.side_files import SideFile
+from tensorhaul._convert.weights import Weights
 from tensorhaul._formats import registry as formats
 from tensorhaul._kernels.cast import cast_target
 from tensorhaul._lazy.tensor import catalog_of
@@ -196,6 +197,7 @@ def _check_not_gguf(where: SaveTarget, options: SaveOptions, catalogs: list[Cata
 def _check_results(results: list[Weights], catalogs: list[Catalog], options: SaveOptions) -> None:
     names = dict.fromkeys(name for weights in results for name in weights.tensors)
     if names:
+        names |= dict.fromkeys(name for weights in results for name in weights.left_out)
         Rule("dtype", options.dtype, cast_target).warn_of_idle_patterns(names, catalogs[0].name)
         return
     # A result without tensors is nearly always a mistake, and in place it would be the end.

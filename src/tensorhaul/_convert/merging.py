@@ -12,8 +12,9 @@ from tensorhaul._catalog.model_folder import folder_of
 from tensorhaul._common.text.messages import Advice, option, printable, quote, warn
 from tensorhaul._convert.adapters import lora, peft
 from tensorhaul._convert.averaging import average
-from tensorhaul._convert.edits import Edits, Weights
+from tensorhaul._convert.edits import Edits
 from tensorhaul._convert.model_source import ModelSource, weights_of
+from tensorhaul._convert.weights import Weights
 from tensorhaul._storage import opening
 from tensorhaul._storage.urls import options_of, with_options
 
@@ -75,7 +76,9 @@ def merged(
 
     # Edits come first where they can, so that what they leave out need not fit.
     if not merge.adapters:
-        return _averaged([edits.applied(model) for model in models], merge.weights)
+        edited = edits.applied([part for model in models for part in model])
+        starts = range(0, len(edited), len(first))
+        return _averaged([edited[start : start + len(first)] for start in starts], merge.weights)
     (result,) = _averaged(models, merge.weights)
     for adapter, scale in zip(merge.adapters, merge.scales, strict=True):
         result = result.with_tensors(lora.merged(result.tensors, adapter, scale))

@@ -11,7 +11,7 @@ from tensorhaul._catalog.shards import indexed_files, variant_in
 from tensorhaul._catalog.sources import Entries
 from tensorhaul._common.text.messages import listing, printable, warn
 from tensorhaul._convert import side_files
-from tensorhaul._convert.edits import Weights
+from tensorhaul._convert.weights import Weights
 from tensorhaul._formats import registry as formats
 from tensorhaul._lazy.tensor import lazy_tensors
 from tensorhaul._storage.folder import Folder

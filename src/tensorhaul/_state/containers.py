@@ -110,6 +110,24 @@ def _longest_prefix(name: Any, prefixes: Mapping[str, Any]) -> str | None:
     return None
 
 
+def without_gaps(items: dict[Any, Any], wanted: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A sequence's saved items, less the None that stands where a selection left one out."""
+    return {
+        position: item
+        for position, item in items.items()
+        if item is not None or not holds_state(wanted.get(position, NOTHING))
+    }
+
+
+def _with_unsaved_items(values: dict[Any, Any], own: dict[Any, Any]) -> dict[Any, Any]:
+    """A sequence's restored items, and the caller's tensors and objects that were not saved."""
+    unsaved = [key for key, item in own.items() if key not in values and holds_state(item)]
+    if not unsaved:
+        return values
+    kept = {position: own[position] for position in range(max(unsaved) + 1)}
+    return kept | values
+
+
 def put_back(saved: Any, values: dict[Any, Any], target: Any, role: Role | None) -> Any:
     """A restored container: the target itself where it can change, and holds all that was saved."""
     is_branch = isinstance(role, Branch) and not isinstance(target, dict)
@@ -125,6 +143,8 @@ def put_back(saved: Any, values: dict[Any, Any], target: Any, role: Role | None)
             target[key] = value
         values = values | kept
         return target if len(target) == len(values) else structure.rebuilt(saved, values)
+    if isinstance(target, list | tuple | collections.deque) and type(saved) in (list, tuple):
+        values = _with_unsaved_items(values, own)
     if isinstance(target, list | collections.deque) and not isinstance(saved, Mapping):
         target.clear()
         target.extend(values.values())

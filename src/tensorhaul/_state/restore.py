@@ -186,6 +186,8 @@ class Restore:
         if not is_new:
             if isinstance(saved, Mapping):
                 items = containers.grouped(items, own)
+            else:
+                items = containers.without_gaps(items, own)
             self._compare_keys(items, own, target, role, path)
         items = self._for_this_rank(items, own, path, is_private)
         if is_private and isinstance(role, Branch):

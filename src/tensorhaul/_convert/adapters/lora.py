@@ -9,7 +9,8 @@ import numpy as np
 
 from tensorhaul._common.text.errors import NoMatchError, UnsupportedError
 from tensorhaul._common.text.messages import Advice, near, option, printable, quote, warn
-from tensorhaul._common.values.dtypes import CASTABLE
+from tensorhaul._common.values.dtypes import CASTABLE, DType
+from tensorhaul._compute.arithmetic import converted, rounded, working_dtype
 from tensorhaul._convert import embeddings
 from tensorhaul._convert.adapters.peft import Adapter, Update, open_adapter
 from tensorhaul._convert.adapters.tied_tensors import TiedTensors
@@ -131,7 +132,7 @@ class _Merge:
             raise self._quantised(name)  # its scales would stay, and be applied to the new values
         old = self._base.get(name, self._base.get(self._stored_as(given)))
         if old is not None and {old.dtype, tensor.dtype} <= CASTABLE:
-            tensor = tensor.astype(old.dtype)
+            tensor = _rounded_unless_cast(tensor, old.dtype)
         if not is_copy:
             self._result.set_with_ties(name, tensor)
             return
@@ -203,6 +204,14 @@ class _Merge:
             if bias is not None and len(weight.shape) == len(set(weight.shape)) == 2:
                 layouts[_parent(name)] = bias.shape == weight.shape[1:]
         return layouts
+
+
+def _rounded_unless_cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
+    """A saved module takes the base's dtype, but a cast of the result starts from its own."""
+    if tensor.dtype is dtype:
+        return tensor
+    values = tensor._expression
+    return LazyTensor(rounded(converted(values, working_dtype([values])), dtype))
 
 
 def _numbers(name: str) -> list[str]:
