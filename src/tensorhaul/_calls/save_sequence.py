@@ -69,7 +69,7 @@ def run(
                 items = [_copied([session.inputs.take(*pair)], buffers)[0] for pair in pairs]
 
         write: Callable[[], None]
-        needs_copies = not (contents.is_settled and all(map(_is_free_threaded, items)))
+        needs_copies = not (contents.is_unchanging and all(map(_is_free_threaded, items)))
         if isinstance(ranks, Coordinator):
             from tensorhaul._distributed.saving import GroupSave
 

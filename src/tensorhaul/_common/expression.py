@@ -99,7 +99,8 @@ def as_array(positions: Positions) -> NDArray[np.int64]:
 
 def compact(positions: NDArray[np.int64]) -> Positions:
     """A range, if the steps are even."""
-    first, last = int(positions[0]), int(positions[-1])
+    first = int(positions[0])
+    last = int(positions[-1])
     step = int(positions[1]) - first if len(positions) > 1 else 1
     return range(first, last + 1, step) if (np.diff(positions) == step).all() else positions
 

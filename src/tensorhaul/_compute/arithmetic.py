@@ -34,7 +34,8 @@ def converted(source: Expression, dtype: DType) -> Expression:
     source = source.exact or source
     if source.dtype is dtype:
         return source
-    return (source.to(dtype) if dtype in CASTABLE else None) or _Cast(source, dtype)
+    made_in_dtype = source.to(dtype) if dtype in CASTABLE else None
+    return made_in_dtype or _Cast(source, dtype)
 
 
 def rounded(exact: Expression, dtype: DType) -> Expression:
@@ -61,10 +62,12 @@ class _Cast(Expression):
         return Step([(self._source, grid)], self._combine)
 
     def _combine(self, inputs: list[Values], workspace: Workspace) -> Values:
-        values, old = inputs[0], self._source.dtype
+        values = inputs[0]
+        old = self._source.dtype
         if old not in CASTABLE and self.dtype in CASTABLE:  # so that it is rounded once
             wide = DType.F32 if old in FLOATS else DType.F64
-            values, old = values.view(NUMPY[old]).astype(NUMPY[wide]), wide
+            values = values.view(NUMPY[old]).astype(NUMPY[wide])
+            old = wide
         if old is self.dtype:
             return values
         if {old, self.dtype} <= CASTABLE:
@@ -100,22 +103,31 @@ class Elementwise(Expression):
     def __init__(self, function: Callable[..., Any], operands: Sequence[Expression]) -> None:
         shape = np.broadcast_shapes(*(operand.shape for operand in operands))
         super().__init__(operands[0].dtype, shape, operands)
-        self._function, self._operands = function, operands
+        self._function = function
+        self._operands = operands
 
     def step(self, grid: Grid) -> Step:
         def combine(values: list[Values], workspace: Workspace) -> Values:
             out = workspace.room(shape_of(grid), self.dtype)
-            self._function(*(contiguous(v) if v.shape == out.shape else v for v in values), out=out)
+            operands = []
+            for operand in values:
+                is_broadcast = operand.shape != out.shape
+                operands.append(operand if is_broadcast else contiguous(operand))
+            self._function(*operands, out=out)
             return out
 
         inputs = [(operand, _broadcast(grid, operand.shape)) for operand in self._operands]
-        shared = [n for n, (own, _) in enumerate(inputs) if own.shape not in ((), self.shape)]
+        shared = []  # other tiles need a broadcast operand too
+        for position, operand in enumerate(self._operands):
+            if operand.shape not in ((), self.shape):
+                shared.append(position)
         return Step(inputs, combine, shared=shared, in_place=self._operands[0].shape == self.shape)
 
 
 def _broadcast(grid: Grid, shape: Shape) -> Grid:
-    own = zip(grid[len(grid) - len(shape) :], shape, strict=True)
-    return tuple(range(1) if size == 1 else axis for axis, size in own)
+    """What a grid of the result needs of an operand with this shape."""
+    axes = zip(grid[len(grid) - len(shape) :], shape, strict=True)
+    return tuple(range(1) if size == 1 else axis for axis, size in axes)
 
 
 class Product(Expression):
@@ -162,8 +174,11 @@ class Product(Expression):
 
 def _multiply(left: Values, right: Values, out: Values) -> None:
     """A low-rank product goes in blocks so small that BLAS starts no threads beside ours."""
-    (height, rank), width = left.shape[-2:], right.shape[-1]
-    rows, columns = math.gcd(height, 32), math.gcd(width, 1 << (_BLOCK // 32 // rank).bit_length())
+    height, rank = left.shape[-2:]
+    width = right.shape[-1]
+    rows = math.gcd(height, 32)
+    most_columns = 1 << (_BLOCK // 32 // rank).bit_length()
+    columns = math.gcd(width, most_columns)
     if out.ndim > 2 or rows < 8 or columns < 32:
         np.matmul(left, right, out=out)
         return

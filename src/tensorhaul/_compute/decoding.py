@@ -47,7 +47,8 @@ class _Decoding(Expression):
     def to(self, dtype: DType) -> Expression | None:
         if self.dtype is not DType.F32:  # it has been rounded
             return None
-        (other := copy.copy(self)).dtype = dtype
+        other = copy.copy(self)
+        other.dtype = dtype
         return other
 
     def _room(self, grid: Grid, columns: int, workspace: Workspace) -> Values:
@@ -57,12 +58,14 @@ class _Decoding(Expression):
 
 
 class Blocks(_Decoding):
-    """GGUF's, from rows of bytes."""
+    """The values of GGUF's quantised blocks, from rows of their bytes."""
 
     def __init__(self, data: Expression, kind: BlockType) -> None:
         shape = (*data.shape[:-1], data.shape[-1] // kind.nbytes * kind.values)
         super().__init__(DType.F32, shape, [data])
-        self._data, self._kind, self.stretch = data, kind, _STRETCH
+        self._data = data
+        self._kind = kind
+        self.stretch = _STRETCH
 
     def step(self, grid: Grid) -> Step:
         kind = self._kind
@@ -92,35 +95,47 @@ class Scaled(_Decoding):
     ) -> None:
         """`factors` has the scales, and then the zeros if there are any."""
         super().__init__(DType.F32, shape, [codes, table, *factors])
-        self._codes, self._packing, self._table = codes, packing, table
-        self.tile, self._factors = tile, factors
+        self._codes = codes
+        self._packing = packing
+        self._table = table
+        self._factors = factors
+        self.tile = tile
         # Only if the codes are read as they lie, and the factors stay within a plain tile.
         self.stretch = _STRETCH if codes.depth == 1 and min(tile[-1], shape[-1]) >= 16 else 1
 
     def step(self, grid: Grid) -> Step:
         per_item = self._codes.dtype.bits // self._packing.bits
-        items, group = _span(grid[-1], per_item), self.tile[-1]
+        items = _span(grid[-1], per_item)
+        group = self.tile[-1]
         columns = range(items.start * per_item, int(grid[-1][-1]) + 1)
         tiles = (*map(_tiles_of, grid[:-1], self.tile), _span(columns, group))
 
         def for_each_row(factor: Values) -> Values:
-            for axis, (own, size) in enumerate(zip(grid[:-1], self.tile, strict=False)):
-                if len(tiles[axis]) < len(own):
-                    rows = np.searchsorted(as_array(tiles[axis]), as_array(own) // size)
+            for axis, (wanted, size) in enumerate(zip(grid[:-1], self.tile, strict=False)):
+                if len(tiles[axis]) < len(wanted):
+                    rows = np.searchsorted(as_array(tiles[axis]), as_array(wanted) // size)
                     factor = factor.take(rows, axis)
             return flat_bytes(factor)
 
         def combine(values: list[Values], workspace: Workspace) -> Values:
             out = self._room(grid, len(columns), workspace)
-            codes, table = flat_bytes(contiguous(values[0])), flat_bytes(values[1])
-            scales, zeros, *_ = *map(for_each_row, values[2:]), _NONE
-            layout = math.prod(out.shape[:-1]), group, columns.start % group
-            source = ScaledRows(codes, self._packing, table, scales, zeros, *layout)
+            codes, table, *factors = values
+            source = ScaledRows(
+                codes=flat_bytes(contiguous(codes)),
+                packing=self._packing,
+                table=flat_bytes(table),
+                scales=for_each_row(factors[0]),
+                zeros=for_each_row(factors[1]) if len(factors) > 1 else _NONE,
+                rows=math.prod(out.shape[:-1]),
+                group=group,
+                lead=columns.start % group,
+            )
             workspace.overflowed |= decode_scaled(source, flat_bytes(out), self.dtype)
             return _cropped(out, grid[-1], columns.start)
 
         inputs = [(self._codes, (*grid[:-1], items)), (self._table, (range(*self._table.shape),))]
-        return Step([*inputs, *((factor, tiles) for factor in self._factors)], combine, shared=[1])
+        factor_inputs = [(factor, tiles) for factor in self._factors]
+        return Step([*inputs, *factor_inputs], combine, shared=[1])  # every tile needs the table
 
 
 def _tiles_of(positions: Positions, size: int) -> Positions:
@@ -137,10 +152,13 @@ class Unpacked(Expression):
     def __init__(self, words: Expression, bits: int, count: int, order: Sequence[int] = ()) -> None:
         """`order` has the field of each of a word's values, if they are not in turn."""
         super().__init__(DType.U8, (*words.shape[:-1], count), [words])
-        self._words, self._bits, self._order = words, bits, list(order)
+        self._words = words
+        self._bits = bits
+        self._order = list(order)
 
     def step(self, grid: Grid) -> Step:
-        bits, width = self._bits, self._words.dtype.bits
+        bits = self._bits
+        width = self._words.dtype.bits
         unit = math.lcm(bits, width)  # the fewest bits that are whole words and whole fields
         units = _span(grid[-1], unit // bits)
         end = min(units.stop * unit // width, self._words.shape[-1])
@@ -152,8 +170,10 @@ class Unpacked(Expression):
             out = np.empty((*data.shape[:-1], unit // bits), np.uint8)
             for place, field in enumerate(self._order or range(unit // bits)):
                 byte, shift = divmod(field * bits, 8)
-                spilt = data[..., byte + 1] << 8 - shift if shift + bits > 8 else 0
-                out[..., place] = (data[..., byte] >> shift | spilt) & (1 << bits) - 1
+                value = data[..., byte] >> shift
+                if shift + bits > 8:  # it goes on in the next byte
+                    value |= data[..., byte + 1] << (8 - shift)
+                out[..., place] = value & ((1 << bits) - 1)
             flat = out.reshape(*out.shape[:-2], -1)
             return _cropped(flat, grid[-1], units.start * unit // bits)
 
@@ -176,7 +196,8 @@ class LookedUp(Expression):
 
     def __init__(self, codes: Expression, table: Values) -> None:
         super().__init__(DType.F32, codes.shape, [codes])
-        self._codes, self._table = codes, table.astype(np.float32)
+        self._codes = codes
+        self._table = table.astype(np.float32)
 
     def step(self, grid: Grid) -> Step:
         return Step([(self._codes, grid)], lambda v, _: self._table.take(v[0].view(np.uint8)))
@@ -187,7 +208,8 @@ class ByGroup(Expression):
 
     def __init__(self, source: Expression, groups: Values) -> None:
         super().__init__(source.dtype, (source.shape[0], len(groups)), [source])
-        self._source, self._groups = source, groups
+        self._source = source
+        self._groups = groups
 
     def step(self, grid: Grid) -> Step:
         inputs = [(self._source, (grid[0], range(self._source.shape[1])))]

@@ -35,7 +35,8 @@ class Taken(Expression):
 
     def __init__(self, source: Expression, taken: Grid) -> None:
         super().__init__(source.dtype, shape_of(taken), [source])
-        self._source, self._taken = source, taken
+        self._source = source
+        self._taken = taken
 
     def step(self, grid: Grid) -> Step:
         axes = list(map(_picked, self._taken, grid))
@@ -55,7 +56,8 @@ def _picked(taken: Positions, positions: Positions) -> Positions:
 class Transposed(Expression):
     def __init__(self, source: Expression, axes: Sequence[int]) -> None:
         super().__init__(source.dtype, tuple(source.shape[axis] for axis in axes), [source])
-        self._source, self._axes = source, axes
+        self._source = source
+        self._axes = axes
 
     def step(self, grid: Grid) -> Step:
         theirs = tuple(grid[self._axes.index(axis)] for axis in range(len(grid)))
@@ -111,8 +113,8 @@ class Joined(Expression):
         while len(rest):
             number = bisect.bisect_right(starts, rest[0]) - 1
             count = bisect.bisect_left(rest, starts[number + 1])
-            own = _picked(range(-starts[number], starts[-1]), rest[:count])
-            inputs.append((self._parts[number], (*grid[:axis], own, *grid[axis + 1 :])))
+            in_part = _picked(range(-starts[number], starts[-1]), rest[:count])
+            inputs.append((self._parts[number], (*grid[:axis], in_part, *grid[axis + 1 :])))
             rest = rest[count:]
         return joining(inputs, axis, grid, self.dtype)
 

@@ -38,26 +38,40 @@ def _runs(old: Shape, new: Shape) -> tuple[list[Shape], list[Shape]]:
     """Both shapes cut into as many runs as can be, of pairwise equal size."""
     if 0 in old or not (old and new):
         return [old], [new]
-    runs: tuple[list[Shape], list[Shape]] = [], []
+    old_runs = []
+    new_runs = []
     while old and new:
-        taken = given = 1
-        while (have := math.prod(old[:taken])) != (need := math.prod(new[:given])):
-            taken, given = taken + (have < need), given + (need < have)
-        if have == math.prod(old):  # only axes of 1 are left
-            taken, given = len(old), len(new)
-        runs[0].append(old[:taken])
-        runs[1].append(new[:given])
-        old, new = old[taken:], new[given:]
-    return runs
+        old_axes = new_axes = 1
+        while True:
+            old_size = math.prod(old[:old_axes])
+            new_size = math.prod(new[:new_axes])
+            if old_size == new_size:
+                break
+            if old_size < new_size:
+                old_axes += 1
+            else:
+                new_axes += 1
+        if old_size == math.prod(old):  # only axes of 1 are left
+            old_axes = len(old)
+            new_axes = len(new)
+        old_runs.append(old[:old_axes])
+        new_runs.append(new[:new_axes])
+        old = old[old_axes:]
+        new = new[new_axes:]
+    return old_runs, new_runs
 
 
 class _Split(Expression):
+    """The source, with each axis split into a run of axes."""
+
     def __init__(self, source: Expression, runs: list[Shape]) -> None:
         super().__init__(source.dtype, sum(runs, ()), [source])
-        self._source, self._runs = source, runs
+        self._source = source
+        self._runs = runs
 
     def step(self, grid: Grid) -> Step:
-        flat, rest = [], grid
+        flat = []
+        rest = grid
         for run in self._runs:
             flat.append(_flattened(rest[: len(run)], run))
             rest = rest[len(run) :]
@@ -68,7 +82,8 @@ class _Split(Expression):
 def _flattened(grid: Grid, sizes: Shape) -> Positions:
     """The grid's positions in a row-major tensor, or for one too large to run, their span."""
     axes = list(zip(grid, row_major(sizes), strict=True))
-    first, last = (sum(int(axis[end]) * stride for axis, stride in axes) for end in (0, -1))
+    first = sum(int(axis[0]) * stride for axis, stride in axes)
+    last = sum(int(axis[-1]) * stride for axis, stride in axes)
     if last - first + 1 == size_of(grid) or size_of(grid) > TILE:
         return range(first, last + 1)
     flat = np.zeros(1, np.int64)
@@ -78,9 +93,12 @@ def _flattened(grid: Grid, sizes: Shape) -> Positions:
 
 
 class _Merged(Expression):
+    """The source, with each run of axes merged into one."""
+
     def __init__(self, source: Expression, runs: list[Shape]) -> None:
         super().__init__(source.dtype, tuple(map(math.prod, runs)), [source])
-        self._source, self._runs = source, runs
+        self._source = source
+        self._runs = runs
 
     def step(self, grid: Grid) -> Step:
         covers = list(map(_cover, grid, self._runs))
@@ -106,7 +124,8 @@ def _cover(flat: Positions, sizes: Shape) -> Grid:
     """The least grid that holds these row-major positions; for very many, some grid."""
     if math.prod(sizes) == max(sizes, default=1):
         return tuple(flat if size > 1 else range(1) for size in sizes)
-    first, last = int(flat[0]), int(flat[-1])
+    first = int(flat[0])
+    last = int(flat[-1])
     inner = math.prod(sizes[1:])
     rows = range(first // inner, last // inner + 1)
     if len(rows) == 1:

@@ -123,9 +123,9 @@ class Staging:
 
         With one normalisation after another, each would otherwise repeat all that came before it.
         """
-        own = unfold(product, grid, self._staged.step_of)
-        largest = max(size_of(node.grid) for node in own.values())
-        if not _is_long_chain(own, largest):
+        needed = unfold(product, grid, self._staged.step_of)
+        largest = max(size_of(node.grid) for node in needed.values())
+        if not _is_long_chain(needed, largest):
             return None
 
         def stopping_at_it(expression: Expression, part: Grid) -> Step:
@@ -133,7 +133,7 @@ class Staging:
             return step._replace(inputs=[]) if expression is product else step
 
         others = unfold(self._root, self._grid, stopping_at_it)
-        for key, node in reversed(own.items()):
+        for key, node in reversed(needed.items()):
             if key in others and node.expression is not product and size_of(node.grid) == largest:
                 chain = unfold(node.expression, node.grid, self._staged.step_of)
                 return node if _is_long_chain(chain, largest) else None

@@ -230,7 +230,7 @@ def _target_of(
 
 
 def _output(
-    weights: Weights, catalog: Catalog, target: Any, options: SaveOptions, is_settled: bool
+    weights: Weights, catalog: Catalog, target: Any, options: SaveOptions, is_unchanging: bool
 ) -> Output:
     tensors = weights.tensors
     metadata = catalog.implied_metadata | catalog.own_metadata()
@@ -243,7 +243,7 @@ def _output(
     return Output(
         path=weights.path,
         target=target,
-        contents=Contents(tensors, weights.facts, metadata, is_settled),
+        contents=Contents(tensors, weights.facts, metadata, is_unchanging),
         tensors=stored,
         aliases=set(catalog_of(tensors).ties if options.dedupe else ()),
     )

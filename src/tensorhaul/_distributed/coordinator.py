@@ -94,7 +94,8 @@ class Coordinator(Ranks):
 
     def share_once(self, data: bytes) -> list[bytes]:
         """Every rank's bytes. Only the first of the ranks that have the same ones sends them."""
-        digests, firsts = self._gather(xxhash.xxh3_128_digest(data)), dict[bytes, int]()
+        digests = self._gather(xxhash.xxh3_128_digest(data))
+        firsts = dict[bytes, int]()
         senders = [firsts.setdefault(digest, rank) for rank, digest in enumerate(digests)]
         if len(firsts) == 1:
             return [data] * len(senders)

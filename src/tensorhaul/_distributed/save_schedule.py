@@ -56,30 +56,37 @@ def deal_evenly(items: Sequence[Item], ranks: int) -> list[list[Item]]:
     for left in range(count, 1, -1):
         ideal = before[cuts[-1]] + (before[-1] - before[cuts[-1]]) / left
         cut = bisect.bisect_left(before, ideal)
-        cut -= ideal - before[cut - 1] < before[cut] - ideal
+        if ideal - before[cut - 1] < before[cut] - ideal:  # the cut before it is nearer
+            cut -= 1
         cuts.append(min(max(cut, cuts[-1] + 1), len(starts) - left + 1))
     edges = [0, *(starts[cut] for cut in cuts[1:]), len(items)]
     return [list(items[start:end]) for start, end in itertools.pairwise(edges)]
 
 
 def choose_writers(files: Sequence[Sequence[Holdings]], ranks: int) -> list[int]:
-    """The largest file first, to a rank with about the least to write that holds most of it."""
+    """The rank that writes each file.
+
+    The largest file goes first: to whichever holds most of it, among the ranks that have about the
+    least to write.
+    """
     if len(files) == 1:
         return [0]  # the first rank publishes, and in a bucket a lone file's upload does that
     totals = [sum(math.prod(tensor.shape) * tensor.width for tensor in file) for file in files]
-    loads, writers = np.zeros(ranks, np.int64), [0] * len(files)
+    loads = np.zeros(ranks, np.int64)
+    writers = [0] * len(files)
     for number in sorted(range(len(files)), key=lambda number: -totals[number]):
         held = np.zeros(ranks)
         for tensor in files[number]:
             held += np.bincount(tensor.ranks, tensor.sizes(), ranks)
         is_free = loads <= loads.min() + totals[number] // 8
-        writers[number] = writer = int(np.argmax(np.where(is_free, held, -1)))
+        writer = int(np.argmax(np.where(is_free, held, -1)))
+        writers[number] = writer
         loads[writer] += totals[number] + 1
     return writers
 
 
 def without_replicas(tensor: Holdings, writer: int, turn: int) -> Holdings:
-    """Of the ranks that hold one box, the writer; else they take turns, from tensor to tensor."""
+    """Keep one holder of each box: the writer if it is one; else they take turns by tensor."""
     if len(tensor.ranks) < 2:
         return tensor
     ranks = tensor.ranks
@@ -93,39 +100,57 @@ def without_replicas(tensor: Holdings, writer: int, turn: int) -> Holdings:
 def rounds(
     queues: Sequence[Sequence[int]], tensors: Sequence[Holdings], budget: int
 ) -> Iterator[list[Delivery]]:
-    """`queues` has each rank's tensors, in the order in which it writes them.
+    """The blocks of each round. `queues` has each rank's tensors, in its order of writing.
 
     Each writer takes its next blocks until it, or one of their senders, has had enough.
     """
     streams = [_deliveries(rank, queue, tensors, budget // 2) for rank, queue in enumerate(queues)]
-    due = {rank: first for rank, stream in enumerate(streams) if (first := next(stream, None))}
-    while due:
-        sent, chosen = np.zeros(len(queues), np.int64), []
-        for writer in list(due):
+    # Each writer's next block. A writer that gets one moves to the end, so those that had to wait
+    # come first in the next round.
+    waiting: dict[int, Delivery] = {}
+
+    def advance(writer: int) -> None:
+        waiting.pop(writer, None)
+        block = next(streams[writer], None)
+        if block is not None:
+            waiting[writer] = block
+
+    for writer in range(len(queues)):
+        advance(writer)
+    while waiting:
+        sent = np.zeros(len(queues), np.int64)  # by rank
+        chosen = []
+        for writer in list(waiting):
             taken = 0
-            while (block := due.get(writer)) and taken + (size := block.sizes.sum()) <= budget:
-                senders = block.parts.ranks
-                if (sent[senders] + block.sizes > budget)[senders != writer].any():
+            while writer in waiting:
+                block = waiting[writer]
+                size = block.sizes.sum()
+                if taken + size > budget:
                     break
-                np.add.at(sent, senders, block.sizes * (senders != writer))
-                chosen.append(due.pop(writer))  # so those that had to wait come first next time
+                senders = block.parts.ranks
+                is_other_rank = senders != writer
+                if (sent[senders] + block.sizes > budget)[is_other_rank].any():
+                    break
+                np.add.at(sent, senders, block.sizes * is_other_rank)
+                chosen.append(block)
                 taken += size
-                if following := next(streams[writer], None):
-                    due[writer] = following
+                advance(writer)
         yield sorted(chosen, key=lambda block: block.writer)
 
 
 def _deliveries(
     writer: int, queue: Sequence[int], tensors: Sequence[Holdings], limit: int
 ) -> Iterator[Delivery]:
+    """A writer's tensors, cut into blocks of at most `limit` bytes."""
     for number in queue:
         held = tensors[number]
-        for index in blocks(held.shape, limit // held.width) if len(held.ranks) else ():
+        if not len(held.ranks):
+            continue
+        for index in blocks(held.shape, limit // held.width):
             box = box_of(index, held.shape)
             lows = np.maximum(held.lows, np.array([axis.start for axis in box], np.int64))
             highs = np.minimum(held.highs, np.array([axis.stop for axis in box], np.int64))
             touched = np.flatnonzero((lows < highs).all(axis=1))
             parts = Holdings(held.shape, held.width, held.ranks, lows, highs).rows(touched)
-            yield Delivery(
-                writer, number, box, np.take(held.lows.T, touched, axis=1).T, parts, parts.sizes()
-            )
+            origins = np.take(held.lows.T, touched, axis=1).T
+            yield Delivery(writer, number, box, origins, parts, parts.sizes())

@@ -12,7 +12,9 @@ from typing import Any
 
 from tensorhaul._common.text.errors import Error
 
-_P, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_P = ctypes.c_void_p
+_SIZE = ctypes.c_size_t
+_INT = ctypes.c_int
 _SIGNATURES: dict[str, list[Any]] = {
     "cuInit": [_INT],
     "cuGetErrorName": [_INT, _P],
@@ -44,7 +46,8 @@ class Driver:
     def device(self, index: int) -> Iterator[None]:
         """Act on this device, and leave the thread's current one as it was."""
         if index not in self._contexts:
-            handle, context = _INT(), _P()
+            handle = _INT()
+            context = _P()
             self._call("cuDeviceGet", ctypes.byref(handle), index)
             self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), handle)
             self._contexts[index] = context

@@ -32,9 +32,13 @@ class UnavailableError(Exception):
 
 
 class CuFile:
+    """The opened cuFile driver."""
+
     def __init__(self, library: Any) -> None:
-        self._library, self._process = library, OneProcess()
-        pointer, int64 = ctypes.c_void_p, ctypes.c_int64
+        self._library = library
+        self._process = OneProcess()
+        pointer = ctypes.c_void_p
+        int64 = ctypes.c_int64
         for name in ("cuFileDriverOpen", "cuFileDriverGetProperties", "cuFileHandleRegister"):
             getattr(library, name).restype = _Status
         library.cuFileHandleDeregister.argtypes = [pointer]
@@ -53,7 +57,8 @@ class CuFile:
     def register(self, descriptor: int) -> object:
         if not self._process.is_current():
             raise UnavailableError("cuFile was opened before a fork")
-        handle, description = ctypes.c_void_p(), _Description(1, descriptor, None)
+        handle = ctypes.c_void_p()
+        description = _Description(kind=1, descriptor=descriptor, ops=None)
         self._check("cuFileHandleRegister", ctypes.byref(handle), ctypes.byref(description))
         return handle
 
@@ -95,14 +100,16 @@ class GdsSession:
         self._driver: CuFile | None = None
         self._reported = False
         self._lock = ProcessLock()
-        self._users, self._uploaded = 0, False
+        self._users = 0
+        self._uploaded = False
 
     def give_up(self, cause: str) -> None:
         self._problem = self._problem or cause
 
     def __enter__(self) -> None:
         with self._lock():
-            self._users, self._uploaded = self._users + 1, True
+            self._users += 1
+            self._uploaded = True
 
     def __exit__(self, *_: object) -> None:
         with self._lock():
@@ -121,7 +128,9 @@ class GdsSession:
                     count = driver.read(handle, offset, target.address, position, nbytes)
                     if not 0 < count <= nbytes:
                         raise UnavailableError(f"cuFileRead gave {count} for {nbytes} bytes")
-                    offset, position, nbytes = offset + count, position + count, nbytes - count
+                    offset += count
+                    position += count
+                    nbytes -= count
                 return True
         except UnavailableError as error:
             self.give_up(str(error))
@@ -134,11 +143,9 @@ class GdsSession:
                 raise UnavailableError(driver)
             self._driver = driver
             if store.name not in self._files:
-                descriptor = (
-                    store.direct_descriptor()
-                    if isinstance(store, LocalStore | DirectStore)
-                    else None
-                )
+                descriptor = None
+                if isinstance(store, LocalStore | DirectStore):
+                    descriptor = store.direct_descriptor()
                 if descriptor is None:
                     raise UnavailableError("the source is not a file that can be read directly")
                 self._files[store.name] = driver.register(descriptor.number), descriptor

@@ -28,7 +28,8 @@ class Slot:
     """A pinned buffer, with a stream for each device. Its users hold `driver.device`."""
 
     def __init__(self, driver: Driver, memory: Bytes) -> None:
-        self.memory, self._address = memory, host_memory.address_of(memory)
+        self.memory = memory
+        self._address = host_memory.address_of(memory)
         self._driver = driver
         self._streams: dict[int, object] = {}
         self._busy: int | None = None  # the device with a copy in flight
@@ -139,7 +140,8 @@ def current_pool() -> PinnedPool | None:
 
 def checked_pool(framework: Framework, index: int) -> PinnedPool | None:
     """The pool, if copies through it agree with the framework's own on this device."""
-    found, key = current_pool(), (framework.name, index)
+    found = current_pool()
+    key = (framework.name, index)
     if found is None or not isinstance(framework, GpuFramework):
         return None
     if key not in found.verdicts:
@@ -171,7 +173,8 @@ def _self_test(pool: PinnedPool, framework: GpuFramework, index: int) -> str | N
     up, down = np.frombuffer(bytearray(os.urandom(2 * _PROBE)), np.uint8).reshape(2, -1)
     filled = framework.empty(DType.U8, up.shape, device)
     moved = framework.move(down, 0, DType.U8, down.shape, device)
-    target, source = framework.gpu_memory(filled), framework.gpu_memory(moved)
+    target = framework.gpu_memory(filled)
+    source = framework.gpu_memory(moved)
     if target is None or source is None:
         return "the framework gives no address for its memory"
     framework.synchronize(index)
@@ -209,7 +212,8 @@ def download(source: GpuMemory, nbytes: int) -> Iterator[Bytes]:
         with pool.driver.device(source.index):
             # Waiting for a second slot while holding one could deadlock.
             for block in (True, False)[: len(starts)]:
-                if (slot := pool.take(2, block)) is not None:
+                slot = pool.take(wanted=2, block=block)
+                if slot is not None:
                     held.append(slot)
         for number in range(len(held)):
             begin(number)

@@ -56,7 +56,8 @@ def _with_six_bit_scales(blocks: Bytes, integers: Values) -> _Unpacked:
 
 
 def _q2_k(blocks: Bytes) -> _Unpacked:
-    scales, minimums = blocks[:, :16] & 15, blocks[:, :16] >> 4
+    scales = blocks[:, :16] & 15
+    minimums = blocks[:, :16] >> 4
     integers = _fields(blocks[:, 16:80], 32, 2)
     return integers, _half(blocks, 80) * scales, _half(blocks, 82) * minimums
 

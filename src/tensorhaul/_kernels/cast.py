@@ -46,7 +46,8 @@ def cast(data: Bytes, source: DType, out: Bytes, dtype: DType) -> bool:
 
 
 def cast_with_numpy(data: Bytes, source: DType, out: Bytes, dtype: DType) -> bool:
-    values, results = data.view(NUMPY[source]), out.view(NUMPY[dtype])
+    values = data.view(NUMPY[source])
+    results = out.view(NUMPY[dtype])
     overflowed = False
     with np.errstate(all="ignore"):
         for start in range(0, len(values), _BLOCK):

@@ -44,7 +44,8 @@ def decode_scaled(source: ScaledRows, out: Bytes, dtype: DType) -> bool:
 @np.errstate(all="ignore")
 def decode_scaled_with_numpy(source: ScaledRows, out: Bytes, dtype: DType) -> bool:
     rows = source.rows
-    codes, columns = source.codes.reshape(rows, -1), len(out) * 8 // dtype.bits // rows
+    codes = source.codes.reshape(rows, -1)
+    columns = len(out) * 8 // dtype.bits // rows
     if source.packing.bits == 4:
         halves = [codes & 15, codes >> 4][:: 1 if source.packing is Packing.LOW_FIRST else -1]
         codes = np.stack(halves, -1).reshape(rows, -1)

@@ -23,7 +23,8 @@ def compute(wanted: list[Computed], meter: Meter, between: Callable[[], None]) -
         return noted
 
     def jobs_of(request: TensorRequest, expression: Expression, out: Bytes) -> list[Job]:
-        is_cast, bits = request.dtype is not expression.dtype, expression.dtype.bits
+        is_cast = request.dtype is not expression.dtype
+        bits = expression.dtype.bits
         evaluation = Evaluation(converted(expression, request.dtype) if is_cast else expression)
         jobs = evaluation.jobs(out, lambda count: meter.add((count * bits + 7) // 8))
         return [noting(job, evaluation, request.tensor.name) for job in jobs]

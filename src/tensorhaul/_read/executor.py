@@ -26,8 +26,12 @@ _IN_TRANSIT = 256 << 20  # host memory for tensors that the framework moves itse
 
 
 class Executor(abc.ABC):
+    """Turns requests into tensors."""
+
     def __init__(self, catalog: Catalog, options: ReadOptions, gds: "GdsSession | None") -> None:
-        self.catalog, self.options, self.gds = catalog, options, gds
+        self.catalog = catalog
+        self.options = options
+        self.gds = gds
 
     def agree(self, requests: Requests, budget: int | None) -> None:  # noqa: B027
         """Make sure that the other ranks, if there are any, are about to do the same."""
@@ -43,11 +47,14 @@ class Executor(abc.ABC):
 
 
 class LocalExecutor(Executor):
+    """Reads everything in this process."""
+
     def prepare(self, requests: Requests) -> ReadBatch:
         return ReadBatch(self.catalog, self.options, requests, self.gds)
 
     def read(self, requests: Requests, meter: Meter) -> list[Tensor]:
-        framework, on_devices = self.options.framework, self.options.device.is_set
+        framework = self.options.framework
+        on_devices = self.options.device.is_set
         if on_devices and len(requests) > 1 and any(r.is_moved(framework) for r in requests):
             return list(self.stream(requests, _IN_TRANSIT, meter))
         batch = self.prepare(requests)
@@ -69,13 +76,16 @@ class LocalExecutor(Executor):
         ahead = None
         try:
             for number, (part, size) in enumerate(parts):
-                batch, ahead = ahead or begin(part), None
+                batch = ahead or begin(part)
+                ahead = None
                 behind.wait()
                 if not batch.any_thread:
                     batch.run(meter)
                 meter.report()
-                for following, its_size in parts[number + 1 : number + 2]:
-                    ahead = begin(following) if size + its_size <= budget else None
+                if number + 1 < len(parts):
+                    next_part, next_size = parts[number + 1]
+                    if size + next_size <= budget:
+                        ahead = begin(next_part)
                 tensors = batch.tensors()
                 del batch
                 yield from handed_over(tensors)
@@ -121,7 +131,8 @@ def in_batches(
         weight = weigh(request)
         if batch and (size + weight > limit or len(batch) >= _MOST_TENSORS):
             yield batch, size
-            batch, size = [], 0
+            batch = []
+            size = 0
         batch.append(request)
         size += weight
     if batch:

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from tensorhaul._common.values.tensors import Shape
 
-_ALL, _BACKWARDS = slice(None), slice(None, None, -1)
+_ALL = slice(None)
+_BACKWARDS = slice(None, None, -1)
 
 
 class ResolvedIndex(msgspec.Struct):
@@ -23,6 +24,7 @@ class ResolvedIndex(msgspec.Struct):
 
 
 def resolve(shape: Shape, index: object) -> ResolvedIndex:
+    """Apply an index to a shape. Raises `IndexError` where NumPy would."""
     items = [_item(item) for item in index] if isinstance(index, tuple) else [_item(index)]
     used = sum(map(_axes_used, items))
     if used > len(shape):
@@ -33,7 +35,7 @@ def resolve(shape: Shape, index: object) -> ResolvedIndex:
     if not ellipses:
         items.append(Ellipsis)
 
-    resolved = ResolvedIndex([], [], [])
+    resolved = ResolvedIndex(ranges=[], residual=[], shape=[])
     for item in items:
         axis = len(resolved.ranges)
         if type(item) is slice:
@@ -83,7 +85,8 @@ def _add_array(resolved: ResolvedIndex, item: NDArray[Any], shape: Shape) -> Non
             continue
         _check_bounds(int(array.min()), int(array.max()), axis, shape[axis])
         wrapped = array.astype(np.int64) % shape[axis]
-        low, high = int(wrapped.min()), int(wrapped.max())
+        low = int(wrapped.min())
+        high = int(wrapped.max())
         resolved.ranges.append(range(low, high + 1))
         resolved.arrays[axis] = len(resolved.residual)
         resolved.residual.append(wrapped - low)
@@ -95,7 +98,8 @@ def _item(item: Any) -> Any:
         return item
     if hasattr(item, "__index__") and not isinstance(item, bool) and not hasattr(item, "shape"):
         return int(item.__index__())
-    array = np.asarray(item.tolist() if hasattr(item, "device") and not _is_numpy(item) else item)
+    is_frameworks_tensor = hasattr(item, "device") and not _is_numpy(item)
+    array = np.asarray(item.tolist() if is_frameworks_tensor else item)
     if not array.size and not _is_numpy(item):
         return array.astype(np.intp)
     if array.dtype.kind not in "iub":
@@ -113,7 +117,9 @@ def _is_numpy(item: object) -> bool:
 def _axes_used(item: Any) -> int:
     if item is None or item is Ellipsis:
         return 0
-    return int(item.ndim) if isinstance(item, np.ndarray) and item.dtype == bool else 1
+    if isinstance(item, np.ndarray) and item.dtype == bool:
+        return int(item.ndim)
+    return 1
 
 
 def _check_bounds(low: int, high: int, axis: int, size: int) -> None:

@@ -33,19 +33,29 @@ from tensorhaul._storage.buffer import BufferStore
 
 
 def expression_of(catalog: Catalog, tensor: StoredTensor, io: str = "read") -> Expression:
-    if (own := tensor.expression) is None:
+    """The expression for a catalog's tensor, whether that is stored or computed."""
+    expression = tensor.expression
+    if expression is None:
         return Stored(catalog, tensor, io)
-    return own if own.dtype is tensor.dtype else Reinterpreted(own, tensor.dtype)
+    if expression.dtype is not tensor.dtype:
+        return Reinterpreted(expression, tensor.dtype)
+    return expression
 
 
 class Stored(Expression):
+    """A tensor in a file, of which only the needed ranges are read."""
+
     def __init__(self, catalog: Catalog, tensor: StoredTensor, io: str) -> None:
         super().__init__(tensor.dtype, tensor.shape)
-        self.catalog, self.tensor, self.io = catalog, tensor, io
+        self.catalog = catalog
+        self.tensor = tensor
+        self.io = io
         self._gap = 0
-        if (store := catalog.stores.get(tensor.file)) is not None:
+        store = catalog.stores.get(tensor.file)
+        if store is not None:
             tuning = store.tuning()
-            self.any_thread, self._gap = store.any_thread, tuning.gap
+            self._gap = tuning.gap
+            self.any_thread = store.any_thread
             self.is_live = isinstance(store, BufferStore)
             self.threads = 0 if store.is_local() else tuning.threads
 
@@ -58,16 +68,14 @@ class Stored(Expression):
             self.tensor.check()
 
     def reshaped(self, shape: Shape) -> Expression | None:
-        tensor = self.tensor
-        if not tensor.is_plain:
+        if not self.tensor.is_plain:
             return None
-        return Stored(
-            self.catalog, msgspec.structs.replace(tensor, shape=shape, _chunks=()), self.io
-        )
+        reshaped = msgspec.structs.replace(self.tensor, shape=shape, _chunks=())
+        return Stored(self.catalog, reshaped, self.io)
 
     @functools.cached_property
     def _strides(self) -> list[tuple[int, int]]:
-        """With their axes, the shortest first."""
+        """The strides in the file, each with its axis, the shortest first."""
         strides = None if self.tensor.is_split else self.tensor.chunks[0].strides
         return sorted((step, axis) for axis, step in enumerate(strides or row_major(self.shape)))
 
@@ -80,21 +88,28 @@ class Stored(Expression):
         return Step([], functools.partial(self._read, grid), cost)
 
     def _read(self, grid: Grid, _: list[Values], workspace: Workspace) -> Values:
-        catalog, tensor = self.catalog, self.tensor
+        catalog = self.catalog
+        tensor = self.tensor
         catalog.check_open()
         is_packed = tensor.dtype.bits < 8
-        selection = select(tensor, index_of(grid)) if is_packed else select_grid(tensor, grid)
         out = workspace.room(shape_of(grid), self.dtype)
-        data = np.empty(selection.nbytes, np.uint8) if is_packed else flat_bytes(out)
-        request = TensorRequest(tensor, tensor.dtype, None, selection)
-        if self.io != "direct" and (offset := request.plain_offset) is not None:
+        if is_packed:
+            selection = select(tensor, index_of(grid))
+            data = np.empty(selection.nbytes, np.uint8)
+        else:
+            selection = select_grid(tensor, grid)
+            data = flat_bytes(out)
+        request = TensorRequest(tensor, tensor.dtype, selection=selection)
+        offset = None if self.io == "direct" else request.plain_offset
+        if offset is not None:
             catalog.stores[tensor.file].read_into(offset, data)
         else:
             ranges: Ranges = {}
-            request.add_ranges(ranges, catalog, 0, 0)
+            request.add_ranges(ranges, catalog, target=0, position=0)
             Transfer(ranges, [data], self.io).run(Meter())
         if is_packed:
-            data = data if selection.finish is None else selection.finish(data, 1)
+            if selection.finish is not None:
+                data = selection.finish(data, 1)
             out[...] = packing.unpack(data, tensor.dtype.bits, out.size).reshape(out.shape)
         return out
 
@@ -103,11 +118,13 @@ class InMemory(Expression):
     """A framework's tensor. Its values are looked at when they are needed."""
 
     def __init__(self, framework: Framework, tensor: Tensor) -> None:
-        self._framework, self._given = framework, tensor
+        self._framework = framework
+        self._given = tensor
         self._tensor = framework.hold(tensor)
         super().__init__(*framework.describe(self._tensor))
         self._view = framework.view(self._tensor)
-        self.any_thread, self.is_live = self._view is not None, True
+        self.any_thread = self._view is not None
+        self.is_live = True
 
     def identity(self) -> Hashable:
         return id(self._given)
@@ -116,14 +133,16 @@ class InMemory(Expression):
         return Step([], lambda *_: self._values(grid), size_of(grid))
 
     def _values(self, grid: Grid) -> Values:
-        values, bits = self._view, self.dtype.bits
-        if values is None and bits >= 8:
+        values = self._view
+        bits = self.dtype.bits
+        if values is None and bits >= 8:  # fetch only the box around the grid
             around = tuple(slice(int(axis[0]), int(axis[-1]) + 1) for axis in grid)
             values = self._framework.fetch(self._tensor, around)
             if values.size > size_of(grid):
                 values = values[index_of(tuple(as_array(axis) - axis[0] for axis in grid))]
         else:
-            values = self._framework.fetch(self._tensor, ()) if values is None else values
+            if values is None:
+                values = self._framework.fetch(self._tensor, ())
             if bits < 8 and values.dtype == np.uint8:
                 values = self._unpacked
             values = values[(*index_of(grid), ...)]

@@ -43,7 +43,8 @@ class ReadOptions(msgspec.Struct, frozen=True):
         if io not in _IO_MODES:
             raise ValueError(f"unknown io {quote(io)}; use one of {', '.join(_IO_MODES)}")
         found = frameworks.get(framework)
-        dtypes, devices = Rule("dtype", dtype, cast_target), Rule("device", device, found.device)
+        dtypes = Rule("dtype", dtype, cast_target)
+        devices = Rule("device", device, found.device)
         partitioner = None if rank is None else Partitioner(split, rank)
         return cls(found, devices, dtypes, io, partitioner, misaligned)
 

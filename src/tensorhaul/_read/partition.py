@@ -41,7 +41,8 @@ class Partitioner:
         self.dimensions = Rule("split", split, _dimension)
 
     def dimension(self, tensor: StoredTensor) -> int | None:
-        dim, rank = self.dimensions(tensor.name), len(tensor.shape)
+        dim = self.dimensions(tensor.name)
+        rank = len(tensor.shape)
         if dim is not None and not -rank <= dim < rank:
             raise ValueError(
                 f"{printable(tensor.file)}: tensor {quote(tensor.name)} of shape {tensor.shape} "

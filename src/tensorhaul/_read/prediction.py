@@ -12,6 +12,7 @@ from tensorhaul._formats.stored_tensor import StoredTensor
 Key = tuple[str, str]  # a tensor's file and name
 _EVIDENCE = 3  # requests, before any guess
 _NEARBY = 32  # positions that a few threads, or a few skipped names, may lie apart
+_MOST_TENSORS = 4096  # in one guess
 _GROWTH = 8  # bytes guessed for each byte that was asked for
 
 
@@ -32,17 +33,20 @@ _ORDERS: tuple[Callable[[StoredTensor], Any], ...] = (
 
 
 class Predictor:
-    """It is pure, so ranks that ask alike guess alike.
+    """Finds the order that a caller's latest requests follow, and expects it to go on.
 
+    It is pure, so ranks that ask alike guess alike.
     It looks further ahead the more was asked for, and less far the more of its guesses were wasted.
     A caller that wants a few tensors therefore pays for a few times that, and never for the file.
     """
 
     def __init__(self, tensors: Callable[[], Sequence[StoredTensor]], most: int) -> None:
-        self._tensors, self._most = tensors, most
+        self._tensors = tensors
+        self._most = most
         self._asked: set[Key] = set()
         self._recent = collections.deque[Key](maxlen=_EVIDENCE + 1)
-        self._credit, self._was_wrong = 0, False
+        self._credit = 0  # bytes
+        self._was_wrong = False
 
     @property
     def window(self) -> int:
@@ -50,36 +54,51 @@ class Predictor:
         return min(self._most, self._credit) if len(self._recent) >= _EVIDENCE else 0
 
     def asked(self, tensor: StoredTensor) -> None:
-        if (key := key_of(tensor)) not in self._asked:
+        key = key_of(tensor)
+        if key not in self._asked:
             self._asked.add(key)
             self._recent.append(key)
             self._credit += _GROWTH * tensor.nbytes
 
     def wasted(self, nbytes: int) -> None:
-        """The first mistake is free: it is how orders that begin alike are told apart."""
+        """Note that so many bytes were read in vain.
+
+        The first mistake is free: it is how orders that begin alike are told apart.
+        """
         if nbytes and self._was_wrong:
             self._credit -= 2 * _GROWTH * nbytes
         self._was_wrong |= nbytes > 0
 
     def expected(self) -> tuple[list[StoredTensor], set[Key]]:
         """What is likely to come next, within the window; and all that is still worth keeping."""
-        if (room := self.window) <= 0:
+        if self.window <= 0:
             return [], set()
         # The sort is stable, so the order that fitted last stays ahead of those that fit as well.
         self._orders.sort(key=lambda order: self._spread(order[1]))
         order, places = self._orders[0]
-        spread, latest = self._spread(places), places[self._recent[-1]]
-        upcoming: list[StoredTensor] = []
-        for position in range(latest + 1, len(order)) if spread <= _NEARBY else ():
-            tensor = order[position]
-            if key_of(tensor) not in self._asked and tensor.nbytes <= self._most:
-                if (room := room - tensor.nbytes) < 0 or len(upcoming) == 4096:
-                    break
-                upcoming.append(tensor)
+        latest = places[self._recent[-1]]
+        upcoming = []
+        if self._spread(places) <= _NEARBY:
+            upcoming = self._following(order, start=latest + 1)
         near = order[max(0, latest - _NEARBY) : latest + _NEARBY]
         return upcoming, set(map(key_of, itertools.chain(near, upcoming)))
 
+    def _following(self, order: list[StoredTensor], start: int) -> list[StoredTensor]:
+        """The next tensors that were not asked for yet, as many as fit the window."""
+        following: list[StoredTensor] = []
+        room = self.window
+        for position in range(start, len(order)):
+            tensor = order[position]
+            if key_of(tensor) in self._asked or tensor.nbytes > self._most:
+                continue
+            room -= tensor.nbytes
+            if room < 0 or len(following) == _MOST_TENSORS:
+                break
+            following.append(tensor)
+        return following
+
     def _spread(self, places: dict[Key, int]) -> int:
+        """How far apart the latest requests lie in an order."""
         recent = [places[key] for key in self._recent]
         return max(recent) - min(recent)
 

@@ -26,10 +26,15 @@ ALONE = Ranks()
 
 
 class LoadSession:
-    """With a process group, `read` and `stream` are collective. The catalog stays the caller's."""
+    """Reads tensors of one catalog, which stays the caller's, with one set of options.
+
+    With a process group, `read` and `stream` are collective.
+    """
 
     def __init__(self, catalog: Catalog, options: ReadOptions, ranks: Ranks = ALONE) -> None:
-        self.catalog, self.options, self.casts = catalog, options, CastRule(options.dtype)
+        self.catalog = catalog
+        self.options = options
+        self.casts = CastRule(options.dtype)
         self._gds = None
         if options.io == "gds":
             from tensorhaul._gpu.gds import GdsSession
@@ -41,17 +46,23 @@ class LoadSession:
         )
 
     def request(self, tensor: StoredTensor, index: object = ...) -> TensorRequest:
-        """Without an index, for the whole tensor, or this rank's part of it."""
-        options, dim = self.options, None
-        if alias := options.framework.aliases.get(tensor.dtype):
+        """A request for `tensor[index]`. Without an index, for all of it, or this rank's part."""
+        options = self.options
+        dim = None
+        alias = options.framework.aliases.get(tensor.dtype)
+        if alias:
             tensor = msgspec.structs.replace(tensor, dtype=alias)
         if index is ... and options.partitioner is not None:
             dim = options.partitioner.dimension(tensor)
-            index = ... if dim is None else options.partitioner.index(tensor, dim)
-        selection = None if index is ... and tensor.is_plain else select(tensor, index)
+            if dim is not None:
+                index = options.partitioner.index(tensor, dim)
+        is_part = index is not ...
+        selection = None
+        if is_part or not tensor.is_plain:
+            selection = select(tensor, index)
         dtype = self._dtype_of(tensor)
         device = options.device(tensor.name)
-        return TensorRequest(tensor, dtype, device, selection, index is not ..., dim)
+        return TensorRequest(tensor, dtype, device, selection, is_part, dim)
 
     def _dtype_of(self, tensor: StoredTensor) -> DType:
         if not self.options.dtype.is_set:
@@ -62,7 +73,9 @@ class LoadSession:
         return self.casts.result(tensor.name, tensor.dtype, dtype_of, was_scale)
 
     def requests(self, tensors: Iterable[StoredTensor]) -> list[TensorRequest]:
-        options, device = self.options, self.options.device.default
+        """A request for each tensor. The usual one is made inline, as there may be very many."""
+        options = self.options
+        device = options.device.default
         if options.dtype.is_set or options.device.exact or options.partitioner is not None:
             return list(map(self.request, tensors))
         return [
@@ -98,8 +111,11 @@ class LoadSession:
 
     def one(self, tensor: StoredTensor, index: object = ...) -> Tensor:
         """One tensor or slice. A small plain range is its own plan."""
-        request, framework = self.request(tensor, index), self.options.framework
-        offset, nbytes, shape = request.plain_offset, request.stored, request.shape
+        request = self.request(tensor, index)
+        framework = self.options.framework
+        offset = request.plain_offset
+        nbytes = request.stored
+        shape = request.shape
         if (
             not self._has_small_reads
             or offset is None

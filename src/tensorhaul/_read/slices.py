@@ -23,7 +23,8 @@ class Slice(Generic[T]):
     __slots__ = ("_session", "_tensor")
 
     def __init__(self, _session: LoadSession, _tensor: StoredTensor) -> None:
-        self._session, self._tensor = _session, _tensor
+        self._session = _session
+        self._tensor = _tensor
 
     @property
     def shape(self) -> Shape:

@@ -14,4 +14,4 @@ class Contents(msgspec.Struct, frozen=True):
     tensors: Any  # a mapping, or pairs
     facts: Facts
     metadata: Mapping[str, str] | None = None  # the source's own, unless the caller gives other
-    is_settled: bool = False  # whether nobody can change or close them, so they need no snapshot
+    is_unchanging: bool = False  # nobody can change or close them, so they need no snapshot

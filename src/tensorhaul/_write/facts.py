@@ -193,7 +193,7 @@ def _is_same_order(ours: list[list[str]], theirs: list[list[str]]) -> bool:
     if len(ours) != len(theirs):
         return False
     pairs = zip(ours, theirs, strict=True)
-    return all(own == other or not set(own).isdisjoint(other) for own, other in pairs)
+    return all(one == other or not set(one).isdisjoint(other) for one, other in pairs)
 
 
 def _parameter_names(node: Any) -> Iterator[list[list[str]]]:

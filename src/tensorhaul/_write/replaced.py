@@ -17,7 +17,8 @@ class ShardedFiles:
     """The `CheckpointFiles` of transformers' layout."""
 
     def __init__(self, single: str) -> None:
-        self.single, self.index = single, shard_index.index_name(single)
+        self.single = single
+        self.index = shard_index.index_name(single)
         self.indexes: Sequence[str] = shard_index.index_names(single)
 
     def shards(self, folder: Folder) -> list[str]:

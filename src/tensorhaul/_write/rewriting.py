@@ -27,7 +27,8 @@ def rewrite_metadata(catalog: Catalog, removed: Container[str], added: Mapping[s
 
 
 def _metadata_writer(file: OpenFile) -> FormatWriter:
-    writer, name = file.format.writer(), file.store.name
+    writer = file.format.writer()
+    name = file.store.name
     if writer is None or not writer.holds_metadata or not os.path.isfile(name):
         raise UnsupportedError(
             f"{printable(name)}: only local safetensors files have metadata to update"

@@ -65,7 +65,8 @@ def from_spread(name: str, spread: Spread, framework: Framework) -> TensorSource
     def pieces() -> Generator[Bytes, None, None]:
         raise UnsupportedError(f"tensor {quote(name)} is spread over ranks")
 
-    dtype, shape = spread.dtype, spread.shape
+    dtype = spread.dtype
+    shape = spread.shape
     if dtype.bits < 8:
         raise UnsupportedError(f"{dtype} values are not gathered from ranks; view them as uint8")
     parts = [(origin, from_tensor(name, part, framework, False)) for origin, part in spread.parts]
@@ -106,7 +107,8 @@ def from_expression(name: str, expression: Expression, overflowed: set[str]) -> 
     if isinstance(expression, Stored):
         expression.catalog.check_open()
         return from_catalog(name, expression.catalog, expression.tensor, expression.io)
-    dtype, shape = expression.dtype, expression.shape
+    dtype = expression.dtype
+    shape = expression.shape
     _check_whole_bytes(dtype, shape)
     pieces = functools.partial(expression_pieces, name, expression, overflowed)
     nbytes = byte_size(dtype, shape)

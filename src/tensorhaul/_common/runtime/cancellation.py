@@ -63,7 +63,8 @@ def detached(call: Callable[[], T]) -> T:
     """
     results: list[T] = []
     errors: list[BaseException] = []
-    done, left_behind = threading.Event(), False
+    done = threading.Event()
+    left_behind = False
     outer = conditions()
 
     def run() -> None:

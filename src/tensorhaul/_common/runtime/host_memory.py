@@ -34,7 +34,10 @@ def _load_libc() -> ctypes.CDLL | None:
     if os.name != "posix" or sys.maxsize < 2**32:
         return None
     libc = ctypes.CDLL(None, use_errno=True)
-    pointer, size, int32, int64 = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int64
+    pointer = ctypes.c_void_p
+    size = ctypes.c_size_t
+    int32 = ctypes.c_int
+    int64 = ctypes.c_int64
     libc.mmap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = [pointer, size, int32, int32, int32, int64]
     libc.munmap.argtypes = [pointer, size]

@@ -14,8 +14,10 @@ class Meter:
     """One call's tally. Any thread counts; only the caller's thread reports."""
 
     def __init__(self, total: int = 0, report: Callable[[int, int], object] | None = None) -> None:
-        self.total, self._report = total, report
-        self._done, self._reported = 0, -1
+        self.total = total
+        self._report = report
+        self._done = 0
+        self._reported = -1
         self.overflowed: set[str] = set()  # the tensors in which a cast made infinities
         self._lock = threading.Lock()
 

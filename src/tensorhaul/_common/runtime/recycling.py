@@ -13,7 +13,8 @@ from tensorhaul._common.runtime.host_memory import address_of, view
 from tensorhaul._common.runtime.interrupts import Finalizer
 from tensorhaul._common.values.tensors import Bytes, Shape
 
-_SMALLEST, _MOST_IDLE = 256 << 10, 40 << 20
+_SMALLEST = 256 << 10
+_MOST_IDLE = 40 << 20
 
 
 class _Pool:

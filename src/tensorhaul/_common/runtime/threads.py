@@ -32,7 +32,8 @@ def for_each(
     """
     pending = collections.deque(items)
     errors: list[BaseException] = []
-    outer, deadline = cancellation.conditions(), time.monotonic() + seconds
+    outer = cancellation.conditions()
+    deadline = time.monotonic() + seconds
 
     def drain(after: Callable[[], None] | None = None) -> None:
         try:
@@ -76,7 +77,8 @@ class Background(Generic[T]):
     """
 
     def __init__(self, work: Callable[[T], None], depth: int) -> None:
-        self._work, self._depth = work, depth
+        self._work = work
+        self._depth = depth
         self._queue: queue.SimpleQueue[tuple[T, threading.Event] | None] = queue.SimpleQueue()
         self._unfinished: collections.deque[threading.Event] = collections.deque()
         self._thread: _Thread | None = None
@@ -133,7 +135,8 @@ class Background(Generic[T]):
             _raise_first(self._errors)
 
     def _end(self, interrupts: list[BaseException]) -> None:
-        thread, self._thread = self._thread, None
+        thread = self._thread
+        self._thread = None
         # At exit a daemon thread no longer runs, and could be waited for forever.
         if thread is not None and thread.is_alive() and not sys.is_finalizing():
             self._queue.put(None)

@@ -42,7 +42,9 @@ def for_shell(text: str) -> str:
 def option(name: str, value: str | None = None, flag: str = "") -> Advice:
     """An option, with a value or without. `flag` is needed where the command's name differs."""
     flag = flag or "--" + name.replace("_", "-")
-    return Advice(name, flag) if value is None else Advice(f'{name}="{value}"', f"{flag} {value}")
+    if value is None:
+        return Advice(name, flag)
+    return Advice(f'{name}="{value}"', f"{flag} {value}")
 
 
 def quote(text: object, limit: int = 200) -> str:
@@ -65,8 +67,10 @@ def listing(names: Collection[str], limit: int = 8) -> str:
 def amount(value: float, units: Sequence[str] = ("B", "kB", "MB", "GB", "TB")) -> str:
     power = 0
     while value >= 999.95 and power + 1 < len(units):
-        value, power = value / 1000, power + 1
-    return f"{value:.{1 if power else 0}f} {units[power]}".rstrip()
+        value /= 1000
+        power += 1
+    decimals = 1 if power else 0
+    return f"{value:.{decimals}f} {units[power]}".rstrip()
 
 
 def count(value: int) -> str:
@@ -86,7 +90,8 @@ def near(name: object, known: Iterable[str]) -> str:
     # difflib is slow, so a huge checkpoint is narrowed to names that share the most parts.
     parts = set(name.split("."))
     likely = sorted(known, key=lambda other: -len(parts.intersection(other.split("."))))[:500]
-    close = difflib.get_close_matches(name[:200], [c for c in likely if len(c) < 400], 3, 0.5)
+    short_enough = [other for other in likely if len(other) < 400]
+    close = difflib.get_close_matches(name[:200], short_enough, n=3, cutoff=0.5)
     close = close or [other for other in likely if name and name in other][:3]
     return f" Did you mean {listing(close)}?" if close else ""
 
@@ -97,9 +102,11 @@ def unknown_name(name: object, known: Iterable[str], source: str) -> NoMatchErro
 
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """Warn at the line of the user's code that called into the package."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_CALLER):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, stacklevel=level)
 
 
@@ -113,8 +120,10 @@ def parse_size(size: object, name: str) -> int:
             )
         import fractions
 
-        unit = (1024 if match[3] else 1000) ** ("_kmgt".index(match[2] or "_"))
-        nbytes = int(fractions.Fraction(match[1]) * unit)
+        number, prefix, is_binary = match.groups()
+        base = 1024 if is_binary else 1000
+        power = "kmgt".index(prefix) + 1 if prefix else 0
+        nbytes = int(fractions.Fraction(number) * base**power)
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
         nbytes = int(size)  # type: ignore[call-overload]
     else:

@@ -122,7 +122,8 @@ def matches(patterns: Iterable[str], names: Collection[str]) -> tuple[set[str], 
     patterns = list(patterns)
     chosen = {pattern for pattern in patterns if pattern in names}
     others = [pattern for pattern in patterns if pattern not in chosen]
-    globs, used = Globs(others), set()
+    globs = Globs(others)
+    used = set()
     for name in names if others else ():
         if found := globs.matching(name):
             chosen.add(name)

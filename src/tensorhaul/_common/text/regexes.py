@@ -50,15 +50,17 @@ class Substitutions:
         self._used: set[int] = set()  # the positions of the rules that have changed a name
 
     def __call__(self, name: str) -> str:
-        due = list(reversed(self._index.candidates(name)))
-        while due:
-            number = due.pop()
+        to_try = list(reversed(self._index.candidates(name)))
+        while to_try:
+            number = to_try.pop()
             regex, replacement = self._rules[number]
             changed = regex.sub(replacement, name)
             if changed != name:
                 name = changed
                 self._used.add(number)
-                due = [later for later in reversed(self._index.candidates(name)) if later > number]
+                to_try = [
+                    later for later in reversed(self._index.candidates(name)) if later > number
+                ]
         return name
 
     def unused(self) -> list[str]:

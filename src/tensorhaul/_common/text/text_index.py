@@ -24,9 +24,11 @@ class TextIndex:
         # By where the text lies and its length, and then by the text.
         self._filed: dict[tuple[str, int], dict[str, list[int]]] = {}
         counts = collections.Counter(itertools.chain.from_iterable(needles))
-        for number, own in enumerate(needles):
-            if own and len(needles) > _FEW:
-                place, text = min(own, key=lambda needle: (counts[needle], -len(needle.text)))
+        for number, its_needles in enumerate(needles):
+            if its_needles and len(needles) > _FEW:
+                place, text = min(
+                    its_needles, key=lambda needle: (counts[needle], -len(needle.text))
+                )
                 self._filed.setdefault((place, len(text)), {}).setdefault(text, []).append(number)
             else:
                 self._always.append(number)

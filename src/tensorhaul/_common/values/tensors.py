@@ -135,14 +135,16 @@ def row_major(shape: Shape, step: int = 1) -> Shape:
 
 def blocks(shape: Shape, limit: int) -> Iterator[tuple[int | slice, ...]]:
     """Indices that cut a tensor, in row-major order, into blocks of at most `limit` elements."""
-    inner, axis = 1, len(shape)
+    inner = 1
+    axis = len(shape)
     while axis and inner * shape[axis - 1] <= limit:
         axis -= 1
         inner *= shape[axis]
     if not axis or 0 in shape:
         yield ()
         return
-    size, step = shape[axis - 1], limit // inner
+    size = shape[axis - 1]
+    step = limit // inner
     for outer in itertools.product(*map(range, shape[: axis - 1])):
         for start in range(0, size, step):
             yield (*outer, slice(start, min(start + step, size)))

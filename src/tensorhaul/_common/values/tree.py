@@ -1,9 +1,9 @@
 """Tensor names as a tree, in which numbered siblings that are alike fold together."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from tensorhaul._common.text.messages import amount, count, printable
 from tensorhaul._common.values.tensors import TensorInfo
@@ -14,7 +14,7 @@ _DEEPEST = 24
 
 @dataclasses.dataclass
 class Row:
-    """Its sizes count every repeat that is folded into it."""
+    """One line of the tree. Its sizes count every repeat that is folded into it."""
 
     label: str
     parameters: int
@@ -36,8 +36,9 @@ class _Node:
     nbytes: int = 0
 
     def outline(self) -> object:
-        own = None if self.info is None else (self.info.dtype, self.info.shape)
-        return own, {key: child.outline() for key, child in self.children.items()}
+        """What is equal for siblings that fold together."""
+        tensor = None if self.info is None else (self.info.dtype, self.info.shape)
+        return tensor, {key: child.outline() for key, child in self.children.items()}
 
 
 def rows(infos: Iterable[TensorInfo]) -> Iterator[Row]:
@@ -49,35 +50,74 @@ def rows(infos: Iterable[TensorInfo]) -> Iterator[Row]:
             node.parameters += math.prod(info.shape)
             node.nbytes += info.nbytes
         node.info = info
-    return _rows(root, None, 1)
+    return _rows(root, indent=None, repeats=1)
 
 
 def _number(key: str) -> int | None:
     return int(key) if key.isascii() and key.isdigit() and len(key) < 10 else None
 
 
-def _folded(node: _Node) -> Iterator[tuple[str, _Node, int]]:
-    numbered = sorted((n, key) for key in node.children if (n := _number(key)) is not None)
-    # Within a run of consecutive numbers, a number less its position is constant.
-    for _, group in itertools.groupby(
-        enumerate(numbered),
-        lambda item: (item[1][0] - item[0], node.children[item[1][1]].outline()),
-    ):
-        keys = [key for _, (_, key) in group]
+class _Branch(NamedTuple):
+    """A child, which stands for so many siblings that are alike."""
+
+    label: str
+    node: _Node
+    times: int
+
+
+def _branches(node: _Node) -> list[_Branch]:
+    """A node's children: the numbered ones, folded where they can be, and then the others."""
+    numbered = []
+    named = []
+    for key in node.children:
+        number = _number(key)
+        if number is None:
+            named.append(key)
+        else:
+            numbered.append((number, key))
+
+    runs: list[list[str]] = []  # of consecutive numbers whose nodes are alike
+    previous = None
+    for number, key in sorted(numbered):
+        outline = node.children[key].outline()
+        if previous != (number - 1, outline):
+            runs.append([])
+        runs[-1].append(key)
+        previous = (number, outline)
+
+    branches = []
+    for keys in runs:
         label = keys[0] if len(keys) == 1 else f"[{keys[0]}-{keys[-1]}]"
-        yield label, node.children[keys[0]], len(keys)
-    for key in sorted(node.children):
-        if _number(key) is None:
-            yield key, node.children[key], 1
+        branches.append(_Branch(label, node.children[keys[0]], len(keys)))
+    return branches + [_Branch(key, node.children[key], 1) for key in sorted(named)]
+
+
+def _without_chain(branch: _Branch) -> _Branch:
+    """Join a branch with its only branch, and that with its own, so that they take one row."""
+    while branch.node.info is None:
+        inner = _branches(branch.node)
+        if len(inner) != 1:
+            break
+        (only,) = inner
+        branch = _Branch(f"{branch.label}.{only.label}", only.node, branch.times * only.times)
+    return branch
 
 
 def _rows(node: _Node, indent: str | None, repeats: int) -> Iterator[Row]:
-    children = list(_folded(node))
-    for position, (label, child, times) in enumerate(children, 1):
-        while child.info is None and len(only := list(_folded(child))) == 1:
-            label, child, times = f"{label}.{only[0][0]}", only[0][1], times * only[0][2]
-        last, total = position == len(children), repeats * times
-        branch = "" if indent is None else indent + ("└ " if last else "├ ")
-        text = branch + label + (f" x{times}" if times > 1 else "")
-        yield Row(text, child.parameters * total, child.nbytes * total, child.info)
-        yield from _rows(child, "" if indent is None else indent + ("  " if last else "│ "), total)
+    """The rows below a node. The root's have no lines, and `indent` is None for them."""
+    branches = _branches(node)
+    for position, branch in enumerate(branches, 1):
+        label, child, times = _without_chain(branch)
+        if indent is None:
+            lines = child_indent = ""
+        elif position == len(branches):
+            lines = indent + "└ "
+            child_indent = indent + "  "
+        else:
+            lines = indent + "├ "
+            child_indent = indent + "│ "
+        if times > 1:
+            label += f" x{times}"
+        total = repeats * times
+        yield Row(lines + label, child.parameters * total, child.nbytes * total, child.info)
+        yield from _rows(child, child_indent, total)
