@@ -45,13 +45,12 @@ reveal_type(safe_open("m", "pt").get_tensor("w"))
 tensorhaul.load("m", io="mapped")
 """
     )
-    # A stand-in for torch, whose own annotations take minutes to read.
+    # A stand-in for torch. The installed packages' annotations would take a minute to read.
     (tmp_path / "torch.pyi").write_text("class Tensor: ...")
     (tmp_path / "mypy.ini").write_text(
-        f"[mypy]\nmypy_path = {Path(tensorhaul.__file__).parents[1]}\nfollow_imports = silent\n"
-        "[mypy-paddle.*,jax.*,tensorflow.*,mlx.*,huggingface_hub.*]\nfollow_imports = skip"
+        f"[mypy]\nmypy_path = {Path(tensorhaul.__file__).parents[1]}\nfollow_imports = silent"
     )
-    command = [sys.executable, "-m", "mypy", program.name]
+    command = [sys.executable, "-m", "mypy", "--no-site-packages", program.name]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     kinds = re.findall(r'Revealed type is "(?:.*\.)?(\w+)"', output)
     assert kinds == ["Tensor", "Tensor", "RawTensor", "Tensor", "Tensor"], output

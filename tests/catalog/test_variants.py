@@ -7,7 +7,7 @@ import pytest
 
 import tensorhaul
 
-from support import assert_same, floats, run_python
+from support import assert_same, floats
 
 OLD = {name: floats(100) for name in "xyz"}
 NEW = {name: floats(100, seed=1) for name in "ab"}
@@ -61,16 +61,17 @@ def test_every_spelling_opens_and_is_replaced(tmp_path, index, shard, size):
 
 
 def test_transformers_reads_what_replaced_its_variant(tmp_path):
-    code = """
-        import torch, transformers
-        config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=20)
-        kind, folder = transformers.GPT2LMHeadModel, sys.argv[1]
-        kind(config).save_pretrained(folder, variant="fp16", max_shard_size=1500)
-        new = {name: torch.full_like(t, 5) for name, t in tensorhaul.load(folder, "torch").items()}
-        tensorhaul.save(new, folder + "/model.fp16.safetensors", max_shard_size=3000)
-        print(kind.from_pretrained(folder, variant="fp16").lm_head.weight.unique().tolist())
-    """
-    assert run_python(code, tmp_path) == "[5.0]"
+    import torch
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=20)
+    transformers.GPT2LMHeadModel(config).save_pretrained(
+        tmp_path, variant="fp16", max_shard_size=1500
+    )
+    new = {name: torch.full_like(t, 5) for name, t in tensorhaul.load(tmp_path, "torch").items()}
+    tensorhaul.save(new, tmp_path / "model.fp16.safetensors", max_shard_size=3000)
+    model = transformers.GPT2LMHeadModel.from_pretrained(tmp_path, variant="fp16")
+    assert model.lm_head.weight.unique().tolist() == [5.0]
 
 
 def test_files_that_another_index_needs_stay(tmp_path):

@@ -57,19 +57,26 @@ def test_what_has_no_values_is_refused():
             tensorhaul.dumps({"a": tensor})
 
 
-@pytest.mark.parametrize("start", [0, 8, 32])
-def test_tensorflow_computes_on_data_of_any_alignment(path, start):
-    path.write_bytes(handmade({"a": floats(8), "b": floats(300, 300), "c": floats(9)}, start))
+def test_tensorflow_computes_on_data_of_any_alignment(tmp_path):
+    """In a process of its own, since TensorFlow aborts on data that is not aligned."""
+    arrays = {"a": floats(8), "b": floats(300, 300), "c": floats(9)}
+    paths = []
+    for start in (0, 8, 32):
+        paths.append(tmp_path / f"start-{start}.safetensors")
+        paths[-1].write_bytes(handmade(arrays, start))
     code = """
         import tensorflow as tf
         from tensorhaul.safetensors import safe_open
-        theirs = safe_open(sys.argv[1], "tf")
-        with tensorhaul.open(sys.argv[1], "tf", "/device:CPU:0") as c:
-            tensors = [*c.values(), c.slice("b")[1:], *map(theirs.get_tensor, c)]
-        tensors += tensorhaul.load(sys.argv[1], "tf").values()
-        print(all(np.array_equal(t + t, 2 * t.numpy()) for t in tensors))
+        for path in sys.argv[1:]:
+            print("computing on", path, file=sys.stderr, flush=True)
+            theirs = safe_open(path, "tf")
+            with tensorhaul.open(path, "tf", "/device:CPU:0") as c:
+                tensors = [*c.values(), c.slice("b")[1:], *map(theirs.get_tensor, c)]
+            tensors += tensorhaul.load(path, "tf").values()
+            assert all(np.array_equal(t + t, 2 * t.numpy()) for t in tensors), path
+        print("finished")
     """
-    assert run_python(code, path) == "True"
+    assert run_python(code, *paths) == "finished"
 
 
 def test_variables_and_lazy_arrays_are_saved():

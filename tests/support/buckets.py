@@ -1,6 +1,7 @@
 """An S3 server on loopback, behind a relay that can be slow, fail, or pose as another region."""
 
 import contextlib
+import functools
 import http.client
 import http.server
 import os
@@ -29,6 +30,7 @@ def isolated_environment():
     return kept | files | {"AWS_EC2_METADATA_DISABLED": "true"}
 
 
+@functools.cache  # making a client takes longer than most tests
 def client_of(endpoint, config=None):
     keys = {f"aws_{key}": value for key, value in KEYS.items()}
     return boto3.Session(**keys).client("s3", "us-east-1", endpoint_url=endpoint, config=config)
