@@ -20,6 +20,8 @@ from tensorhaul._storage.folder import Folder
 
 
 class OpenFile(msgspec.Struct, frozen=True):
+    """One file of a checkpoint, and what it holds."""
+
     store: Store
     table: Table
     format: Format
@@ -41,6 +43,12 @@ class Quantized(msgspec.Struct, frozen=True):
 
 
 class Catalog:
+    """The tensors of a checkpoint's files, as one table.
+
+    Unless `unique`, a name may be in several files, and means the first. With `one_pass`, streams
+    are left as they are, for a single load that may not need a copy.
+    """
+
     def __init__(
         self,
         name: str,
@@ -50,11 +58,9 @@ class Catalog:
         unique: bool = True,
         one_pass: bool = False,
     ) -> None:
-        """Unless `unique`, a name may be in several files, and means the first.
-
-        With `one_pass`, streams are left as they are, for a single load that may not need a copy.
-        """
-        self.name, self.files, self.is_closed = name, files, False
+        self.name = name
+        self.files = files
+        self.is_closed = False
         self.stores = {store.name: store for file in files for store in (*file.parts, file.store)}
         self.mappable = {file.store for file in files if file.format.is_mappable}
         self.streams = [name for name, store in self.stores.items() if not store.seekable]
@@ -66,14 +72,10 @@ class Catalog:
         self.is_dequantized = False  # whether it is known to show only plain values
         self.stored_names: Mapping[str, str] = {}  # of the tensors that a view has renamed
         self._decoded: dict[Codec, Store] = {}
-        self._behind: Catalog | None = None
+        self._behind: Catalog | None = None  # the catalog that this is a view of
         self._is_borrowed = False
         for file in files:
-            held = file.tensors
-            self.ties.update((a, b) for a, b in file.table.ties.items() if a in held and b in held)
-            self.implied_metadata.update(file.format.implied_metadata)
-            if file.table.metadata is not None:
-                self.metadata = {**file.table.metadata, **(self.metadata or {})}
+            self._add_ties_and_metadata(file)
         self.tensors = files[0].tensors if len(files) == 1 else self._joined(unique)
         if with_ties and annotations.TIES in (self.metadata or ()):
             self.tensors = self._with_aliases(self.tensors)
@@ -83,7 +85,9 @@ class Catalog:
     def showing(self, tensors: Mapping[str, StoredTensor], ties: dict[str, str]) -> "Catalog":
         """The same files under other tensors. Closing the new catalog closes this one."""
         view = copy.copy(self)
-        view.tensors, view.ties, view._behind = tensors, ties, self
+        view.tensors = tensors
+        view.ties = ties
+        view._behind = self
         return view
 
     def renamed(self, new_names: Mapping[str, str]) -> "Catalog":
@@ -114,13 +118,15 @@ class Catalog:
         return any(file.has_unopened_siblings for file in self.files)
 
     def as_stored(self) -> "Catalog":
-        """Without the views that were put in front of its files."""
+        """The catalog without the views that were put in front of its files."""
         if self._behind is None or not self.files:
             return self
-        return (self._behind.borrowed() if self._is_borrowed else self._behind).as_stored()
+        if self._is_borrowed:
+            return self._behind.borrowed().as_stored()
+        return self._behind.as_stored()
 
     def own_metadata(self) -> dict[str, str]:
-        """A copy, without our keys."""
+        """A copy of the metadata, without tensorhaul's keys."""
         own = annotations.without_ours(self.metadata or {})
         deferred = {key: value for f in self.files for key, value in f.table.deferred.items()}
         return DeferredMetadata(own | deferred) if deferred else own
@@ -136,7 +142,7 @@ class Catalog:
         return next((file.format.convention for file in self.files), None)
 
     def _framework_of_state(self) -> str | None:
-        """A state records the framework that each of its tensors came from."""
+        """Torch or Paddle, if a recorded state says that its tensors came from only one."""
         if annotations.STATE not in (self.metadata or ()):
             return None
         from tensorhaul._formats.restructuring import leaves
@@ -149,7 +155,7 @@ class Catalog:
         return frameworks.pop() if len(frameworks) == 1 else None
 
     def borrowed(self) -> "Catalog":
-        """For a call on a catalog that stays open."""
+        """A copy whose `close` does nothing, for a call on a catalog that stays open."""
         self.check_open()
         view = copy.copy(self)
         view._is_borrowed = True
@@ -165,9 +171,11 @@ class Catalog:
         """Say, in one warning, what its files hold and it leaves out."""
         files = () if self._is_borrowed else self.files  # its owner has been told
         notes = [note for file in files for note in (*file.table.faults, *file.table.notes)]
-        if notes := list(dict.fromkeys([*notes, *more])):
-            first, *rest = notes if len(notes) < 7 else [*notes[:5], f"{len(notes) - 5} more."]
-            warn(" Also, ".join([f"{printable(self.name)}: {first}", *rest]), UserWarning)
+        notes = list(dict.fromkeys([*notes, *more]))
+        if len(notes) > 6:
+            notes = [*notes[:5], f"{len(notes) - 5} more."]
+        if notes:
+            warn(f"{printable(self.name)}: " + " Also, ".join(notes), UserWarning)
 
     def has_nesting(self) -> bool:
         """Whether its format nests tensors and plain values, as pickles do."""
@@ -181,15 +189,12 @@ class Catalog:
             return structure.decode(self.metadata, self.name)
         if len(self.files) == 1 and (nesting := self.files[0].table.nesting) is not None:
             return nesting()
-        framework = (
-            "torch"
-            if (self.implied_metadata | (self.metadata or {})).get("format") == "pt"
-            else "numpy"
-        )
+        metadata = self.implied_metadata | (self.metadata or {})
+        framework = "torch" if metadata.get("format") == "pt" else "numpy"
         return {name: structure.TensorRef(name, framework) for name in self.tensors}
 
     def fingerprint(self) -> str:
-        """Of its names and metadata, which tell one step's state from another's."""
+        """A hash of its names and metadata, which tell one step's state from another's."""
         import xxhash
 
         described = list(self.tensors), sorted((self.metadata or {}).items())
@@ -204,7 +209,7 @@ class Catalog:
         return dict(structure.plain_values(self.structure()))
 
     def dtype_of(self, name: str) -> DType | None:
-        """Also of a tensor that a selection hides, but not of a decoded weight's parts."""
+        """A tensor's dtype, even if a selection hides it; not that of a decoded weight's parts."""
         if name in self.tensors:
             return self.tensors[name].dtype
         if self._behind is None or self._behind.is_dequantized != self.is_dequantized:
@@ -213,7 +218,8 @@ class Catalog:
 
     def store_of(self, chunk: Chunk) -> Store:
         """The store in which the chunk's offset counts."""
-        store, codec = self.stores[chunk.file], chunk.codec
+        store = self.stores[chunk.file]
+        codec = chunk.codec
         if codec is None:
             return store
         decode = functools.partial(codec.decode, store)
@@ -227,15 +233,18 @@ class Catalog:
     def spool_streams(self) -> None:
         """Copy streams to temporary files, for reads that are not one pass in file order."""
         while self.streams:
-            stream = self.stores[file := self.streams.pop(0)]
-            store = self.stores[file] = stream.spooled()
+            file = self.streams.pop(0)
+            stream = self.stores[file]
+            store = stream.spooled()
+            self.stores[file] = store
             self.mappable.add(store)
-            expected, actual = stream.size or 0, store.size or 0
+            expected = stream.size or 0
+            actual = store.size or 0
             if actual != expected:
                 raise wrong_size(file, expected, actual if actual < expected else None)
 
     def finish_streams(self) -> None:
-        """A stream's length can only be checked at its end."""
+        """Check the length of each stream, which is known only at its end."""
         for file in self.streams:
             if not self.stores[file].ends_in_time():
                 raise wrong_size(file, self.stores[file].size or 0, None)
@@ -253,6 +262,15 @@ class Catalog:
         for store in (*self.stores.values(), *self._decoded.values()):
             store.close()
 
+    def _add_ties_and_metadata(self, file: OpenFile) -> None:
+        tensors = file.tensors
+        for alias, target in file.table.ties.items():
+            if alias in tensors and target in tensors:
+                self.ties[alias] = target
+        self.implied_metadata.update(file.format.implied_metadata)
+        if file.table.metadata is not None:  # an earlier file's values win
+            self.metadata = {**file.table.metadata, **(self.metadata or {})}
+
     def _joined(self, unique: bool) -> Mapping[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
         for file in self.files:
@@ -265,19 +283,22 @@ class Catalog:
         return tensors
 
     def _with_aliases(self, stored: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
+        """The tensors, with each recorded alias at the position that it was saved from."""
         tensors: dict[str, StoredTensor] = {}
         for file in self.files:
             ties = annotations.ties(file.table.metadata, file.store.name)
-            names, start = iter(file.tensors), len(tensors)
+            names = iter(file.tensors)
+            start = len(tensors)
             # Another tool may have kept the record while it added or dropped tensors.
             aliases = [tie for tie in ties if tie.alias not in stored]
             for tie in sorted(aliases, key=lambda tie: tie.position):
                 if tie.target not in stored:
                     self.lost_ties.append((file.store.name, tie))
                     continue
-                while (
-                    len(tensors) - start < tie.position and (name := next(names, None)) is not None
-                ):
+                while len(tensors) - start < tie.position:
+                    name = next(names, None)
+                    if name is None:
+                        break
                     tensors[name] = stored[name]
                 tensors[tie.alias] = msgspec.structs.replace(stored[tie.target], name=tie.alias)
                 self.ties[tie.alias] = tie.target

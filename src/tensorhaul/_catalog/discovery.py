@@ -30,56 +30,79 @@ ReadIndex = Callable[[str], Iterable[str]]
 
 
 class _Checkpoint(NamedTuple):
+    """Files of a folder that, by their names, are one checkpoint."""
+
     format: Format
     single: str  # the name that it would have as one file
     files: list[str]  # to open
 
     @property
     def is_extra(self) -> bool:
+        """Whether it is something that lies beside weights, such as an optimizer's state."""
         name = self.single
         return name.startswith(_NOT_WEIGHTS) or name.endswith(self.format.extra_suffixes)
 
     @property
-    def is_converted(self) -> bool:
-        """Whether it may have been made from a distributed checkpoint beside it, and wins."""
+    def wins_over_ranks(self) -> bool:
+        """Whether it may have been made from a distributed checkpoint beside it."""
         return not self.is_extra and (self.format.is_trusted or bool(_STANDARD.match(self.single)))
 
 
 class Choice(NamedTuple):
+    """The files to open."""
+
     files: list[str]
     format: Format | None = None  # where the files' own names and content would not tell
 
 
 def discover(folder: Folder, format: Format | None, shards: ReadIndex) -> Choice:
-    """An index, a file, a full set of numbered shards, or what ranks wrote.
+    """Choose an index, a file, a full set of numbered shards, or what ranks wrote.
 
     `shards` reads an index.
     """
     names = sorted(folder.names())
     for kind in formats.DISTRIBUTED:
-        if own := kind.own_files(names) if format is None or format.name == kind.name else []:
-            has_entry, names = own[0] in names, sorted(set(names).difference(own))
-            if not any(checkpoint.is_converted for checkpoint in _checkpoints(names)):
-                if not has_entry:
-                    raise _no_metadata(folder, own[0])
-                return Choice(own[:1], kind)
+        if format is not None and format.name != kind.name:
+            continue
+        rank_files = kind.own_files(names)
+        if not rank_files:
+            continue
+        others = sorted(set(names).difference(rank_files))
+        if not any(checkpoint.wins_over_ranks for checkpoint in _checkpoints(others)):
+            metadata = rank_files[0]
+            if metadata not in names:
+                raise _no_metadata(folder, metadata)
+            return Choice([metadata], kind)
+        names = others
+
     names = [name for name in names if not name.startswith(".")]
-    found = candidates(names, format, shards)
-    rare = [end for f in formats.ALL if format in (None, f) for end in f.rare_suffixes]
-    if not found:  # the first of a numbered set stands for it
-        rares = [name for name in names if name.endswith(tuple(rare))]
-        found = list({shard_index.shard_of(n) or n: [n] for n in reversed(rares)}.values())[::-1]
+    found = candidates(names, format, shards) or _by_rare_suffix(names, format)
+    if not found:
+        return _by_content(folder, names, format)
     if len(found) > 1:
         shown = listing([files[0] for files in found], 20)
         cure = "Name one, or pass a list of the files that belong together."
         cause = f"the folder holds several checkpoints: {shown}. {cure}"
         raise bad_file(folder.name, cause, Fault.NOT_DAMAGE)
-    return Choice(found[0]) if found else _by_content(folder, names, format)
+    return Choice(found[0])
+
+
+def _by_rare_suffix(names: list[str], format: Format | None) -> list[list[str]]:
+    """A file for each checkpoint with a rare suffix: the first, if they are numbered."""
+    kinds = [kind for kind in formats.ALL if format in (None, kind)]
+    suffixes = tuple(suffix for kind in kinds for suffix in kind.rare_suffixes)
+    firsts: dict[object, str] = {}
+    for name in reversed(names):
+        if name.endswith(suffixes):
+            firsts[shard_index.shard_of(name) or name] = name
+    return [[name] for name in reversed(firsts.values())]
 
 
 def _by_content(folder: Folder, names: list[str], format: Format | None) -> Choice:
+    """Choose files that hold a tensor each, or raise that the folder has no checkpoint."""
     start_of = functools.cache(folder.start_of)
-    for kind in formats.ALL if format is None else [format]:
+    kinds = formats.ALL if format is None else [format]
+    for kind in kinds:
         is_likely = format is not None or kind.loose_files(names[:_SAMPLED_FILES], start_of)
         if is_likely and (loose := kind.loose_files(names, start_of)):
             return Choice(loose, kind)
@@ -102,21 +125,33 @@ def candidates(names: list[str], format: Format | None, shards: ReadIndex) -> li
 
     As in transformers, safetensors wins over other formats, and a file over its own index.
     """
-    found = [
-        checkpoint
-        for checkpoint in _checkpoints(names)
-        if format is None or checkpoint.format is format
-    ]
-    found = [checkpoint for checkpoint in found if not checkpoint.is_extra] or found
-    best = [checkpoint for checkpoint in found if checkpoint.format.is_trusted] or found
-    if any(_STANDARD.fullmatch(checkpoint.single) for checkpoint in best):
-        best = [checkpoint for checkpoint in best if not _SECONDARY.fullmatch(checkpoint.single)]
-    chosen = [checkpoint.files for checkpoint in best]
+    found = _checkpoints(names)
+    if format is not None:
+        found = [checkpoint for checkpoint in found if checkpoint.format is format]
+    found = _preferring(found, lambda checkpoint: not checkpoint.is_extra)
+    found = _preferring(found, lambda checkpoint: checkpoint.format.is_trusted)
+    if any(_STANDARD.fullmatch(checkpoint.single) for checkpoint in found):
+        found = [checkpoint for checkpoint in found if not _SECONDARY.fullmatch(checkpoint.single)]
+    chosen = [checkpoint.files for checkpoint in found]
     if len(chosen) > 1:
-        indexes = [files[0] for files in chosen if shard_index.is_index(files[0])]
-        claimed = {shard for index in indexes for shard in shards(index)}
-        chosen = [files for files in chosen if claimed.isdisjoint(files)]
+        return _without_indexed(chosen, shards)
     return chosen
+
+
+def _preferring(
+    checkpoints: list[_Checkpoint], is_preferred: Callable[[_Checkpoint], bool]
+) -> list[_Checkpoint]:
+    """The preferred ones, or all if there is none."""
+    return list(filter(is_preferred, checkpoints)) or checkpoints
+
+
+def _without_indexed(checkpoints: list[list[str]], shards: ReadIndex) -> list[list[str]]:
+    """Leave out those whose files are only the shards of another one's index."""
+    indexed: set[str] = set()
+    for files in checkpoints:
+        if shard_index.is_index(files[0]):
+            indexed.update(shards(files[0]))
+    return [files for files in checkpoints if indexed.isdisjoint(files)]
 
 
 def variant_files(names: list[str], variant: str) -> list[str]:
@@ -128,6 +163,7 @@ def variant_files(names: list[str], variant: str) -> list[str]:
 
 
 def _checkpoints(names: list[str]) -> list[_Checkpoint]:
+    """Every checkpoint among the names: a single file, else its index, else numbered shards."""
     present = set(names)
     whole: dict[str, list[str]] = {}
     numbered: dict[tuple[str, int], list[str]] = {}
@@ -155,5 +191,5 @@ def _full_set(shards: list[str], count: int) -> list[str]:
     """The shards and those that are missing among them, so that opening one says so."""
     example = min(shards)
     first = 0 if shard_index.sibling_shard(example, 0) in shards else 1  # some count from 0
-    due = (shard_index.sibling_shard(example, first + offset) for offset in range(count))
-    return sorted({*shards, *due}, key=shard_index.shard_order)
+    expected = (shard_index.sibling_shard(example, first + offset) for offset in range(count))
+    return sorted({*shards, *expected}, key=shard_index.shard_order)

@@ -47,20 +47,30 @@ def read_table(
     name: str = "",
     format: Format | None = None,
 ) -> OpenFile:
-    """`name` is the file's within `folder`, which may have shown the `format`.
+    """Parse one file, and close its store if that fails.
 
-    Closes the store if it fails.
+    `name` is the file's within `folder`, which may have shown the `format`.
     """
     siblings = None
     try:
-        format, is_guessed = (format, False) if format else _format_of(store, hints, folder, name)
+        is_guessed = False
+        if format is None:
+            format, is_guessed = _format_of(store, hints, folder, name)
         if hints.names is not None and not format.takes_names:
             raise ValueError(f"names= is for pdiparams files; {format.name} files have their own")
         if format.has_header and not hints.drops_trailing:
             table = format.parse(store, _NO_CONTEXT)
         else:
-            store, siblings = store.spooled(), None if folder is None else FolderSiblings(folder)
-            context = Context(hints.names, siblings, name, is_guessed, hints.drops_trailing)
+            store = store.spooled()
+            if folder is not None:
+                siblings = FolderSiblings(folder)
+            context = Context(
+                names=hints.names,
+                folder=siblings,
+                file=name,
+                is_guessed=is_guessed,
+                drops_trailing=hints.drops_trailing,
+            )
             table = format.parse(store, context)
     except BaseException as error:
         store.close()
@@ -81,12 +91,18 @@ def _format_of(store: Store, hints: Hints, folder: Folder | None, name: str) -> 
     found = formats.by_content(store)
     if folder is not None and found is not None and not found.has_header:
         found = formats.described_by(name) or found
-    return found or named, found is not None and found is not promised
+    if found is None:
+        return named, False
+    return found, found is not promised
 
 
 class FolderSiblings:
+    """A folder as a format's `Siblings`. `opened` has the parts that are to be closed later."""
+
     def __init__(self, folder: Folder) -> None:
-        self._folder, self.names, self.threads = folder, folder.names, folder.threads
+        self._folder = folder
+        self.names = folder.names
+        self.threads = folder.threads
         self.opened: list[Store] = []
 
     def find(self, name: str) -> Store | None:
@@ -106,10 +122,11 @@ class FolderSiblings:
 
         def open_one(name: str) -> None:
             try:
-                found[name] = store = self._folder.open(name).spooled()
+                store = self._folder.open(name).spooled()
             except FileNotFoundError as error:
                 found[name] = missing_shard(self._folder.name, error)
             else:
+                found[name] = store
                 store.share_descriptors(len(names))
                 self.opened.append(store)
 

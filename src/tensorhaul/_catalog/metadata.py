@@ -29,5 +29,8 @@ class DeferredMetadata(dict[str, Any]):
         return value
 
     __eq__ = Mapping.__eq__
-    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
-    popitem, setdefault = MutableMapping.popitem, MutableMapping.setdefault
+    get = Mapping.get  # type: ignore[assignment]
+    items = Mapping.items  # type: ignore[assignment]
+    values = Mapping.values  # type: ignore[assignment]
+    popitem = MutableMapping.popitem
+    setdefault = MutableMapping.setdefault

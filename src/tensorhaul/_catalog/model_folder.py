@@ -15,7 +15,8 @@ from tensorhaul._storage.folder import Folder, locate
 from tensorhaul._storage.unique_names import single_of
 from tensorhaul._storage.urls import is_url
 
-_PIPELINE, _MODULES = "model_index.json", "modules.json"  # diffusers', and sentence-transformers'
+_PIPELINE = "model_index.json"  # diffusers lists a pipeline's parts in it
+_MODULES = "modules.json"  # and sentence-transformers a model's
 _OTHER_WEIGHTS = re.compile(
     r"(?is).*\.(onnx(_data|\.data)?|h5|msgpack|ot|tflite|gguf|ggml|pb|mlmodel|keras|distcp|nemo"
     r"|pdmodel|pdopt|pdiparams\.info|metadata|pth\.tar|index(\..+)?\.json)|openvino_model.*"
@@ -25,6 +26,8 @@ _LARGEST_CONFIG = 64 << 20
 
 
 class Part(NamedTuple):
+    """One of a model's folders."""
+
     path: str  # within the model: empty, or with a closing slash
     folder: Folder
     weights: list[str]  # in any format
@@ -33,8 +36,9 @@ class Part(NamedTuple):
 
 
 def folder_of(source: object) -> Folder | None:
-    """None if the source is no folder."""
-    if (path := opening.as_path(source)) is None:
+    """The folder that a source names, or None if it is no folder."""
+    path = opening.as_path(source)
+    if path is None:
         return None
     pending.wait_to_read(path)  # a save under way may make it one
     _, parent, name = locate(path)
@@ -46,7 +50,8 @@ def folder_of(source: object) -> Folder | None:
 
 def is_main(name: str) -> bool:
     """Whether it holds weights under a name that a model's library looks for."""
-    stem, single = re.split(r"[.-]", name)[0], shard_index.indexed_name(name) or name
+    stem = re.split(r"[.-]", name)[0]
+    single = shard_index.indexed_name(name) or name
     return stem in shard_index.STANDARD_STEMS and stem != "adapter_model" and is_weights(single)
 
 
@@ -54,33 +59,49 @@ def is_weights(name: str) -> bool:
     return formats.by_suffix(name) is not None or _OTHER_WEIGHTS.fullmatch(name) is not None
 
 
-def parts_of(folder: Folder, path: str = "", is_own: bool = True) -> list[Part]:
-    """Subfolders that hold other weights, such as `onnx/` or `checkpoint-500/`, are left out."""
-    files, subfolders = (sorted(n for n in names if _is_plain(n)) for names in folder.contents())
+def parts_of(folder: Folder, path: str = "", is_listed: bool = True) -> list[Part]:
+    """A model's folder and its subfolders. `is_listed` says that the model names this one.
+
+    Subfolders that hold other weights, such as `onnx/` or `checkpoint-500/`, are left out.
+    """
+    all_files, all_subfolders = folder.contents()
+    files = sorted(filter(_is_plain, all_files))
     weights = [name for name in files if is_weights(name)]
-    if weights and not is_own:
+    if weights and not is_listed:
         return []
-    named = set[object]()
-    if _PIPELINE in files:
-        named = set(read_config(folder, _PIPELINE))
-    elif _MODULES in files and isinstance(modules := read_json(folder, _MODULES), list):
-        named = {str(module.get("path")) for module in modules if isinstance(module, dict)}
-    is_converted = is_own and _PIPELINE not in files and bool(weights or not (path or named))
+    listed = _listed_subfolders(folder, files)
+    # A top folder that lists no parts is the model itself, even if no name looks like weights.
+    is_whole_model = not path and not listed
+    is_converted = is_listed and _PIPELINE not in files and (bool(weights) or is_whole_model)
     side_files = [name for name in files if name not in weights]
-    parts = [Part(path, folder, weights, side_files, is_converted)]
-    for name in subfolders if path.count("/") < _DEEPEST else ():
-        if (inner := folder.subfolder(name)) is not None:
-            parts += parts_of(inner, f"{path}{name}/", name in named)
+    parts = [Part(path, folder, weights=weights, side_files=side_files, is_converted=is_converted)]
+    if path.count("/") >= _DEEPEST:
+        return parts
+    for name in sorted(filter(_is_plain, all_subfolders)):
+        subfolder = folder.subfolder(name)
+        if subfolder is not None:
+            parts += parts_of(subfolder, f"{path}{name}/", is_listed=name in listed)
     return parts
 
 
+def _listed_subfolders(folder: Folder, files: list[str]) -> set[str]:
+    """The names that a folder's own list of parts gives, if it has one."""
+    if _PIPELINE in files:
+        return set(read_config(folder, _PIPELINE))
+    if _MODULES in files:
+        modules = read_json(folder, _MODULES)
+        if isinstance(modules, list):
+            return {str(module.get("path")) for module in modules if isinstance(module, dict)}
+    return set()
+
+
 def _is_plain(name: str) -> bool:
-    """A server's listing could name anything."""
+    """Whether a name is neither hidden nor a path. A server's listing could name anything."""
     return name[:1] not in ("", ".") and name != "__pycache__" and not re.search(r"[/\\\0]", name)
 
 
 def stem_for(file: str) -> str:
-    """The one under which the library of a checkpoint with this file looks for safetensors."""
+    """The stem under which the library of a checkpoint with this file looks for safetensors."""
     stem = re.split(r"[.-]", posixpath.basename(file))[0]
     return stem if stem in ("diffusion_pytorch_model", "adapter_model") else "model"
 
@@ -88,7 +109,10 @@ def stem_for(file: str) -> str:
 def single_name(file: str) -> str:
     """What the checkpoint that this file belongs to would be called as one file."""
     name = posixpath.basename(file)
-    return shard[0] if (shard := shard_index.shard_of(name)) else single_of(name) or name
+    if shard := shard_index.shard_of(name):
+        single, _count = shard
+        return single
+    return single_of(name) or name
 
 
 def read_json(folder: Folder, name: str) -> Any:
@@ -101,6 +125,7 @@ def read_json(folder: Folder, name: str) -> Any:
 
 
 def read_config(folder: Folder, name: str) -> dict[str, Any]:
-    if not isinstance(config := read_json(folder, name), dict):
+    config = read_json(folder, name)
+    if not isinstance(config, dict):
         raise bad_file(posixpath.join(folder.name, name), "it is not a JSON object. Correct it.")
     return config

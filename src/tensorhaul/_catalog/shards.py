@@ -26,7 +26,9 @@ _ATTEMPTS = 50
 def open_folder(
     folder: Folder, entries: list[str] | None, hints: Hints, select: Select
 ) -> list[OpenFile]:
-    """`entries` names the index, or the files; None leaves the choice to the folder's content.
+    """Open the files of a folder's checkpoint.
+
+    `entries` names the index, or the files; None leaves the choice to the folder's content.
 
     A save may replace the checkpoint meanwhile. It changes the index before any shard, so the
     files are of one version if the choice and the index are the same after opening as before.
@@ -40,13 +42,15 @@ def open_folder(
         return discover(folder, hints.format, lambda name: indexed_files(folder, name))
 
     for attempt in range(_ATTEMPTS):
-        stamp, index, chosen = folder.stamp(), None, None
+        stamp = folder.stamp()
+        index = None
         try:
             chosen = choose()
             if len(chosen.files) == 1 and shard_index.is_index(chosen.files[0]):
                 index = folder.open(chosen.files[0])
                 if entries is not None and shard_index.holds_data(index):
-                    store, index = index, None
+                    store = index
+                    index = None  # so that it stays open
                     return [read_table(store, hints, folder, entries[0])]
                 files = _open_indexed(folder, index, hints, select)
             else:
@@ -67,8 +71,8 @@ def variant_in(folder: Folder, variant: str | None, format: Format | None) -> li
     """The files to open for a variant such as "fp16". Empty if the folder has none."""
     if variant is None:
         return []
-    own = variant_files(sorted(folder.contents()[0]), variant)
-    found = candidates(own, format, lambda name: indexed_files(folder, name))
+    names = variant_files(sorted(folder.contents()[0]), variant)
+    found = candidates(names, format, lambda name: indexed_files(folder, name))
     return found[0] if found else []
 
 
@@ -91,12 +95,8 @@ def _open_indexed(folder: Folder, store: Store, hints: Hints, select: Select) ->
         listed[shard].add(name)
     needed = sorted(listed, key=shard_index.shard_order)
     if select is not None:
-        names = selected(select, index.files | dict.fromkeys(index.aliases, ""), store.name)
-        names += [
-            other for name in names for other in hints.companions(name) if other in index.files
-        ]
-        if all(name in index.files for name in names):  # an alias may be recorded in any shard
-            needed = sorted({index.files[name] for name in names}, key=shard_index.shard_order)
+        shards = _shards_of_selection(index, select, hints, store.name)
+        needed = [shard for shard in needed if shard in shards]
     try:
         files = _open_all(folder, needed, hints, store.name)
     except MissingShardError as error:
@@ -109,19 +109,30 @@ def _open_indexed(folder: Folder, store: Store, hints: Hints, select: Select) ->
     ]
 
 
+def _shards_of_selection(
+    index: shard_index.Index, select: Select, hints: Hints, source: str
+) -> set[str]:
+    """The shards that hold the selected tensors and their companions."""
+    names = selected(select, index.files | dict.fromkeys(index.aliases, ""), source)
+    names += [other for name in names for other in hints.companions(name) if other in index.files]
+    if any(name not in index.files for name in names):  # an alias may be recorded in any shard
+        return set(index.files.values())
+    return {index.files[name] for name in names}
+
+
 def _stale_index(folder: Folder, index: str, shards: Iterable[str]) -> Exception | None:
-    """If the folder has a full set of shards in the place of the index's."""
+    """The error for a folder that has a full set of shards in the place of the index's."""
     expected = {shard for name in shards if (shard := shard_index.shard_of(name))}
     present: dict[tuple[str, int], list[str]] = defaultdict(list)
     for name in folder.names():
         if shard := shard_index.shard_of(name):
             present[shard].append(name)
     for (single, count), files in present.items():
-        due = next((total for name, total in expected if name == single), count)
-        if len(files) == count != due:
+        indexed_count = next((total for name, total in expected if name == single), count)
+        if len(files) == count and count != indexed_count:
             cause = (
-                f"The index is stale: it names {due} shards, and the folder has a full set of "
-                f"{count}, from {quote(min(files))} on. Remove the index to load those"
+                f"The index is stale: it names {indexed_count} shards, and the folder has a full "
+                f"set of {count}, from {quote(min(files))} on. Remove the index to load those"
             )
             return MissingShardError(errno.ENOENT, cause, index)
     return None
@@ -130,17 +141,18 @@ def _stale_index(folder: Folder, index: str, shards: Iterable[str]) -> Exception
 def _as_indexed(
     file: OpenFile, shard: str, listed: set[str], index: Mapping[str, str], source: str
 ) -> OpenFile:
-    """The index decides which of a shard's tensors count."""
-    stored, faults = file.table.tensors, list(file.table.faults)
+    """A shard with just the tensors that the index puts in it."""
+    stored = file.table.tensors
+    faults = list(file.table.faults)
     if len(listed) == len(stored) and listed.issuperset(stored):
         return file
     tensors = {name: tensor for name, tensor in stored.items() if name in listed}
     if extra := [name for name in stored if name not in listed]:
         other = index.get(extra[0])
+        verdict = "does not list" if other is None else f"puts in {quote(other)}"
         faults.append(
-            f"{quote(shard)} holds {listing(extra)}, which the index "
-            + ("does not list" if other is None else f"puts in {quote(other)}")
-            + ", so that is left out."
+            f"{quote(shard)} holds {listing(extra)}, which the index {verdict}, "
+            "so that is left out."
         )
     for name in sorted(listed.difference(stored)):
         cause = f"it puts {quote(name)} in {quote(shard)}, which has no such tensor"

@@ -38,27 +38,37 @@ def open_catalog(
     companions: Callable[[str], Iterable[str]] = lambda name: (),
     drops_trailing: bool = False,
 ) -> Catalog:
-    """With `select`, shards that hold none of it may stay unopened.
+    """Open a checkpoint. With `select`, shards that hold none of it may stay unopened.
 
     `one_pass` says that the catalog is for a single read, which may spare streams a copy.
     """
     listed = None if names is None else _checked(names)
-    hints = Hints(formats.by_name(format), listed, companions, drops_trailing, variant)
+    hints = Hints(
+        format=formats.by_name(format),
+        names=listed,
+        companions=companions,
+        drops_trailing=drops_trailing,
+        variant=variant,
+    )
     if isinstance(source, Folder):
-        name, files = source.name, open_folder(source, None, hints, select)
+        name = source.name
+        files = open_folder(source, None, hints, select)
     elif isinstance(source, Entries):
-        name, files = source.folder.name, open_folder(source.folder, source.names, hints, select)
+        name = source.folder.name
+        files = open_folder(source.folder, source.names, hints, select)
     elif isinstance(source, list | tuple):
         name, files = _open_list(source, hints)
     else:
         name, files = _open(source, hints, select)
     if files and len(files) < files[0].table.splits:
-        files = _with_other_splits(files, hints, isinstance(source, list | tuple))
+        files = _with_other_splits(files, hints, is_listed=isinstance(source, list | tuple))
     return Catalog(name, files, one_pass=one_pass)
 
 
 def _with_other_splits(files: list[OpenFile], hints: Hints, is_listed: bool) -> list[OpenFile]:
-    first, count = files[0], files[0].table.splits
+    """Open all the files that the first says its checkpoint has, or else note their absence."""
+    first = files[0]
+    count = first.table.splits
     folder, name = first.place or (None, "")
     numbered = shard_index.shard_of(name)
     if is_listed or folder is None or numbered is None or numbered[1] != count:
@@ -71,12 +81,12 @@ def _with_other_splits(files: list[OpenFile], hints: Hints, is_listed: bool) -> 
 
 
 def _checked(names: Iterable[str]) -> list[str]:
-    listed = [None] if isinstance(names, str) else list(names)
-    if not all(isinstance(name, str) for name in listed):
+    listed = list(names)
+    if isinstance(names, str) or not all(isinstance(name, str) for name in listed):
         raise TypeError("names is a list of strings, one for each of the file's tensors")
     if len(set(listed)) < len(listed):
         raise ValueError("names has a duplicate; give each tensor its own")
-    return listed  # type: ignore[return-value]
+    return listed
 
 
 def _open_list(sources: Sequence[object], hints: Hints) -> tuple[str, list[OpenFile]]:
@@ -85,7 +95,9 @@ def _open_list(sources: Sequence[object], hints: Hints) -> tuple[str, list[OpenF
     opened: dict[int, list[OpenFile]] = {}
 
     def open_one(number: int) -> None:
-        opened[number] = _open(sources[number], hints, None, f" (source {number + 1})")[1]
+        _, opened[number] = _open(
+            sources[number], hints, select=None, suffix=f" (source {number + 1})"
+        )
         for file in opened[number]:
             file.store.share_descriptors(len(sources))
 
@@ -98,13 +110,16 @@ def _open_list(sources: Sequence[object], hints: Hints) -> tuple[str, list[OpenF
         for file in opened[number]:
             if files.setdefault(file.store.name, file) is not file:
                 raise ValueError(f"the list of sources has {quote(file.store.name)} twice")
-    first = next(iter(files), "")
-    return first if len(files) < 2 else f"{first} and {len(files) - 1} more", list(files.values())
+    name = next(iter(files), "")
+    if len(files) > 1:
+        name += f" and {len(files) - 1} more"
+    return name, list(files.values())
 
 
 def _open(
     source: object, hints: Hints, select: Select, suffix: str = ""
 ) -> tuple[str, list[OpenFile]]:
+    """Open a path, a URL, a buffer or a file object. Returns its name to show, and its files."""
     path = opening.as_path(source)
     if path is None:
         store = opening.open_object(source, suffix)
@@ -118,23 +133,35 @@ def _open(
     except MissingShardError:
         raise
     except (IsADirectoryError, PermissionError, FileNotFoundError) as error:
-        single = shard_index.indexed_name(name) or name
-        index, folder = None, parent.subfolder(name)
-        may_be_absent = isinstance(error, FileNotFoundError) or is_url(path)  # servers say 403
-        if may_be_absent and formats.by_suffix(single):
-            # A save with `max_shard_size` to this name leaves an index in its place.
-            others = [other for other in shard_index.index_names(single) if other != name]
-            index, folder = next(filter(parent.has, others), None), parent
-            if index is None:
-                raise
-        elif folder is None:
-            if isinstance(error, FileNotFoundError) and _is_like_a_repository(path):
-                cause = f"{error.strerror}; for a model on the Hub, write hf://{path}"
-                raise FileNotFoundError(error.errno, cause, error.filename) from None
-            raise
-        elif is_url(path) and name and (formats.by_suffix(single) or not folder.names()):
-            raise  # on a server, only a failed request tells a folder from a file
-    return shown, open_folder(folder, None if index is None else [index], hints, select)
+        folder, entries = _in_place_of_file(path, parent, name, error)
+    return shown, open_folder(folder, entries, hints, select)
+
+
+def _in_place_of_file(
+    path: str, parent: Folder, name: str, error: OSError
+) -> tuple[Folder, list[str] | None]:
+    """What a path means that did not open as a file: an index beside it, or a folder.
+
+    Returns the arguments for `open_folder`. If it means neither, `error` is raised.
+    """
+    single = shard_index.indexed_name(name) or name
+    has_suffix = formats.by_suffix(single) is not None
+    folder = parent.subfolder(name)
+    may_be_absent = isinstance(error, FileNotFoundError) or is_url(path)  # servers say 403
+    if may_be_absent and has_suffix:
+        # A save with `max_shard_size` to this name leaves an index in its place.
+        for index in shard_index.index_names(single):
+            if index != name and parent.has(index):
+                return parent, [index]
+        raise error
+    if folder is None:
+        if isinstance(error, FileNotFoundError) and _is_like_a_repository(path):
+            cause = f"{error.strerror}; for a model on the Hub, write hf://{path}"
+            raise FileNotFoundError(error.errno, cause, error.filename) from None
+        raise error
+    if is_url(path) and name and not folder.names():
+        raise error  # on a server, only a failed request tells a folder from a file
+    return folder, None
 
 
 def _is_like_a_repository(path: str) -> bool:

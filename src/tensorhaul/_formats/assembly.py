@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -22,14 +23,20 @@ STALE = (
 )
 
 
-def reach(chunks: Sequence[Chunk]) -> Shape:
+def spanned_shape(chunks: Sequence[Chunk]) -> Shape:
     """The shape that the pieces span, for a format that records no other."""
-    held = [chunk for chunk in chunks if 0 not in chunk.shape] or chunks
-    ends = [[low + size for low, size in zip(c.origin, c.shape, strict=False)] for c in held]
-    return tuple(map(max, zip(*ends, strict=False)))
+    with_values = [chunk for chunk in chunks if 0 not in chunk.shape]
+    far_corners = []
+    for chunk in with_values or chunks:
+        axes = zip(chunk.origin, chunk.shape, strict=False)
+        far_corners.append([low + size for low, size in axes])
+    return tuple(map(max, zip(*far_corners, strict=False)))
 
 
-def mixed_up(name: str, dtype: DType | str, shape: Shape, source: str, fault: str) -> StoredTensor:
+def inconsistent_tensor(
+    name: str, dtype: DType | str, shape: Shape, source: str, fault: str
+) -> StoredTensor:
+    """A tensor that is listed, but cannot be read since its pieces do not belong together."""
     cure = "Take all of the folder's files from one save."
     error = bad_file(source, f"tensor {quote(name)} {fault}. {cure}")
     return damaged_tensor(name, dtype, shape, source, error, f"it {fault}")
@@ -43,7 +50,10 @@ def assemble(
     source: str,
     locate: Locate | None = None,
 ) -> StoredTensor:
-    """Of replicas, the first is read. Unless the rest cover it exactly once, it is refused."""
+    """One tensor from its pieces, refused unless they cover it exactly once.
+
+    Of pieces that are replicas of each other, only the first counts.
+    """
     if not isinstance(dtype, DType):
         return unsupported_tensor(name, dtype, shape, source)
     boxes: dict[tuple[Shape, Shape], Chunk] = {}
@@ -51,7 +61,7 @@ def assemble(
         if 0 not in piece.shape:
             boxes.setdefault((piece.origin, piece.shape), piece)
     if fault := cover_fault(shape, list(boxes)):
-        return mixed_up(name, dtype, shape, source, fault)
+        return inconsistent_tensor(name, dtype, shape, source, fault)
     if not boxes:
         return StoredTensor(name, dtype, shape, 0, source, 0)
     if dtype.bits < 8 and (len(boxes) > 1 or locate is not None):
@@ -60,60 +70,91 @@ def assemble(
 
 
 def cover_fault(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> str | None:
-    """A box is the sum of the orthants at its corners, with alternating signs. So boxes cover a
-    tensor once exactly if their corners cancel its own, and the first left over shows where not.
-    """
-    if shape_overflows(shape) or any(not len(o) == len(s) == len(shape) for o, s in boxes):
+    """Why boxes, as origins and shapes, do not cover a tensor exactly once. None if they do."""
+    rank = len(shape)
+    ranks_differ = any(len(origin) != rank or len(size) != rank for origin, size in boxes)
+    if shape_overflows(shape) or ranks_differ:
         return "has pieces whose shapes do not fit"
     if not boxes:
         return None if 0 in shape else "has no piece at all"
-    origins, sizes = (list(zip(*side, strict=True)) for side in zip(*boxes, strict=True))
-    ends = [list(map(int.__add__, *axis)) for axis in zip(origins, sizes, strict=True)]
-    if any(max(axis) > size for axis, size in zip(ends, shape, strict=True)):
+
+    # Each of these has, for each axis, one number for each box.
+    box_origins, box_shapes = zip(*boxes, strict=True)
+    starts = list(zip(*box_origins, strict=True))
+    sizes = list(zip(*box_shapes, strict=True))
+    ends = [list(map(operator.add, starts[axis], sizes[axis])) for axis in range(rank)]
+    if any(max(ends[axis]) > shape[axis] for axis in range(rank)):
         return f"has a piece outside its shape {shape}"
-    cut = [axis for axis, size in enumerate(shape) if min(sizes[axis]) < size]
-    if len(cut) > _MOST_CUT_AXES:
+    cut_axes = [axis for axis in range(rank) if min(sizes[axis]) < shape[axis]]
+    if len(cut_axes) > _MOST_CUT_AXES:
         return f"is cut along more than the limit of {_MOST_CUT_AXES} axes"
-    corners: Counter[Shape] = Counter()
-    for far in itertools.product((False, True), repeat=len(cut)):
-        sides = list(zip(cut, far, strict=True))
-        points = zip(*((ends if end else origins)[axis] for axis, end in sides), strict=True)
-        own = tuple(shape[axis] * end for axis, end in sides)
-        counted = Counter(points if cut else [()])
-        counted[own] -= 1
-        (corners.subtract if sum(far) % 2 else corners.update)(counted)
-    first = min((corner for corner, count in corners.items() if count), default=None)
+    if not cut_axes:  # the boxes are replicas of the whole tensor
+        return None
+    return _hole_or_overlap(shape, cut_axes, starts, ends)
+
+
+def _hole_or_overlap(
+    shape: Shape,
+    cut_axes: list[int],
+    starts: Sequence[Sequence[int]],
+    ends: Sequence[Sequence[int]],
+) -> str | None:
+    """Describe the first place that the boxes do not cover exactly once, if there is one.
+
+    A box is the sum of the orthants at its corners, with alternating signs. So boxes cover a
+    tensor exactly once if their corners cancel its own, and the first left over shows where not.
+    """
+    balance: Counter[Shape] = Counter()
+    for far_sides in itertools.product((False, True), repeat=len(cut_axes)):
+        coordinates = []  # of this corner of every box
+        tensor_corner = []
+        for axis, is_far in zip(cut_axes, far_sides, strict=True):
+            coordinates.append(ends[axis] if is_far else starts[axis])
+            tensor_corner.append(shape[axis] if is_far else 0)
+        corners = Counter(zip(*coordinates, strict=True))
+        corners[tuple(tensor_corner)] -= 1
+        if sum(far_sides) % 2:
+            balance.subtract(corners)
+        else:
+            balance.update(corners)
+
+    first = min((corner for corner, count in balance.items() if count), default=None)
     if first is None:
         return None
-    place = [dict(zip(cut, first, strict=True)).get(axis, 0) for axis in range(len(shape))]
-    if corners[first] < 0:
+    place = [0] * len(shape)
+    for axis, index in zip(cut_axes, first, strict=True):
+        place[axis] = index
+    if balance[first] < 0:
         return f"has a hole at {place}: a rank's piece is missing"
     return f"has pieces that overlap at {place}"
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape, int]]:
     """A range of a raveled box as boxes: each one's origin, shape and place in the range."""
+    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     position = start
     while position < stop:
+        # The outermost axis along which a whole step can be taken from here.
         axis = 0
-        while position % (inner := math.prod(shape[axis + 1 :])) or position + inner > stop:
+        while position % steps[axis] or position + steps[axis] > stop:
             axis += 1
-        origin = tuple(position // math.prod(shape[a + 1 :]) % n for a, n in enumerate(shape))
-        count = min(shape[axis] - origin[axis], (stop - position) // inner)
-        yield origin, (1,) * axis + (count, *shape[axis + 1 :]), position - start
-        position += count * inner
+        origin = tuple(position // step % size for step, size in zip(steps, shape, strict=True))
+        count = min(shape[axis] - origin[axis], (stop - position) // steps[axis])
+        box_shape = (1,) * axis + (count, *shape[axis + 1 :])
+        yield origin, box_shape, position - start
+        position += count * steps[axis]
 
 
 def on_demand(find: Callable[[Chunk], Chunk], threads: int) -> Locate:
-    """For one tensor's pieces: each is looked for once, when it is first needed."""
+    """A `Locate` for one tensor, which calls `find` for each piece when it is first needed."""
     found: dict[Shape, Chunk] = {}
 
     def visit(chunk: Chunk) -> None:
         found[chunk.origin] = find(chunk)
 
     def locate(chunks: Sequence[Chunk]) -> list[Chunk]:
-        if due := [chunk for chunk in chunks if chunk.origin not in found]:
-            for_each(due, lambda: visit, threads)
+        if missing := [chunk for chunk in chunks if chunk.origin not in found]:
+            for_each(missing, lambda: visit, threads)
         return [found[chunk.origin] for chunk in chunks]
 
     return locate
@@ -121,7 +162,7 @@ def on_demand(find: Callable[[Chunk], Chunk], threads: int) -> Locate:
 
 @contextlib.contextmanager
 def reading_metadata(source: ByteSource, framework: str) -> Iterator[None]:
-    """Around code that takes the unpickled metadata on trust."""
+    """Report as a `FormatError` what code raises that takes unpickled metadata on trust."""
     try:
         with paused_collector((source.size or 0) > 1 << 18):
             yield

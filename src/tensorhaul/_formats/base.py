@@ -144,12 +144,13 @@ class DistributedFormat(Format):
 
 def bad_file(file: str, cause: str, fault: Fault = Fault.DAMAGE, tensor: str = "") -> FormatError:
     error = FormatError(f"{printable(file)}: " + cause)
-    error._fault, error._tensor = fault, tensor
+    error._fault = fault
+    error._tensor = tensor
     return error
 
 
 def wrong_size(file: str, expected: int, actual: int | None) -> FormatError:
-    """`actual` is None for a stream that goes on past `expected`."""
+    """The error for a file of another size. `actual` is None for a stream that goes on."""
     if actual is not None and actual < expected:
         cause = (
             f"the file is cut off: it should have {expected} bytes but has {actual}. "
@@ -172,7 +173,7 @@ def trailing_fault(file: ByteSource, size: int) -> str:
 def unsupported_tensor(
     name: str, dtype: DType | str, shape: Shape, file: str, cause: str = ""
 ) -> StoredTensor:
-    """One that is sound, and that we cannot represent; by default because of its dtype."""
+    """A tensor that is sound, but that we cannot represent; by default because of its dtype."""
     cause = cause or f"has the dtype {quote(dtype)}, which safetensors cannot hold"
     cure = "select the other tensors, or convert it in its own framework"
     error = UnsupportedError(f"{printable(file)}: tensor {quote(name)} {cause}; {cure}")
@@ -182,8 +183,9 @@ def unsupported_tensor(
 def damaged_tensor(
     name: str, dtype: DType | str, shape: Shape, file: str, error: Exception, cause: str = ""
 ) -> StoredTensor:
-    """One that is listed, and raises `error` when it is asked for."""
+    """A tensor that is listed, and raises `error` when it is asked for."""
     shown = dtype if isinstance(dtype, DType) else OtherDType(printable(dtype[:40]))
-    refusal, nbytes = Refusal(error, cause or str(error), shown), byte_size(shown, shape)
+    refusal = Refusal(error, cause=cause or str(error), dtype=shown)
+    nbytes = byte_size(shown, shape)
     held = dtype if isinstance(dtype, DType) else DType.U8
-    return StoredTensor(name, held, shape, nbytes, file, 0, False, refusal=refusal)
+    return StoredTensor(name, held, shape, nbytes, file, offset=0, is_plain=False, refusal=refusal)

@@ -1,8 +1,12 @@
-"""Says what a file is when it is not what was expected."""
+"""What files begin with, and what a file is when it is not what was expected."""
 
 import re
 
 from tensorhaul._common.text.messages import option
+
+TORCH_MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle of a file from before torch 1.6
+TORCH_MAGIC_BYTES = TORCH_MAGIC.to_bytes(10, "little")  # as protocol 2 and later write it
+PADDLE_RECORD = re.compile(rb"\0{16}[^\0]\0{3}\x08")  # the start of a tensor in a stream
 
 _AGAIN = "The download probably failed; check the address and your access, and fetch it again."
 UNKNOWN = (

@@ -54,7 +54,9 @@ def holds_data(reader: ByteSource) -> bool:
 def indexed_name(name: str) -> str | None:
     """For an index's file name, that of the single file that it stands for."""
     match = _OLD_DIFFUSERS_INDEX.fullmatch(name) or _INDEX.fullmatch(name)
-    return None if match is None else match["stem"] + (match["variant"] or "") + match["suffix"]
+    if match is None:
+        return None
+    return match["stem"] + (match["variant"] or "") + match["suffix"]
 
 
 def index_names(single: str) -> list[str]:
@@ -63,15 +65,18 @@ def index_names(single: str) -> list[str]:
     if variant := _variant(single):
         stem, label, suffix = variant
         names.append(f"{stem}.{suffix}.index.{label}.json")
-        if _OLD_DIFFUSERS_INDEX.fullmatch(old := f"{stem}.{suffix}.{label}.index.json"):
-            names.append(old)
+        old_name = f"{stem}.{suffix}.{label}.index.json"
+        if _OLD_DIFFUSERS_INDEX.fullmatch(old_name):
+            names.append(old_name)
     return list(dict.fromkeys(names))
 
 
 def index_name(single: str) -> str:
-    """The one to write. Only a standard stem has variants; `llama-3.1` is just a name."""
+    """The name under which the index for `single` is written."""
     names = index_names(single)
-    return names[1] if names[1:] and single.partition(".")[0] in STANDARD_STEMS else names[0]
+    # Only a standard stem has variants; `llama-3.1` is just a name.
+    is_variant = len(names) > 1 and single.partition(".")[0] in STANDARD_STEMS
+    return names[1] if is_variant else names[0]
 
 
 def _variant(single: str) -> tuple[str, ...] | None:
@@ -89,8 +94,8 @@ def sibling_shard(shard: str, number: int) -> str:
     """The name of another shard of the same set, whose writer may have padded the count."""
     match = _SHARD.fullmatch(shard)
     assert match is not None
-    stem, own_number, count, suffix = match.groups()
-    width = len(own_number) if own_number.startswith("0") else 5
+    stem, digits, count, suffix = match.groups()
+    width = len(digits) if digits.startswith("0") else 5
     return f"{stem}-{number:0{width}d}-of-{count}{suffix}"
 
 
@@ -102,62 +107,80 @@ def shard_order(name: str) -> str:
 def shard_of(name: str) -> tuple[str, int] | None:
     """For a shard's file name, that of the single file, and the number of shards."""
     match = _SHARD.fullmatch(name)
-    return None if match is None else (match[1] + match[4], int(match[3]))
+    if match is None:
+        return None
+    stem, _number, count, suffix = match.groups()
+    return stem + suffix, int(count)
 
 
 def parse(reader: ByteSource) -> Index:
+    """Read and check an index. Every shard that it names lies inside its folder."""
     file = reader.name
-    data = b"" if (reader.size or 0) > MAX_INDEX else reader.read(0, MAX_INDEX + 1)
-    if max(reader.size or 0, len(data)) > MAX_INDEX:
-        raise bad_file(file, f"it is over the limit of {MAX_INDEX} bytes for a shard index.")
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if (first := found.setdefault(key, value)) is not value and first != value:
-                raise bad_file(file, f"it lists {quote(key)} twice, differently. Remove one.")
-        return found
-
-    try:
-        # The standard decoder, since it takes the byte order marks and UTF-16 of Windows.
-        if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
-            data = data.decode(encoding).encode()
-        if _has_too_many_values(data):
-            cure = "If it is a shard index, pass a list of its shards."
-            raise bad_file(file, f"it is over the limit of {MAX_VALUES} JSON values. {cure}")
-        index = json.loads(data, object_pairs_hook=unique)
-    except json.JSONDecodeError as error:
-        meant = error.doc.lstrip().startswith("{") or '"weight_map"' in error.doc
-        cause = None if meant else diagnose(data)
-        place = f"{error.msg} at line {error.lineno}, column {error.colno}"
-        raise bad_file(
-            file, cause or f"the index is not valid JSON: {place}. Correct it."
-        ) from None
-    except FormatError:
-        raise
-    except (ValueError, RecursionError):
-        cause = diagnose(data) or "the index is not JSON in UTF-8. Save it again as UTF-8."
-        raise bad_file(file, cause) from None
-
+    index = _decode_json(_read_all(reader), file)
     files = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(files, dict):
         raise bad_file(file, 'it has no "weight_map" object, so it is not a shard index.')
-    paths: dict[str, str] = {}
+    paths: dict[str, str] = {}  # each shard is checked once
     for name, shard in files.items():
         if not isinstance(shard, str):
             raise bad_file(file, f"the shard of {quote(name)} is {quote(shard)}, not a file name.")
         if shard not in paths:
             paths[shard] = inside(shard, file)
         files[name] = paths[shard]
+
     metadata = index.get("metadata")
     if not isinstance(metadata, dict):
         metadata = {}
-    recorded = metadata.get(annotations.TIES)
-    ties = annotations.ties({annotations.TIES: recorded} if isinstance(recorded, str) else {}, file)
-    return Index(files, [tie.alias for tie in ties], delta_encoding=metadata.get("delta_encoding"))
+    aliases = []
+    if isinstance(metadata.get(annotations.TIES), str):
+        ties = annotations.ties({annotations.TIES: metadata[annotations.TIES]}, file)
+        aliases = [tie.alias for tie in ties]
+    return Index(files, aliases, delta_encoding=metadata.get("delta_encoding"))
+
+
+def _read_all(reader: ByteSource) -> bytes:
+    if (reader.size or 0) <= MAX_INDEX:
+        data = reader.read(0, MAX_INDEX + 1)  # a stream's size is not known before
+        if len(data) <= MAX_INDEX:
+            return data
+    raise bad_file(reader.name, f"it is over the limit of {MAX_INDEX} bytes for a shard index.")
+
+
+def _decode_json(data: bytes, file: str) -> Any:
+    """Decode an index's text, in which a key may be repeated only with the same value."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            first = found.setdefault(key, value)
+            if first is not value and first != value:
+                raise bad_file(file, f"it lists {quote(key)} twice, differently. Remove one.")
+        return found
+
+    try:
+        # The standard decoder, since it takes the byte order marks and UTF-16 of Windows.
+        encoding = json.detect_encoding(data)
+        if not encoding.startswith("utf-8"):
+            data = data.decode(encoding).encode()
+        if _has_too_many_values(data):
+            cure = "If it is a shard index, pass a list of its shards."
+            raise bad_file(file, f"it is over the limit of {MAX_VALUES} JSON values. {cure}")
+        return json.loads(data, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        looks_like_index = error.doc.lstrip().startswith("{") or '"weight_map"' in error.doc
+        diagnosis = None if looks_like_index else diagnose(data)
+        place = f"{error.msg} at line {error.lineno}, column {error.colno}"
+        cause = diagnosis or f"the index is not valid JSON: {place}. Correct it."
+        raise bad_file(file, cause) from None
+    except FormatError:
+        raise
+    except (ValueError, RecursionError):
+        cause = diagnose(data) or "the index is not JSON in UTF-8. Save it again as UTF-8."
+        raise bad_file(file, cause) from None
 
 
 def inside(shard: str, file: str) -> str:
+    """The normalised path of a shard that `file` names. Raises if it leaves the folder."""
     numbered = shard_of(shard)
     if numbered and os.path.basename(file) in index_names(numbered[0]):
         return shard  # it differs from the index's own name only in its ending

@@ -82,10 +82,10 @@ class StoredTensor(msgspec.Struct, frozen=True, gc=False):
     def computed(
         cls, name: str, expression: Expression, file: str, offset: int = 0
     ) -> "StoredTensor":
-        dtype, shape = expression.dtype, expression.shape
-        return cls(
-            name, dtype, shape, byte_size(dtype, shape), file, offset, False, expression=expression
-        )
+        dtype = expression.dtype
+        shape = expression.shape
+        nbytes = byte_size(dtype, shape)
+        return cls(name, dtype, shape, nbytes, file, offset, is_plain=False, expression=expression)
 
     @classmethod
     def of_chunks(
@@ -141,5 +141,9 @@ class StoredTensor(msgspec.Struct, frozen=True, gc=False):
         return self.of_chunks(self.name, dtype, shape, [chunk])
 
     def info(self) -> TensorInfo:
-        dtype, cause = (self.dtype, None) if (r := self.refusal) is None else (r.dtype, r.cause)
+        dtype: DType | OtherDType = self.dtype
+        cause = None
+        if self.refusal is not None:
+            dtype = self.refusal.dtype
+            cause = self.refusal.cause
         return TensorInfo(self.name, dtype, self.shape, self.nbytes, self.file, self.offset, cause)

@@ -233,13 +233,29 @@ def decode(metadata: Mapping[str, str], file: str) -> Any:
 
 
 def _encoded(node: Any) -> Any:
+    """A node in the types that JSON has. The commonest kinds are here, to save them a call."""
     kind = type(node)
     if kind is int:
         return node if abs(node) < 1 << 53 else ["int", hex(node)]
     if kind is float:
         return node if math.isfinite(node) else ["float", struct.pack(">d", node).hex()]
-    if kind is str and not node.isascii() and node.encode(errors="replace").decode() != node:
-        return ["str", _encoded(node.encode(errors="surrogatepass"))]
+    if kind is str:
+        if node.isascii() or node.encode(errors="replace").decode() == node:
+            return node
+        return ["str", _encoded(node.encode(errors="surrogatepass"))]  # it has lone surrogates
+    if kind is TensorRef:
+        return ["scalar" if node.is_scalar else "tensor", node.name, node.framework]
+    if kind in MAPPINGS:
+        return [MAPPINGS[kind], *(_encoded(part) for pair in node.items() for part in pair)]
+    if kind in (set, frozenset):
+        return [SEQUENCES[kind], *sorted(map(_encoded, node), key=msgspec.json.encode)]
+    if kind in SEQUENCES:
+        return [SEQUENCES[kind], *map(_encoded, node)]
+    return _encoded_rare(node)
+
+
+def _encoded_rare(node: Any) -> Any:
+    kind = type(node)
     if kind is Unbuilt:
         return ["unbuilt", _encoded(str(node))]
     if kind in (bytes, bytearray):
@@ -248,19 +264,13 @@ def _encoded(node: Any) -> Any:
         return ["complex", _encoded(node.real), _encoded(node.imag)]
     if kind is range:
         return ["range", *map(_encoded, (node.start, node.stop, node.step))]
-    if kind in MAPPINGS:
-        return [MAPPINGS[kind], *(_encoded(part) for pair in node.items() for part in pair)]
-    if kind in (set, frozenset):
-        return [SEQUENCES[kind], *sorted(map(_encoded, node), key=msgspec.json.encode)]
-    if kind in SEQUENCES:
-        return [SEQUENCES[kind], *map(_encoded, node)]
     if is_named_tuple(node):
         return ["namedtuple", kind.__name__, _encoded(parts(node))]
-    if kind is TensorRef:
-        return ["scalar" if node.is_scalar else "tensor", node.name, node.framework]
     if kind is Converted:
         return ["converted", node.framework, node.kind, _encoded(node.value)]
-    return ["noted", _encoded(node.value), _encoded(node.notes)] if kind is Noted else node
+    if kind is Noted:
+        return ["noted", _encoded(node.value), _encoded(node.notes)]
+    return node
 
 
 def _text(value: Any) -> str:
@@ -290,7 +300,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "range": range,
     "namedtuple": lambda name, items: named_tuple(name, tuple(items))._make(items.values()),
     "tensor": lambda name, framework: TensorRef(_text(name), _text(framework)),
-    "scalar": lambda name, framework: TensorRef(_text(name), _text(framework), True),
+    "scalar": lambda name, framework: TensorRef(_text(name), _text(framework), is_scalar=True),
     "converted": lambda framework, kind, value: Converted(_text(framework), _text(kind), value),
     "noted": lambda value, notes: Noted(value, _checked_notes(notes)),
     "unbuilt": lambda text: Unbuilt(_text(text)),
@@ -302,7 +312,8 @@ def _decoded(data: Any, depth: int) -> Any:
         raise ValueError("it has an object, or is nested too deeply")
     if type(data) is not list:
         return data
-    kind, items = data[0], [_decoded(item, depth + 1) for item in data[1:]]
+    kind = data[0]
+    items = [_decoded(item, depth + 1) for item in data[1:]]
     if kind not in _CONTAINERS:
         return _MAKERS[kind](*items)
     if _CONTAINERS[kind] in MAPPINGS:
@@ -311,13 +322,16 @@ def _decoded(data: Any, depth: int) -> Any:
 
 
 def from_paths(values: Mapping[str, Any], paths: Mapping[str, Any]) -> dict[Any, Any]:
-    """What a distributed checkpoint flattened. Integers in a path are positions in lists."""
+    """Nest what a distributed checkpoint flattened. Integers in a path are positions in lists."""
     root: dict[Any, Any] = {}
-    made = {id(root)}
+    made = {id(root)}  # the dicts that are branches, and no values
     for name, value in values.items():
-        node, path = root, paths.get(name, ())
+        path = paths.get(name, ())
         is_path = type(path) in (tuple, list) and all(type(key) in (str, int) for key in path)
-        *branches, last = path if is_path and 0 < len(path) < MAX_DEPTH else [name]
+        if not (is_path and 0 < len(path) < MAX_DEPTH):
+            path = [name]
+        *branches, last = path
+        node = root
         for key in branches:
             if id(node.get(key)) not in made:
                 node[key] = {}
@@ -329,7 +343,8 @@ def from_paths(values: Mapping[str, Any], paths: Mapping[str, Any]) -> dict[Any,
         if id(node) not in made:
             return node
         items = {key: with_lists(item) for key, item in node.items()}
-        is_list = items and all(type(key) is int and 0 <= key < 1 << 20 for key in items)
-        return [items.get(position) for position in range(max(items) + 1)] if is_list else items
+        if items and all(type(key) is int and 0 <= key < 1 << 20 for key in items):
+            return [items.get(position) for position in range(max(items) + 1)]
+        return items
 
     return {key: with_lists(item) for key, item in root.items()}

@@ -5,9 +5,11 @@ from tensorhaul._formats.stored_tensor import ByteSource
 
 
 class Gguf(Format):
-    # Its suffix promises nothing: version 0.1 wrote safetensors under any name.
-    name, suffixes, rare_suffixes = "gguf", (), (".gguf",)
-    is_mappable, convention = True, "torch"
+    name = "gguf"
+    suffixes = ()  # ".gguf" promises nothing: version 0.1 wrote safetensors under any name
+    rare_suffixes = (".gguf",)
+    is_mappable = True
+    convention = "torch"
 
     def parse(self, source: ByteSource, context: Context) -> Table:
         from tensorhaul._formats.gguf import header

@@ -11,24 +11,33 @@ from tensorhaul._formats.stored_tensor import ByteSource
 
 MAX_HEADER = 100_000_000
 _MAX_VALUES = 20_000_000
-_MAX_ARRAYS, _DEEPEST = 100_000, 8
+_MAX_ARRAYS = 100_000
+_DEEPEST = 8
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _SHORT = 256  # items of an array that is decoded at once
 _length_at = struct.Struct("<Q").unpack_from
 
 
 class Fields:
+    """Reads a header from its start, and fetches more of the file as it goes."""
+
     def __init__(self, source: ByteSource) -> None:
-        self._source, self._data, self.position = source, bytearray(), 0
-        self._values = self._arrays = 0
+        self.position = 0
+        self._source = source
+        self._data = bytearray()
+        self._values = 0
+        self._arrays = 0
 
     def numbers(self, codes: str) -> tuple[Any, ...]:
-        start = self._advance(struct.calcsize(codes := "<" + codes))
-        return struct.unpack_from(codes, self._data, start)
+        layout = "<" + codes
+        start = self._advance(struct.calcsize(layout))
+        return struct.unpack_from(layout, self._data, start)
 
     def text(self) -> str:
-        start = self._advance(*self.numbers("Q"))
+        (length,) = self.numbers("Q")
+        start = self._advance(length)
         return self._data[start : self.position].decode(errors="backslashreplace")
 
     def value(self) -> str | Callable[[], str]:
@@ -36,14 +45,16 @@ class Fields:
         (kind,) = self.numbers("I")
         if kind == _STRING:
             return self.text()
-        start, before = self.position, self._values
-        self._skip(kind, 1, 0)
+        start = self.position
+        before = self._values
+        self._skip(kind, count=1, depth=0)
         as_json = functools.partial(_as_json, self._data, start, kind)
         return as_json() if self._values - before <= _SHORT else functools.cache(as_json)
 
     def _skip(self, kind: int, count: int, depth: int) -> None:
         self._values += count
-        self._arrays += count * (kind == _ARRAY)
+        if kind == _ARRAY:
+            self._arrays += count
         if self._values > _MAX_VALUES or self._arrays > _MAX_ARRAYS or depth > _DEEPEST:
             raise self.damage(f"its metadata is over the limit of {_MAX_VALUES} values, or nested")
         if kind in _NUMBERS:
@@ -59,7 +70,8 @@ class Fields:
 
     def _skip_strings(self, count: int) -> None:
         """A vocabulary has no index, so each of its lengths is visited."""
-        position, data = self.position, self._data
+        position = self.position
+        data = self._data
         for _ in range(count):
             try:
                 position += 8 + _length_at(data, position)[0]
@@ -69,12 +81,15 @@ class Fields:
         self._advance(position - self.position)
 
     def _advance(self, nbytes: int) -> int:
-        start, self.position = self.position, self.position + nbytes
+        start = self.position
+        self.position += nbytes
         self._need(self.position)
         return start
 
     def _need(self, end: int) -> None:
-        if end > (held := len(self._data)):
+        """Fetch the header up to `end`, and some way beyond."""
+        held = len(self._data)
+        if end > held:
             if end > (self._source.size or 0):
                 raise self.damage("the file is cut off inside its header")
             if end > MAX_HEADER:

@@ -4,16 +4,20 @@ import re
 from collections.abc import Callable, Sequence
 
 from tensorhaul._formats.base import Context, DistributedFormat, Format, FormatWriter, Table
+from tensorhaul._formats.diagnosis import PADDLE_RECORD
 from tensorhaul._formats.stored_tensor import ByteSource
 
-COMBINED = {"__params__": "__model__", "params": "model"}  # older exports, and their programs
 _NOT_VARIABLES = (".json", ".pdmodel", ".info", ".yml", ".yaml")
-RECORD = re.compile(rb"\0{16}[^\0]\0{3}\x08")
+_VARIABLE_NAME = r"\.[wb]_\d+$"
+# The start of a record, or of a file of zeros, or of a pointer that Git LFS left in its place.
+_VARIABLE_START = rb"\0{4}[\0-\x3f]\0{7}|\0+\Z|version https://git-lfs"
 _RANKS_FILE = re.compile(r"(?:\d+_(\d+)\.(?:distcp|safetensors)|(\d+)\.metadata)")
 
 
 class Pdparams(Format):
-    name, suffixes, extra_suffixes = "pdparams", (".pdparams", ".pdopt"), (".pdopt",)
+    name = "pdparams"
+    suffixes = (".pdparams", ".pdopt")
+    extra_suffixes = (".pdopt",)
     convention = "paddle"
     rare_suffixes = (".pdema",)
 
@@ -32,12 +36,13 @@ class Pdparams(Format):
 
 
 class Pdiparams(Format):
-    name, suffixes = "pdiparams", (".pdiparams",)
+    name = "pdiparams"
+    suffixes = (".pdiparams",)
     convention = "paddle"
     takes_names = True
 
     def recognises(self, source: ByteSource) -> bool:
-        return RECORD.match(source.read(0, 21)) is not None
+        return PADDLE_RECORD.match(source.read(0, 21)) is not None
 
     def parse(self, source: ByteSource, context: Context) -> Table:
         from tensorhaul._formats.paddle import pdiparams
@@ -50,14 +55,14 @@ class Pdiparams(Format):
         return pdiparams.PdiparamsWriter()
 
     def loose_files(self, names: Sequence[str], start_of: Callable[[str], bytes]) -> list[str]:
-        """A variable that is damaged is among them too, as far as it can be told from a README."""
-        names = [n for n in names if n != "__model__" and not n.endswith(_NOT_VARIABLES)]
-        return [
-            name
-            for name in names
-            if re.search(r"\.[wb]_\d+$", name)
-            or re.match(rb"\0{4}[\0-\x3f]\0{7}|\0+\Z|version https://git-lfs", start_of(name))
-        ]
+        """The variables' files, even damaged ones, as far as they can be told from a README."""
+        variables = []
+        for name in names:
+            if name == "__model__" or name.endswith(_NOT_VARIABLES):
+                continue
+            if re.search(_VARIABLE_NAME, name) or re.match(_VARIABLE_START, start_of(name)):
+                variables.append(name)
+        return variables
 
 
 class PaddleDistributed(DistributedFormat):
@@ -65,10 +70,10 @@ class PaddleDistributed(DistributedFormat):
     convention = "paddle"
 
     def own_files(self, names: Sequence[str]) -> list[str]:
-        """Each save has a number, and Paddle loads the highest."""
         found = [match for name in names if (match := _RANKS_FILE.fullmatch(name))]
         if all(match[0].endswith(".safetensors") for match in found):
             return []
+        # Each save has a number, and Paddle loads the highest.
         latest = max(int(match[1] or match[2]) for match in found)
         return list(dict.fromkeys([f"{latest}.metadata", *(match[0] for match in found)]))
 

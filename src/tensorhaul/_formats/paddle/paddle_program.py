@@ -41,6 +41,10 @@ NUMBERS = {dtype: number for dtype, (number, _) in _TYPES.items()}
 _BY_NUMBER = {number: dtype for dtype, number in NUMBERS.items()}
 _BY_NAME = {f"0.t_{name}": dtype for dtype, (_, name) in _TYPES.items()}
 _DENSE_TENSOR = 7
+# Protobuf's wire types.
+_VARINT = 0
+_LENGTH_FIRST = 2
+_FIXED_LENGTHS = {1: 8, 5: 4}
 
 Described = tuple[DType | str, Shape]
 _EMPTY = msgspec.Raw(b"[]")
@@ -79,6 +83,7 @@ def varint(value: int) -> bytes:
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    """The number that starts at `at`, and where it ends."""
     value = 0
     for shift in range(0, 70, 7):
         value |= (data[at] & 127) << shift
@@ -89,29 +94,34 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
 
 
 def _fields(data: memoryview, counter: Iterator[int]) -> Iterator[tuple[int, Any]]:
+    """The number and the value of each field of a protobuf message. `counter` spans messages."""
     at = 0
     while at < len(data):
         if next(counter) >= MAX_FIELDS:
             raise ValueError(f"it is over the limit of {MAX_FIELDS} fields")
         tag, at = _varint(data, at)
-        if tag & 7 in (0, 2):
+        field = tag >> 3
+        wire_type = tag & 7
+        if wire_type == _VARINT:
             value, at = _varint(data, at)
-        elif tag & 7 in (1, 5):
-            value = 8 if tag & 7 == 1 else 4
+            yield field, value
+            continue
+        if wire_type == _LENGTH_FIRST:
+            length, at = _varint(data, at)
+        elif wire_type in _FIXED_LENGTHS:
+            length = _FIXED_LENGTHS[wire_type]
         else:
             raise ValueError("a field has an unknown type")
-        if tag & 7 == 0:
-            yield tag >> 3, value
-            continue
-        if at + value > len(data):
+        if at + length > len(data):
             raise ValueError("a field is cut off")
-        yield tag >> 3, data[at : at + value]
-        at += value
+        yield field, data[at : at + length]
+        at += length
 
 
 def describe(descriptor: memoryview, counter: Iterator[int]) -> Described:
     """A `TensorDesc`. Raises ValueError, LookupError or TypeError if it is not one."""
-    number, shape = None, []
+    number = None
+    shape = []
     for field, value in _fields(descriptor, counter):
         if field == 1:
             number = int(value) if isinstance(value, int) else None
@@ -126,7 +136,8 @@ def describe(descriptor: memoryview, counter: Iterator[int]) -> Described:
             raise ValueError(f"its rank is over the limit of {MAX_RANK}")
     if number not in _BY_NUMBER:
         raise ValueError(f"its dtype, {number}, is unknown")
-    return _BY_NUMBER[number], tuple(size - (size >> 63 << 64) for size in shape)
+    signed_sizes = tuple(size - (size >> 63 << 64) for size in shape)  # from two's complement
+    return _BY_NUMBER[number], signed_sizes
 
 
 def parameters(program: ByteSource) -> dict[str, Described] | None:
@@ -158,9 +169,11 @@ def _from_json(program: _Program) -> Iterator[tuple[str, Described]]:
     for op in program.regions[0].blocks[0].ops:
         # A program that was saved with `trainable=False` has no flags.
         if op.kind == "p" and (_small(op.flags) or [True])[0]:
-            name, result = _small(op.attributes)[3], _small(op.result)
+            name = _small(op.attributes)[3]
+            result = _small(op.result)
         elif op.kind == "1.data" and _attribute(op.flags, "persistable", [{}])[0].get("D"):
-            name, result = _attribute(op.attributes, "name", None), _small(op.result)[0]
+            name = _attribute(op.attributes, "name", None)
+            result = _small(op.result)[0]
         else:
             continue
         dtype, shape = result["TT"]["D"][:2]

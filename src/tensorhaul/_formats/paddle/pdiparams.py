@@ -6,6 +6,7 @@ import math
 import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote, warn
@@ -20,8 +21,8 @@ from tensorhaul._formats.base import (
     bad_file,
     unsupported_tensor,
 )
-from tensorhaul._formats.diagnosis import diagnose
-from tensorhaul._formats.paddle import COMBINED, RECORD, paddle_program
+from tensorhaul._formats.diagnosis import PADDLE_RECORD, diagnose
+from tensorhaul._formats.paddle import paddle_program
 from tensorhaul._formats.paddle.paddle_program import MAX_DESCRIPTION, PADDLE_RANK, Described
 from tensorhaul._formats.pickle.stand_ins import COMMON
 from tensorhaul._formats.pickle.unpickler import Unpickler
@@ -30,53 +31,91 @@ from tensorhaul._formats.stored_tensor import ByteSource, StoredTensor
 MAX_RECORDS = 2_000_000
 _HEAD = struct.Struct("<IQIi")  # two versions around the count of LoD levels; descriptor's length
 _PROGRAMS = (".json", ".pdmodel")
+# Older exports that hold all parameters in one file, and the name of each one's program.
+_COMBINED = {"__params__": "__model__", "params": "model"}
+_RECORD_ROOM = 256  # bytes that hold a record's head and any usual descriptor
+
+
+class _Program(NamedTuple):
+    """The program that was exported with a stream, and gives its tensors their names."""
+
+    file: str
+    parameters: dict[str, Described]  # in the order of their records
 
 
 def parse(reader: ByteSource, context: Context) -> Table:
-    file, records = reader.name, list(_records(reader))
-    names, base, notes = context.names, os.path.basename(file), list[str]()
-    has_suffix = base.lower().endswith(".pdiparams")
-    alone = len(records) == 1 and context.folder is not None and not has_suffix
-    if names is None and (base in COMBINED or not alone) and (found := _program(context)):
-        program, expected = found
-        fault = _disagreement(expected, [(dtype, shape) for dtype, shape, _ in records])
-        cause = f"it disagrees with {printable(program)}: {fault}."
-        if fault and has_suffix:
-            raise bad_file(
-                file, f"{cause} Use the program that was exported with it, or pass names=."
-            )
-        names = None if fault else list(expected)
-        notes += [f"{cause} So no names come from that."] if fault else []
+    file = reader.name
+    records = list(_records(reader))
+    names = context.names
+    notes: list[str] = []
     if names is None:
-        names = [base] if alone else [str(number) for number in range(len(records))]
+        names, notes = _find_names(file, [(dtype, shape) for dtype, shape, _ in records], context)
     elif len(names) != len(records):
-        left = "; the bytes of the others would be left over" if len(names) < len(records) else ""
-        raise bad_file(file, f"it has {len(records)} tensors, but names= gives {len(names)}{left}.")
-    info = {
-        name: StoredTensor(name, dtype, shape, math.prod(shape) * dtype.bits // 8, file, offset)
-        if isinstance(dtype, DType)
-        else unsupported_tensor(name, dtype, shape, file)
-        for name, (dtype, shape, offset) in zip(names, records, strict=True)
-    }
-    model_names = functools.partial(_layers_names, context)
-    return Table(info, None, reader.size or 0, notes=notes, model_names=model_names)
+        cause = f"it has {len(records)} tensors, but names= gives {len(names)}"
+        if len(names) < len(records):
+            cause += "; the bytes of the others would be left over"
+        raise bad_file(file, f"{cause}.")
+    tensors = {}
+    for name, (dtype, shape, offset) in zip(names, records, strict=True):
+        if isinstance(dtype, DType):
+            nbytes = math.prod(shape) * dtype.bits // 8
+            tensors[name] = StoredTensor(name, dtype, shape, nbytes, file, offset)
+        else:
+            tensors[name] = unsupported_tensor(name, dtype, shape, file)
+    model_names = functools.partial(_state_dict_keys, context)
+    return Table(
+        tensors, metadata=None, size=reader.size or 0, notes=notes, model_names=model_names
+    )
 
 
-def _layers_names(context: Context) -> dict[str, str]:
+def _find_names(
+    file: str, records: Sequence[Described], context: Context
+) -> tuple[list[str], list[str]]:
+    """The records' names, and notes to warn of.
+
+    They come from the program, or else from the name of one variable's file, or else are positions.
+    """
+    base = os.path.basename(file)
+    has_suffix = base.lower().endswith(".pdiparams")
+    is_one_variable = len(records) == 1 and context.folder is not None and not has_suffix
+    program = None
+    if base in _COMBINED or not is_one_variable:
+        program = _find_program(context)
+    notes = []
+    if program is not None:
+        fault = _disagreement(program.parameters, records)
+        if fault is None:
+            return list(program.parameters), []
+        cause = f"it disagrees with {printable(program.file)}: {fault}."
+        if has_suffix:
+            cure = "Use the program that was exported with it, or pass names=."
+            raise bad_file(file, f"{cause} {cure}")
+        notes.append(f"{cause} So no names come from that.")
+    if is_one_variable:
+        return [base], notes
+    return [str(number) for number in range(len(records))], notes
+
+
+def _state_dict_keys(context: Context) -> dict[str, str]:
     """The keys of the layer's state dict, which Paddle 2 records for each internal name."""
-    if context.folder is None or not (file := context.folder.find(f"{context.file}.info")):
+    if context.folder is None:
+        return {}
+    file = context.folder.find(f"{context.file}.info")
+    if not file:
         return {}
     records = Unpickler(file, COMMON).load()
-    names = {
-        internal: record.get("structured_name")
-        for internal, record in (records.items() if type(records) is dict else ())
-        if type(record) is dict
-    }
-    return {internal: name for internal, name in names.items() if isinstance(name, str)}
+    if type(records) is not dict:
+        return {}
+    keys = {}
+    for internal_name, record in records.items():
+        if type(record) is dict and isinstance(record.get("structured_name"), str):
+            keys[internal_name] = record["structured_name"]
+    return keys
 
 
 @functools.lru_cache(maxsize=64)  # a model's layers repeat a few shapes
 def _describe(descriptor: bytes) -> tuple[DType | str, Shape, int]:
+    """The dtype, the shape and the number of values that a record's descriptor gives."""
     dtype, shape = paddle_program.describe(memoryview(descriptor), itertools.count())
     if min(shape, default=0) < 0 or shape_overflows(shape):
         raise ValueError("it has an impossible shape")
@@ -84,79 +123,108 @@ def _describe(descriptor: bytes) -> tuple[DType | str, Shape, int]:
 
 
 def _records(reader: ByteSource) -> Iterator[tuple[DType | str, Shape, int]]:
-    file, size, position = reader.name, reader.size or 0, 0
-
-    def damaged(cause: str) -> Exception:
-        start = b"" if position else reader.read(0, 4096)
-        known = None if position or RECORD.match(start) else diagnose(start)
-        where = f"the record at byte {position}, or what is left over there,"
-        return bad_file(file, known or f"{where} {cause}. Download or export the file again.")
-
-    window, base = b"", 0  # small records share a read
+    """Check each record, and give its dtype, its shape and the offset of its data."""
+    size = reader.size or 0
+    position = 0
+    window = b""  # small records share a read
+    window_start = 0
     for _ in range(MAX_RECORDS):
-        if len(head := window[position - base : position - base + 256]) < 256:
-            window, base = reader.read(position, 4096), position
-            head = window[:256]
+        at = position - window_start
+        head = window[at : at + _RECORD_ROOM]
+        if len(head) < _RECORD_ROOM:
+            window = reader.read(position, 4096)
+            window_start = position
+            head = window[:_RECORD_ROOM]
         if len(head) < _HEAD.size:
-            raise damaged("is cut off")
-        outer, levels, inner, length = _HEAD.unpack_from(head)
-        if not outer and 0 < levels < 64:
+            raise _damaged(reader, position, "is cut off")
+
+        version, lod_levels, tensor_version, length = _HEAD.unpack_from(head)
+        if version == 0 and 0 < lod_levels < 64:
             raise UnsupportedError(
-                f"{printable(file)}: the record at byte {position} has LoD levels, which other "
-                "formats cannot hold; load it with Paddle, and save the levels as tensors"
+                f"{printable(reader.name)}: the record at byte {position} has LoD levels, which "
+                "other formats cannot hold; load it with Paddle, and save the levels as tensors"
             )
-        if outer or levels or inner or not 0 < length <= MAX_DESCRIPTION:
-            raise damaged("is not a Paddle tensor")
+        if version or lod_levels or tensor_version or not 0 < length <= MAX_DESCRIPTION:
+            raise _damaged(reader, position, "is not a Paddle tensor")
+
         descriptor = head[_HEAD.size : _HEAD.size + length]
         if len(descriptor) < length:
             descriptor = reader.read(position + _HEAD.size, length)
         try:
             dtype, shape, count = _describe(descriptor)
         except (LookupError, TypeError, ValueError) as error:
-            raise damaged(f"has a bad or cut off description: {error}") from None
+            raise _damaged(reader, position, f"has a bad or cut off description: {error}") from None
+
+        bits = dtype.bits if isinstance(dtype, DType) else OtherDType(dtype).bits
         start = position + _HEAD.size + length
-        end = start + count * (dtype if isinstance(dtype, DType) else OtherDType(dtype)).bits // 8
+        end = start + count * bits // 8
         if end > size:
-            raise damaged(f"is cut off: it ends at {end}, and the file at {size}")
+            cause = f"is cut off: it ends at {end}, and the file at {size}"
+            raise _damaged(reader, position, cause)
         yield dtype, shape, start
         position = end
         if position == size:
             return
-    raise bad_file(file, f"it is over the limit of {MAX_RECORDS} tensors.")
+    raise bad_file(reader.name, f"it is over the limit of {MAX_RECORDS} tensors.")
 
 
-def _program(context: Context) -> tuple[str, dict[str, Described]] | None:
+def _damaged(reader: ByteSource, position: int, cause: str) -> Exception:
+    """The error for a bad record. If it is the first, the file may be of another kind."""
+    if position == 0:
+        start = reader.read(0, 4096)
+        if not PADDLE_RECORD.match(start) and (diagnosis := diagnose(start)):
+            return bad_file(reader.name, diagnosis)
+    where = f"the record at byte {position}, or what is left over there,"
+    return bad_file(reader.name, f"{where} {cause}. Download or export the file again.")
+
+
+def _find_program(context: Context) -> _Program | None:
+    """The program beside a stream, if there is one."""
+    if context.folder is None:
+        return None
     stem, suffix = os.path.splitext(context.file)
-    names = [stem + other for other in _PROGRAMS]
-    if suffix.lower() != ".pdiparams":
-        names = [COMBINED[context.file]] if context.file in COMBINED else []
-        names.append("__model__")
+    if suffix.lower() == ".pdiparams":
+        names = [stem + program_suffix for program_suffix in _PROGRAMS]
+    elif context.file in _COMBINED:
+        names = [_COMBINED[context.file], "__model__"]
+    else:
+        names = ["__model__"]
     for name in dict.fromkeys(names):
-        program = None if context.folder is None else context.folder.find(name)
-        if program is not None and (found := paddle_program.parameters(program)) is not None:
-            return program.name, found
+        source = context.folder.find(name)
+        if source is None:
+            continue
+        parameters = paddle_program.parameters(source)
+        if parameters is not None:
+            return _Program(source.name, parameters)
     return None
 
 
 def _disagreement(expected: dict[str, Described], found: Sequence[Described]) -> str | None:
+    """How the records differ from a program's parameters, in which -1 fits any size."""
     if len(expected) != len(found):
         return f"the program has {len(expected)} parameters, not {len(found)}"
-    for (name, (dtype, shape)), actual in zip(expected.items(), found, strict=True):
-        sizes = zip(shape, actual[1], strict=False)
-        if (
-            dtype != actual[0]
-            or len(shape) != len(actual[1])
-            or any(-1 != a != b for a, b in sizes)
-        ):
-            return f"the program's {quote(name)} is {dtype} {shape}, not {actual[0]} {actual[1]}"
+    for name, (found_dtype, found_shape) in zip(expected, found, strict=True):
+        dtype, shape = expected[name]
+        shape_fits = len(shape) == len(found_shape) and all(
+            size in (-1, found_size) for size, found_size in zip(shape, found_shape, strict=True)
+        )
+        if dtype != found_dtype or not shape_fits:
+            return (
+                f"the program's {quote(name)} is {dtype} {shape}, not {found_dtype} {found_shape}"
+            )
     return None
 
 
 def _order(tensors: Sequence[TensorOutline]) -> list[int]:
-    """Paddle's order is that of the names as strings. Positions stand for themselves."""
+    """The tensors' positions in Paddle's order, which is that of the names as strings.
+
+    If the names are just "0", "1" and so on, they go in the order of those numbers.
+    """
     names = [tensor.name for tensor in tensors]
-    positional = set(names) == {str(number) for number in range(len(names))}
-    return sorted(range(len(names)), key=lambda i: (len(names[i]) * positional, names[i]))
+    positions = range(len(names))
+    if set(names) == {str(position) for position in positions}:
+        return sorted(positions, key=lambda position: int(names[position]))
+    return sorted(positions, key=lambda position: names[position])
 
 
 class PdiparamsWriter(FormatWriter):
@@ -172,25 +240,30 @@ class PdiparamsWriter(FormatWriter):
 
     def check_fit(self, tensors: Sequence[TensorOutline], context: Context) -> None:
         """Refuse to put tensors beside a program that would then no longer run."""
-        is_export = context.file.lower().endswith(".pdiparams") or context.file in COMBINED
-        if not is_export or (found := _program(context)) is None:
+        is_export = context.file.lower().endswith(".pdiparams") or context.file in _COMBINED
+        program = _find_program(context) if is_export else None
+        if program is None:
             if _order(tensors) != list(range(len(tensors))):
                 warn(
                     "a Paddle tensor stream holds no names, and its records go in the order of the "
                     "sorted names; load it beside its program, or with names=sorted(names)"
                 )
             return
-        program, expected = found
-        ordered = [tensors[i] for i in _order(tensors)]
-        fault = _disagreement(expected, [(tensor.dtype, tensor.shape) for tensor in ordered])
-        strangers = [
-            t.name for i, t in enumerate(ordered) if t.name not in expected and t.name != str(i)
+        ordered = [tensors[position] for position in _order(tensors)]
+        unknown = [
+            tensor.name
+            for position, tensor in enumerate(ordered)
+            if tensor.name not in program.parameters and tensor.name != str(position)
         ]
-        if fault or strangers:
-            fault = f"the program has no {listing(strangers)}" if strangers else fault
+        fault = _disagreement(
+            program.parameters, [(tensor.dtype, tensor.shape) for tensor in ordered]
+        )
+        if unknown:
+            fault = f"the program has no {listing(unknown)}"
+        if fault:
             raise ValueError(
-                f"the tensors do not fit {printable(program)}: {fault}. Save them under another "
-                "name, or remove the program first."
+                f"the tensors do not fit {printable(program.file)}: {fault}. Save them under "
+                "another name, or remove the program first."
             )
 
     def layout(
@@ -205,6 +278,7 @@ class PdiparamsWriter(FormatWriter):
         parts: list[bytes | int] = []
         for number in _order(tensors):
             tensor = tensors[number]
+            # A protobuf, in which field 1 is the dtype and field 2 is each size.
             descriptor = b"\x08" + paddle_program.varint(paddle_program.NUMBERS[tensor.dtype])
             descriptor += b"".join(b"\x10" + paddle_program.varint(size) for size in tensor.shape)
             parts += [_HEAD.pack(0, 0, 0, len(descriptor)) + descriptor, number]

@@ -27,8 +27,9 @@ from tensorhaul._formats.base import (
 from tensorhaul._formats.paddle.optimizer_notes import with_optimizer_notes
 from tensorhaul._formats.paddle.paddle_program import PADDLE_RANK
 from tensorhaul._formats.pickle.flatten import MAX_TEXT, Dialect, Unpickled, flatten
+from tensorhaul._formats.pickle.objects import Placeholder
 from tensorhaul._formats.pickle.stand_ins import COMMON, Array, Data, allow, sizes
-from tensorhaul._formats.pickle.unpickler import LONG_TEXT, MAX_OPCODES, Placeholder, Unpickler
+from tensorhaul._formats.pickle.unpickler import LONG_TEXT, MAX_OPCODES, Unpickler
 from tensorhaul._formats.stored_tensor import ByteSource
 
 _NAMES = "StructuredToParameterName@@"
@@ -47,41 +48,44 @@ def _dense(source: Any = None, scope: Any = None, *_: Any) -> Any:
 _ALLOWED = COMMON | allow({"builtins.eval": _dense, "__builtin__.eval": _dense})
 
 
-def _as_tensor(is_paddles: bool, value: Any) -> Array | None:
+def _as_tensor(is_from_paddle: bool, value: Any) -> Array | None:
     # Outside a flat state dict, a tensor is the pair of its internal name and its values.
     if type(value) is tuple and len(value) == 2 and isinstance(value[0], str):
-        value, is_paddles = value[1], True
+        value = value[1]
+        is_from_paddle = True
     if type(value) is Placeholder and value.name.startswith("torch._utils._rebuild"):
         return Array("unknown", refusal='is torch\'s, and needs format="torch"')
     if type(value) is not Array or value.dtype is None:
         return None
     if value.dtype is not DType.U16:
         return value
-    if is_paddles:
+    if is_from_paddle:
         return dataclasses.replace(value, dtype=DType.BF16)
-    doubt = 'is uint16, which Paddle uses for bfloat16; if Paddle wrote it, pass format="pdparams"'
-    return dataclasses.replace(value, refusal=doubt)
+    cause = 'is uint16, which Paddle uses for bfloat16; if Paddle wrote it, pass format="pdparams"'
+    return dataclasses.replace(value, refusal=cause)
 
 
 def parse(reader: ByteSource, context: Context) -> Table:
     unpickler = Unpickler(reader, _ALLOWED)
-    root, end = unpickler.load(), unpickler.position
+    root = unpickler.load()
+    end = unpickler.position
     if end != reader.size and not (context.drops_trailing and type(root) is not int):
         cause = f"there are trailing bytes after its pickle. {REPAIR} If torch wrote it, pass "
         raise bad_file(reader.name, cause + option("format", "torch") + ".")
-    is_paddles = not context.is_guessed
+    is_from_paddle = not context.is_guessed
     if type(root) is dict:
-        is_paddles |= root.pop(_NAMES, None) is not None
+        is_from_paddle |= root.pop(_NAMES, None) is not None
         try:
             root = _join_pieces(root, root.pop(_PIECES, {}), end)
         except (AttributeError, LookupError, TypeError, ValueError):
             cause = "the pieces of a large parameter do not fit together. Save it again."
             raise bad_file(reader.name, cause) from None
-    state = Unpickled(root, list(unpickler.unknown), unpickler.dict_attributes)
-    framework = "paddle" if is_paddles else "numpy"
-    table = flatten(
-        reader, state, Dialect(lambda array: framework, functools.partial(_as_tensor, is_paddles))
+    state = Unpickled(root, unknown=list(unpickler.unknown), nameless=unpickler.dict_attributes)
+    framework = "paddle" if is_from_paddle else "numpy"
+    dialect = Dialect(
+        framework=lambda array: framework, as_tensor=functools.partial(_as_tensor, is_from_paddle)
     )
+    table = flatten(reader, state, dialect)
     faults = [] if end == reader.size else [trailing_fault(reader, end)]
     assert table.nesting is not None
     nesting = functools.partial(with_optimizer_notes, root, table.nesting)
@@ -89,13 +93,14 @@ def parse(reader: ByteSource, context: Context) -> Table:
 
 
 def _join_pieces(state: dict[Any, Any], records: Any, file_size: int) -> dict[Any, Any]:
-    """Before protocol 4, an array over 1 GiB is stored as flat pieces."""
+    """Join the flat pieces in which an array over 1 GiB is stored before protocol 4."""
     used: set[Data] = set()
     for name, record in records.items():
         if not all(isinstance(key, str) for key in record["slices"]):
             raise TypeError
         parts = [state.pop(key) for key in record["slices"]]
-        dtype, shape = parts[0].dtype, sizes(record["OriginShape"])
+        dtype = parts[0].dtype
+        shape = sizes(record["OriginShape"])
         datas = [part.data for part in parts]
         nbytes = sum(data.nbytes for data in datas)
         if len(set(datas) - used) < len(datas) or nbytes > file_size:
@@ -141,7 +146,8 @@ class PdparamsWriter(FormatWriter):
                 "there are too many tensors or names for pdparams; save as safetensors"
             )
         parts: list[bytes | int] = []
-        text, position = pickle.PROTO + b"\4" + pickle.EMPTY_DICT, 0
+        text = pickle.PROTO + b"\4" + pickle.EMPTY_DICT
+        position = 0
         for number, tensor in enumerate(tensors):
             code = CARRIERS[tensor.dtype].str
             shape = b"".join(pickle.LONG1 + struct.pack("<Bq", 8, size) for size in tensor.shape)

@@ -10,8 +10,11 @@ from tensorhaul._formats.stored_tensor import ByteSource
 
 
 class Safetensors(Format):
-    name, suffixes = "safetensors", (".safetensors",)
-    is_trusted = is_mappable = has_header = True
+    name = "safetensors"
+    suffixes = (".safetensors",)
+    is_trusted = True
+    is_mappable = True
+    has_header = True
 
     def parse(self, source: ByteSource, context: Context) -> Table:
         return header.parse(source, context.drops_trailing)
@@ -26,7 +29,8 @@ class Safetensors(Format):
 class RankShards(DistributedFormat):
     """What torch's `HuggingFaceStorageWriter` leaves before it consolidates."""
 
-    name, has_description = Safetensors.name, False
+    name = Safetensors.name
+    has_description = False
 
     def own_files(self, names: Sequence[str]) -> list[str]:
         if any(re.fullmatch(r"shard-\d+-model\.safetensors\.index\.json", name) for name in names):

@@ -54,8 +54,27 @@ _NEGATIVE_ZERO = re.compile(rb"-0\s*[,\]]")
 
 def parse(reader: ByteSource, drops_trailing: bool = False) -> Table:
     """Read and check a header. A file that passes has every tensor inside its bounds."""
-    file, size = reader.name, reader.size
+    file = reader.name
+    size = reader.size
     start = reader.read(0, 8 if size is None else _FIRST_READ)
+    header = _read_header(reader, start)
+    data_start = 8 + len(header)
+    with paused_collector(len(header) > 1 << 20):
+        entries, metadata = _decode_usual(header) or _decode_any(header, file, start)
+        del header  # it may be large
+        end = data_start + _check_data(entries, file)
+    tensors = _Tensors(entries, file, data_start)
+    if size is None or size == end:
+        return Table(tensors, metadata, end)
+    if size < end or not drops_trailing:
+        raise wrong_size(file, end, size)
+    return Table(tensors, metadata, end, faults=[trailing_fault(reader, end)])
+
+
+def _read_header(reader: ByteSource, start: bytes) -> bytes:
+    """The whole JSON text, given the file's first bytes."""
+    file = reader.name
+    size = reader.size
     length = int.from_bytes(start[:8], "little")
     if len(start) < 8:
         cause = diagnose(start) or f"the file is cut off after {len(start)} bytes. {_DAMAGED}"
@@ -76,17 +95,7 @@ def parse(reader: ByteSource, drops_trailing: bool = False) -> Table:
             f"but has {size or 8 + len(header)}. Download or copy it again."
         )
         raise bad_file(file, cause, Fault.HEADER_LENGTH)
-
-    with paused_collector(length > 1 << 20):
-        entries, metadata = _decode_usual(header) or _decode_any(header, file, start)
-        del header
-        end = 8 + length + _check_data(entries, file)
-    tensors = _Tensors(entries, file, 8 + length)
-    if size is None or size == end:
-        return Table(tensors, metadata, end)
-    if size < end or not drops_trailing:
-        raise wrong_size(file, end, size)
-    return Table(tensors, metadata, end, faults=[trailing_fault(reader, end)])
+    return header
 
 
 _Decoded = tuple[dict[str, Entry], dict[str, str] | None]
@@ -117,31 +126,35 @@ def _decode_usual(header: bytes) -> _Decoded | None:
 
 
 def _decode_any(header: bytes, file: str, start: bytes) -> _Decoded:
+    """Decode entry by entry, so that a fault is found and named. `start` is the file's."""
     entries: dict[str, Entry] = {}
-    metadata, seen_metadata, where = None, False, ""
+    metadata = None
+    seen_metadata = False
+    name = ""  # of the entry being decoded
     try:
-        header.decode()
+        header.decode()  # raises unless it is UTF-8
         for key, value in _decode_fields(header).items():
             name = key.text
-            where = name
             if name in entries or (name == METADATA and seen_metadata):
                 cause = f"the header has a duplicate name, {quote(name)}. {_DAMAGED}"
                 raise bad_file(file, cause, Fault.JSON)
             if name == METADATA:
-                metadata, seen_metadata = _decode_metadata(value), True
+                metadata = _decode_metadata(value)
+                seen_metadata = True
             else:
                 entries[name] = _decode_odd_entry(bytes(value))
     except UnicodeDecodeError as error:
         cause = f"the header is not UTF-8 at byte {error.start}. {_DAMAGED}"
         raise bad_file(file, diagnose(start) or cause, Fault.UTF8) from None
     except (msgspec.DecodeError, RecursionError) as error:
-        what = f"the header's entry {quote(where)}" if where else "the header's JSON"
+        what = f"the header's entry {quote(name)}" if name else "the header's JSON"
         cause = f"{what} is not valid: {printable(str(error)[:300])}. {_DAMAGED}"
         raise bad_file(file, diagnose(start) or cause, Fault.JSON) from None
     return entries, metadata
 
 
 def _decode_fields(text: bytes) -> dict[_Key, msgspec.Raw]:
+    """An object's keys, duplicates included, with their values still as text."""
     if len(text) <= json_outline.LARGE:
         return _decode_few_fields(text)
     counter = itertools.count()
@@ -155,6 +168,8 @@ def _decode_fields(text: bytes) -> dict[_Key, msgspec.Raw]:
 
 
 def _decode_odd_entry(text: bytes) -> Entry:
+    """Decode one entry, after the checks that the decoder does not make, or makes too late."""
+    # A short text of just four strings and no minus sign cannot fail them.
     if len(text) > 2 * MAX_RANK or text.count(b'"') != 8 or b"-" in text:
         fields = _decode_fields(text)
         names = [key.text for key in fields]
@@ -171,13 +186,18 @@ def _decode_odd_entry(text: bytes) -> Entry:
 
 def _check_data(entries: dict[str, Entry], file: str) -> int:
     """Check that sizes fit shapes and that the tensors tile the data; give the data's size."""
-    prod, bits = math.prod, BITS
-    begins, ends, any_empty = [], [0], False
+    prod = math.prod  # these are local for speed, as the loop runs for each tensor
+    bits = BITS
+    begins = []
+    ends = [0]
+    any_empty = False
     for entry in entries.values():
         begin, end = entry.data_offsets
         if prod(entry.shape) * bits[entry.dtype] != (end - begin) * 8 or begin == end:
-            if begin != end or 0 not in entry.shape or overflows(entry):
-                raise _bad_size(file, next(n for n in entries if entries[n] is entry), entry)
+            is_rightly_empty = begin == end and 0 in entry.shape and not overflows(entry)
+            if not is_rightly_empty:
+                name = next(name for name in entries if entries[name] is entry)
+                raise _bad_size(file, name, entry)
             any_empty = True
         begins.append(begin)
         ends.append(end)
@@ -186,15 +206,20 @@ def _check_data(entries: dict[str, Entry], file: str) -> int:
     ends.sort()
     size = ends.pop()
     if any_empty or begins != ends:
-        cursor = 0
-        for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-            begin, end = entry.data_offsets
-            if begin != cursor:
-                what = "leaves a hole before it" if begin > cursor else "overlaps the one before"
-                cause = f"tensor {quote(name)} starts at {begin}, not {cursor}, and {what}."
-                raise bad_file(file, f"{cause} {_DAMAGED}", Fault.OFFSET, name)
-            cursor = end
+        _check_tiling(entries, file)
     return size
+
+
+def _check_tiling(entries: dict[str, Entry], file: str) -> None:
+    """Go through the tensors in the data's order, and raise for the first hole or overlap."""
+    cursor = 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        begin, end = entry.data_offsets
+        if begin != cursor:
+            what = "leaves a hole before it" if begin > cursor else "overlaps the one before"
+            cause = f"tensor {quote(name)} starts at {begin}, not {cursor}, and {what}."
+            raise bad_file(file, f"{cause} {_DAMAGED}", Fault.OFFSET, name)
+        cursor = end
 
 
 class _Tensors(Mapping[str, StoredTensor]):
@@ -203,7 +228,9 @@ class _Tensors(Mapping[str, StoredTensor]):
     __slots__ = ("_base", "_entries", "_file")
 
     def __init__(self, entries: dict[str, Entry], file: str, base: int) -> None:
-        self._entries, self._file, self._base = entries, file, base
+        self._entries = entries
+        self._file = file
+        self._base = base
 
     def __getitem__(self, name: str) -> StoredTensor:
         entry = self._entries[name]
@@ -213,7 +240,9 @@ class _Tensors(Mapping[str, StoredTensor]):
         )
 
     def values(self) -> list[StoredTensor]:  # type: ignore[override]
-        file, base = self._file, self._base  # as above, without a call for each
+        """All of them, as `__getitem__` makes them but without a call for each."""
+        file = self._file
+        base = self._base
         return [
             StoredTensor(name, entry.dtype, entry.shape, end - begin, file, base + begin)
             for name, entry in self._entries.items()
@@ -231,6 +260,7 @@ class _Tensors(Mapping[str, StoredTensor]):
 
 
 def overflows(entry: Entry | TensorOutline) -> bool:
+    """Whether the sizes other than 0 make 2**63 bytes or more, at a byte a value at least."""
     return math.prod(size for size in entry.shape if size) * max(8, entry.dtype.bits) >= 1 << 66
 
 
@@ -238,12 +268,16 @@ def _bad_size(file: str, name: str, entry: Entry) -> FormatError:
     begin, end = entry.data_offsets
     bits = math.prod(entry.shape) * entry.dtype.bits
     if end < begin:
-        cause, fault = f"ends at {end}, before it starts", Fault.OFFSET
+        cause = f"ends at {end}, before it starts"
+        fault = Fault.OFFSET
     elif overflows(entry) or bits >> 64:
-        cause, fault = "has a size that overflows", Fault.OVERFLOW
+        cause = "has a size that overflows"
+        fault = Fault.OVERFLOW
     elif bits % 8:
-        cause, fault = f"takes {bits} bits, which are not whole bytes", Fault.PARTIAL_BYTE
+        cause = f"takes {bits} bits, which are not whole bytes"
+        fault = Fault.PARTIAL_BYTE
     else:
-        cause, fault = f"takes {bits // 8} bytes, but its offsets span {end - begin}", Fault.SHAPE
+        cause = f"takes {bits // 8} bytes, but its offsets span {end - begin}"
+        fault = Fault.SHAPE
     what = f"tensor {quote(name)} ({entry.dtype}, shape {quote(entry.shape)})"
     return bad_file(file, f"{what} {cause}. {_DAMAGED}", fault, name)

@@ -14,7 +14,8 @@ from tensorhaul._formats.base import Siblings, Table, bad_file
 from tensorhaul._formats.safetensors import header
 from tensorhaul._formats.stored_tensor import ByteSource, Chunk, StoredTensor
 
-_PLACES, _VERSION = "DCP_SHARDING_INFO", "DCP_VERSION"
+_PLACES = "DCP_SHARDING_INFO"
+_VERSION = "DCP_VERSION"
 
 
 class _Place(msgspec.Struct):
@@ -24,10 +25,12 @@ class _Place(msgspec.Struct):
 
 
 def parse(first: ByteSource, names: Sequence[str], folder: Siblings) -> Table:
-    files, tables = folder.parts(names), dict[str, Table]()
+    files = folder.parts(names)
+    tables: dict[str, Table] = {}
 
     def read(name: str) -> None:
-        if isinstance(file := files[name], OSError):
+        file = files[name]
+        if isinstance(file, OSError):
             raise file
         tables[name] = header.parse(file)
 
@@ -44,7 +47,7 @@ def parse(first: ByteSource, names: Sequence[str], folder: Siblings) -> Table:
             pieces[tensor.name].append((tensor, origins.get(tensor.name, (0,) * len(tensor.shape))))
     tensors = {name: _whole(name, found, first.name) for name, found in pieces.items()}
     kept = {key: value for key, value in metadata.items() if key not in (_PLACES, _VERSION)}
-    return Table(tensors, kept or None, first.size or 0, faults=_lost_files(names))
+    return Table(tensors, metadata=kept or None, size=first.size or 0, faults=_lost_files(names))
 
 
 def _origins(table: Table, file: str) -> dict[str, Shape]:
@@ -62,9 +65,11 @@ def _origins(table: Table, file: str) -> dict[str, Shape]:
 def _whole(name: str, pieces: list[tuple[StoredTensor, Shape]], source: str) -> StoredTensor:
     dtype = pieces[0][0].dtype
     chunks = [Chunk(origin, piece.shape, piece.file, piece.offset) for piece, origin in pieces]
-    shape = assembly.reach(chunks)
+    shape = assembly.spanned_shape(chunks)
     if any(piece.dtype is not dtype for piece, _ in pieces):
-        return assembly.mixed_up(name, dtype, shape, source, "has pieces of several dtypes")
+        return assembly.inconsistent_tensor(
+            name, dtype, shape, source, "has pieces of several dtypes"
+        )
     return assembly.assemble(name, dtype, shape, chunks, source)
 
 

@@ -4,28 +4,27 @@ import re
 from collections.abc import Sequence
 
 from tensorhaul._formats.base import Context, DistributedFormat, Format, Table
+from tensorhaul._formats.diagnosis import TORCH_MAGIC, TORCH_MAGIC_BYTES
 from tensorhaul._formats.stored_tensor import ByteSource
 
-MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle of a file from before torch 1.6
+_DATA_FILE = r"__\d+_\d+\.distcp"
+_RANK_METADATA = r"__\d+\.metadata"  # without collectives, each rank writes metadata of its own
 
 
 class Torch(Format):
-    name, suffixes = "torch", (".bin", ".pt", ".pth", ".ckpt")
+    name = "torch"
+    suffixes = (".bin", ".pt", ".pth", ".ckpt")
     convention = "torch"
     rare_suffixes = (".pth.tar", ".pt.tar", ".ckpt.tar", ".th", ".jit", ".torchscript")
     implied_metadata = {"format": "pt"}  # noqa: RUF012 (transformers asks for it)
 
     def recognises(self, source: ByteSource) -> bool:
         start = source.read(0, 4096)
-        return (
-            start.startswith(b"L%dL" % MAGIC)
-            or (
-                start.startswith(b"PK\3\4")
-                and re.search(rb"/|\.npy|\.json", start[30:300]) is not None
-            )
-            or MAGIC.to_bytes(10, "little") in start[:32]
-            or (start.startswith(b"\x80") and b"torch._utils" in start)  # from `pickle.dump`
-        )
+        if start.startswith(b"L%dL" % TORCH_MAGIC) or TORCH_MAGIC_BYTES in start[:32]:
+            return True
+        if start.startswith(b"PK\3\4"):  # a zip archive, whose first member's name is at 30
+            return re.search(rb"/|\.npy|\.json", start[30:300]) is not None
+        return start.startswith(b"\x80") and b"torch._utils" in start  # from `pickle.dump`
 
     def parse(self, source: ByteSource, context: Context) -> Table:
         from tensorhaul._formats.torch import archive
@@ -34,21 +33,26 @@ class Torch(Format):
 
 
 class TorchDistributed(DistributedFormat):
-    name, implied_metadata = Torch.name, Torch.implied_metadata
+    name = Torch.name
+    implied_metadata = Torch.implied_metadata
     convention = "torch"
 
     def own_files(self, names: Sequence[str]) -> list[str]:
-        """Without collectives, each rank writes metadata of its own."""
-        data = [name for name in names if re.fullmatch(r"__\d+_\d+\.distcp", name)]
-        of_ranks = [name for name in names if re.fullmatch(r"__\d+\.metadata", name)]
+        data = [name for name in names if re.fullmatch(_DATA_FILE, name)]
         if ".metadata" in names and (data or len(names) == 1):
             return [".metadata", *data]
-        return [*(of_ranks or [".metadata"]), *data] if data or of_ranks else []
+        rank_metadata = [name for name in names if re.fullmatch(_RANK_METADATA, name)]
+        if rank_metadata:
+            return [*rank_metadata, *data]
+        return [".metadata", *data] if data else []
 
     def parse(self, source: ByteSource, context: Context) -> Table:
         from tensorhaul._formats.torch import distributed
 
         assert context.folder is not None
-        others = [] if context.file == ".metadata" else sorted(context.folder.names())
-        others = [name for name in others if re.fullmatch(r"__\d+\.metadata", name)]
-        return distributed.parse(source, [n for n in others if n != context.file], context.folder)
+        others = []
+        if context.file != ".metadata":
+            for name in sorted(context.folder.names()):
+                if name != context.file and re.fullmatch(_RANK_METADATA, name):
+                    others.append(name)
+        return distributed.parse(source, others, context.folder)

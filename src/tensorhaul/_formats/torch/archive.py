@@ -13,24 +13,27 @@ import msgspec
 from tensorhaul._common.text.errors import Error, Fault, UnsupportedError
 from tensorhaul._common.text.messages import option, printable, quote
 from tensorhaul._formats.base import Table, bad_file
+from tensorhaul._formats.diagnosis import TORCH_MAGIC, TORCH_MAGIC_BYTES
 from tensorhaul._formats.pickle.flatten import Dialect, Unpickled, flatten
-from tensorhaul._formats.pickle.stand_ins import Data, allow
-from tensorhaul._formats.pickle.unpickler import Blob, Unpickler
+from tensorhaul._formats.pickle.objects import Blob
+from tensorhaul._formats.pickle.stand_ins import allow
+from tensorhaul._formats.pickle.unpickler import Unpickler
 from tensorhaul._formats.stored_tensor import ByteSource
-from tensorhaul._formats.torch import MAGIC, deepspeed, modules, zip_file
+from tensorhaul._formats.torch import deepspeed, modules, zip_file
 from tensorhaul._formats.torch.stand_ins import ALLOWED, Storages, as_tensor
 from tensorhaul._formats.torch.zip_file import ZipFile
 
-_MAGIC_BYTES = MAGIC.to_bytes(10, "little")
-_END_SIZE, _LONGEST_END = 22, 22 + (1 << 16)  # of a zip's last record, which may have a comment
+_END_SIZE = 22  # of a zip's last record
+_LONGEST_END = _END_SIZE + (1 << 16)  # with its comment
 _MAX_PICKLE = 200_000_000  # when it has to be inflated
 _MAX_CODE = 20_000_000
 _DIALECT = Dialect(
-    lambda array: "numpy" if array.is_numpys else "torch",
-    as_tensor,
-    modules.pickled_parts,
-    ("state_dict", "model"),
+    framework=lambda array: "numpy" if array.is_from_numpy else "torch",
+    as_tensor=as_tensor,
+    module_parts=modules.pickled_parts,
+    wrappers=("state_dict", "model"),
 )
+_FROM_BYTES = "torch.storage._load_from_bytes"
 _SAVE_STATE = "and save its state dict."
 # Other zip archives, by the end of a member's name.
 _OTHER_ARCHIVES = {
@@ -43,7 +46,8 @@ _OTHER_ARCHIVES = {
 
 
 def parse(reader: ByteSource) -> Table:
-    start, size = reader.read(0, 16), reader.size or 0
+    start = reader.read(0, 16)
+    size = reader.size or 0
     if start[4:9] == b"\0\0\0\0{":
         cause = "it looks like safetensors. Name it so, or pass " + option("format", "safetensors")
         raise bad_file(reader.name, cause + ".")
@@ -54,56 +58,78 @@ def parse(reader: ByteSource) -> Table:
 
 
 def _read_pickles(reader: ByteSource, size: int) -> Unpickled:
-    storages, embedded = Storages(), list[Any]()
+    """Read a file that is no zip archive: torch's before 1.6, or what `pickle.dump` wrote."""
+    embedded: list[Any] = []
 
     def from_bytes(payload: Any) -> Any:
-        """`pickle.dump` puts a whole archive in the place of each storage."""
+        """Read the whole archive that `pickle.dump` puts in the place of each storage."""
         if type(payload) is not Blob or payload.text:
             return NotImplemented
-        inner, end = Storages(), payload.offset + payload.length
-        pickles = Unpickler(reader, ALLOWED, payload.offset, end, inner.persistent)
-        pickles.load()
-        embedded.append(_read_legacy(reader, pickles, inner, end))
-        return embedded[-1]
+        inner = Storages()
+        end = payload.offset + payload.length
+        pickles = Unpickler(
+            reader, ALLOWED, start=payload.offset, end=end, persistent=inner.persistent
+        )
+        pickles.load()  # the magic number
+        storage = _read_legacy(reader, pickles, inner, end)
+        embedded.append(storage)
+        return storage
 
-    allowed = ALLOWED | allow({"torch.storage._load_from_bytes": from_bytes})
+    storages = Storages()
+    allowed = ALLOWED | allow({_FROM_BYTES: from_bytes})
     pickles = Unpickler(reader, allowed, persistent=storages.persistent)
-    if (root := pickles.load()) == MAGIC:
+    root = pickles.load()
+    if root == TORCH_MAGIC:
         root = _read_legacy(reader, pickles, storages, size)
-    elif storages or not (embedded or "torch.storage._load_from_bytes" in pickles.unknown):
+    elif storages or not (embedded or _FROM_BYTES in pickles.unknown):
         cause = "torch.save did not write this pickle. If Paddle did, pass "
         raise bad_file(reader.name, cause + option("format", "pdparams") + ".")
     elif pickles.position < size:
         raise _several_archives(reader)
-    return Unpickled(root, list(pickles.unknown), pickles.dict_attributes)
+    return Unpickled(root, unknown=list(pickles.unknown), nameless=pickles.dict_attributes)
 
 
 def _read_legacy(reader: ByteSource, pickles: Unpickler, storages: Storages, end: int) -> Any:
-    """What follows the first pickle: four more, and then the storages."""
-    _version, system, root, keys = (pickles.load() for _ in range(4))
+    """Read what follows the magic number: four more pickles, and then the storages."""
+    pickles.load()  # the format's version
+    system = pickles.load()
+    root = pickles.load()
+    keys = pickles.load()
     if type(system) is not dict or system.get("little_endian") is not True:
         raise _big_endian(reader)
-    listed = type(keys) is list and all(isinstance(key, str) for key in keys)
-    if not listed or sorted(keys) != sorted(storages):
+    is_list_of_keys = type(keys) is list and all(isinstance(key, str) for key in keys)
+    if not is_list_of_keys or sorted(keys) != sorted(storages):
         raise bad_file(reader.name, "its list of storages is damaged. Download it again.")
-    position = pickles.position
+    position = _place_storages(reader, storages, keys, start=pickles.position, end=end)
+    following = reader.read(position, min(32, end - position))
+    if following.startswith(zip_file.START) or TORCH_MAGIC_BYTES in following:
+        raise _several_archives(reader)
+    return root
+
+
+def _place_storages(
+    reader: ByteSource, storages: Storages, keys: list[str], start: int, end: int
+) -> int:
+    """Give each storage its offset, and return where the last one ends.
+
+    They lie in the order of `keys`, each after 8 bytes that count its elements.
+    """
+    position = start
     for key in keys:
         data, width = storages[key]
         if not width:
             cause = f"storage {quote(key)} has an unknown type, so those after it cannot be found"
             raise UnsupportedError(f"{printable(reader.name)}: {cause}; save it again with torch")
-        data.offset, position = position + 8, position + 8 + data.nbytes
+        data.offset = position + 8
+        position = data.offset + data.nbytes
         if position > end:
             cause = f"the file is cut off: it needs {position} bytes or more, but has {end}."
             raise bad_file(reader.name, f"{cause} Download it again.")
-        if int.from_bytes(reader.read(data.offset - 8, 8), "little") * width != data.nbytes:
-            raise bad_file(
-                reader.name, f"storage {quote(key)} has the wrong size. Download it again."
-            )
-    following = reader.read(position, min(32, end - position))
-    if following.startswith(zip_file.START) or _MAGIC_BYTES in following:
-        raise _several_archives(reader)
-    return root
+        count = int.from_bytes(reader.read(data.offset - 8, 8), "little")
+        if count * width != data.nbytes:
+            cause = f"storage {quote(key)} has the wrong size."
+            raise bad_file(reader.name, f"{cause} Download it again.")
+    return position
 
 
 def _several_archives(reader: ByteSource) -> Exception:
@@ -115,7 +141,10 @@ def _several_archives(reader: ByteSource) -> Exception:
 
 
 def _is_one_archive(reader: ByteSource, archive: ZipFile, start: int, end: int) -> bool:
-    """`zipfile` takes the last directory that it finds, whatever lies before or after it."""
+    """Whether no other archive lies before or after this one.
+
+    `zipfile` takes the last directory that it finds, and does not look at the rest.
+    """
     members = archive.members
     pickles = sum(member.filename.partition("/")[2] == "data.pkl" for member in members)
     if pickles > 1 or min((member.header_offset for member in members), default=0) > 0:
@@ -123,7 +152,8 @@ def _is_one_archive(reader: ByteSource, archive: ZipFile, start: int, end: int) 
     if reader.read(end - _END_SIZE, _END_SIZE).startswith(zip_file.END):
         return True
     first = max(start, end - _LONGEST_END)
-    return _MAGIC_BYTES not in reader.read(first, end - first).rpartition(zip_file.END)[2]
+    _, _, after_end = reader.read(first, end - first).rpartition(zip_file.END)
+    return TORCH_MAGIC_BYTES not in after_end
 
 
 def _big_endian(reader: ByteSource) -> Exception:
@@ -133,15 +163,17 @@ def _big_endian(reader: ByteSource) -> Exception:
 
 def _other_archive(reader: ByteSource, archive: ZipFile) -> Exception:
     names = [member.filename for member in archive.members]
-    kind = next(
-        (kind for end, kind in _OTHER_ARCHIVES.items() if any(n.endswith(end) for n in names)),
-        "a zip archive with no 'data.pkl', so not torch's. Unpack it, and open what is inside.",
-    )
+    for ending, kind in _OTHER_ARCHIVES.items():
+        if any(name.endswith(ending) for name in names):
+            return bad_file(reader.name, f"the file is {kind}")
+    kind = "a zip archive with no 'data.pkl', so not torch's. Unpack it, and open what is inside."
     return bad_file(reader.name, f"the file is {kind}")
 
 
 @dataclasses.dataclass
 class _Inflated:
+    """A compressed member's bytes, as a `ByteSource`."""
+
     name: str
     data: bytes
 
@@ -154,7 +186,7 @@ class _Inflated:
 
 
 def parse_zip(reader: ByteSource, start: int, end: int, name: str = "") -> Table:
-    """The archive between two offsets. `name` is that of the object that it holds."""
+    """Parse the archive between two offsets. `name` is that of the object that it holds."""
     with _explaining(reader):
         archive = ZipFile(reader, start, end)
         if not _is_one_archive(reader, archive, start, end):
@@ -163,18 +195,29 @@ def parse_zip(reader: ByteSource, start: int, end: int, name: str = "") -> Table
             raise _other_archive(reader, archive)
         if "byteorder" in archive.entries and archive.read("byteorder", 100) != b"little":
             raise _big_endian(reader)
-        state, dialect = _unpickle(reader, archive, "data"), _DIALECT
-        if "constants.pkl" in archive.entries:  # TorchScript, in which freezing moves weights there
+        state = _unpickle(reader, archive, "data")
+        dialect = _DIALECT
+        if "constants.pkl" in archive.entries:  # TorchScript
             classes = modules.ScriptClasses(functools.partial(_read_code, reader, archive))
             dialect = msgspec.structs.replace(dialect, module_parts=classes.parts)
-            constants = {"TorchScript's constants": _unpickle(reader, archive, "constants").root}
-            unknown = [name for name in state.unknown if not modules.is_scripted(name)]
-            state = Unpickled(state.root, unknown, [*state.nameless, constants])
-        return deepspeed.refusing_placeholders(flatten(reader, state, dialect, name), state.root)
+            state = _with_script_constants(reader, archive, state)
+        table = flatten(reader, state, dialect, name)
+        return deepspeed.refusing_placeholders(table, state.root)
+
+
+def _with_script_constants(reader: ByteSource, archive: ZipFile, state: Unpickled) -> Unpickled:
+    """A TorchScript module's state with its constants, to which freezing moves the weights."""
+    constants = _unpickle(reader, archive, "constants").root
+    return Unpickled(
+        state.root,
+        unknown=[name for name in state.unknown if not modules.is_scripted(name)],
+        nameless=[*state.nameless, {"TorchScript's constants": constants}],
+    )
 
 
 @contextlib.contextmanager
 def _explaining(reader: ByteSource) -> Iterator[None]:
+    """Turn what reading a damaged zip archive raises into a `FormatError`."""
     try:
         yield
     except Error:
@@ -193,16 +236,29 @@ def _read_code(reader: ByteSource, archive: ZipFile, name: str) -> bytes:
 
 
 def _unpickle(reader: ByteSource, archive: ZipFile, stem: str) -> Unpickled:
-    storages, source, pickle = Storages(), reader, archive.locate(f"{stem}.pkl")
-    if pickle.decode is not None:
+    """Read the member `stem.pkl`, and find its storages among the members in `stem/`."""
+    member = archive.locate(f"{stem}.pkl")
+    is_compressed = member.decode is not None
+    source = reader
+    start = member.offset
+    if is_compressed:
         source = _Inflated(reader.name, archive.read(f"{stem}.pkl", _MAX_PICKLE))
-        pickle = Data(pickle.nbytes, 0)
-    end, inline = pickle.offset + pickle.nbytes, source is not reader
-    unpickler = Unpickler(source, ALLOWED, pickle.offset, end, storages.persistent, inline)
+        start = 0
+    storages = Storages()
+    unpickler = Unpickler(
+        source,
+        ALLOWED,
+        start=start,
+        end=start + member.nbytes,
+        persistent=storages.persistent,
+        inline=is_compressed,
+    )
     root = unpickler.load()
     for key, (data, width) in storages.items():
         found = archive.locate(f"{stem}/{key}")
         if width and found.nbytes != data.nbytes:
             raise ValueError(f"storage {quote(key)} has {found.nbytes} of {data.nbytes} bytes")
-        data.offset, data.decode, data.crc = found.offset, found.decode, found.crc
-    return Unpickled(root, list(unpickler.unknown), unpickler.dict_attributes)
+        data.offset = found.offset
+        data.decode = found.decode
+        data.crc = found.crc
+    return Unpickled(root, unknown=list(unpickler.unknown), nameless=unpickler.dict_attributes)

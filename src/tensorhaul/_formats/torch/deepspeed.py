@@ -10,8 +10,8 @@ from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import printable, quote
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats.base import Table, damaged_tensor
+from tensorhaul._formats.pickle.objects import storable
 from tensorhaul._formats.pickle.stand_ins import sizes
-from tensorhaul._formats.pickle.unpickler import storable
 from tensorhaul._formats.stored_tensor import StoredTensor
 
 _CAUSE = "is a placeholder: DeepSpeed's ZeRO stage 3 keeps its values in the ranks' other files"

@@ -4,7 +4,7 @@ Each archive holds one piece of a tensor, or one plain value.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -15,8 +15,9 @@ from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats import assembly, shard_index, structure
 from tensorhaul._formats.base import Siblings, Table, bad_file, damaged_tensor, unsupported_tensor
+from tensorhaul._formats.pickle.objects import storable
 from tensorhaul._formats.pickle.stand_ins import sizes
-from tensorhaul._formats.pickle.unpickler import Unpickler, storable
+from tensorhaul._formats.pickle.unpickler import Unpickler
 from tensorhaul._formats.stored_tensor import ByteSource, Chunk, StoredTensor
 from tensorhaul._formats.structure import TensorRef
 from tensorhaul._formats.torch import archive
@@ -31,6 +32,8 @@ _TRANSFORMED = (
 
 
 class _Archive(msgspec.Struct, frozen=True, gc=False):
+    """Where one archive lies."""
+
     path: str  # within the folder
     start: int
     end: int
@@ -38,48 +41,67 @@ class _Archive(msgspec.Struct, frozen=True, gc=False):
 
 
 class _Described(msgspec.Struct, gc=False):
+    """What the metadata says of a tensor."""
+
     dtype: DType | str
     shape: Shape
-    pieces: list[tuple[Shape, Shape, _Archive | None]]
+    pieces: list[tuple[Shape, Shape, _Archive | None]]  # each one's origin, shape and place
 
 
 def parse(first: ByteSource, others: Sequence[str], folder: Siblings) -> Table:
-    """`others` are the metadata files of further ranks."""
+    """The table of a checkpoint's metadata file. `others` are those of further ranks."""
     contents = _Contents()
     for source in (first, *folder.parts(others).values()):
         if isinstance(source, OSError):
             raise source
         with assembly.reading_metadata(source, "torch"):
             contents.add(source)
-    files = _Files(folder, contents.ends)
+    files = _DataFiles(folder, contents.ends)
+    tensors = {}
     with assembly.reading_metadata(first, "torch"):
-        tensors = {n: files.tensor(n, found, first.name) for n, found in contents.tensors.items()}
-    values, notes, faults = dict[str, str](), list[str](), list[str]()
-    nestings = {}
+        for name, described in contents.tensors.items():
+            tensors[name] = files.tensor(name, described, first.name)
+
+    values: dict[str, str] = {}
+    notes: list[str] = []
+    faults: list[str] = []
+    nestings: dict[str, Callable[[], Any] | None] = {}
     for name, place in contents.values.items():
         try:
             table = files.value(name, place)
         except (Error, FileNotFoundError) as error:
-            faults = faults or [f"{quote(name)}, and perhaps more values, are left out: {error}"]
+            if not faults:
+                faults.append(f"{quote(name)}, and perhaps more values, are left out: {error}")
             continue
         tensors.update(table.tensors)
         values |= table.metadata or {}
         notes += table.notes
-        nestings[name] = table.nesting or (lambda: None)
+        nestings[name] = table.nesting
 
     def nesting() -> Any:
-        flat = {
-            name: nestings[name]() if name in nestings else TensorRef(name, "torch")
-            for name in contents.paths
-            if name in nestings or name in tensors
-        }
+        flat = {}
+        for name in contents.paths:
+            if name in nestings:
+                rebuild = nestings[name]
+                flat[name] = None if rebuild is None else rebuild()
+            elif name in tensors:
+                flat[name] = TensorRef(name, "torch")
         return structure.from_paths(flat, contents.paths)
 
-    size = first.size or 0
-    return Table(tensors, values or None, size, {}, list(values), notes, faults, nesting=nesting)
+    return Table(
+        tensors,
+        metadata=values or None,
+        size=first.size or 0,
+        plain_values=list(values),
+        notes=notes,
+        faults=faults,
+        nesting=nesting,
+    )
 
 
 class _Contents:
+    """What the metadata files of all ranks list."""
+
     def __init__(self) -> None:
         self.tensors: dict[str, _Described] = {}
         self.values: dict[str, _Archive] = {}
@@ -87,6 +109,7 @@ class _Contents:
         self.ends: dict[str, int] = defaultdict(int)  # how long each file should be
 
     def add(self, source: ByteSource) -> None:
+        """Read one metadata file."""
         state = Unpickler(source, ALLOWED, max_opcodes=assembly.MAX_OPCODES).load().state
         archives = {self._key(key): self._archive(at) for key, at in state["storage_data"].items()}
         paths = state.get("planner_data")
@@ -99,32 +122,44 @@ class _Contents:
                 if (name, None) in archives:
                     self.values.setdefault(name, archives[name, None])
                 continue
-            properties, shape = item.state["properties"].state, sizes(item.state["size"])
+            properties = item.state["properties"].state
+            shape = sizes(item.state["size"])
             dtype = dtype_of(properties["dtype"] if type(properties) is dict else properties[0])
-            found = self.tensors.setdefault(name, _Described(dtype, shape, []))
-            if (found.dtype, found.shape) != (dtype, shape):
+            described = self.tensors.setdefault(name, _Described(dtype, shape, pieces=[]))
+            if (described.dtype, described.shape) != (dtype, shape):
                 cause = f"its {quote(name)} differs from another rank's. {assembly.STALE}"
                 raise bad_file(source.name, cause)
             for chunk in item.state["chunks"]:
-                origin, size = sizes(chunk.state["offsets"], False), chunk.state["sizes"]
-                found.pieces.append((origin, sizes(size, False), archives.get((name, origin))))
+                origin = sizes(chunk.state["offsets"], is_shape=False)
+                size = sizes(chunk.state["sizes"], is_shape=False)
+                described.pieces.append((origin, size, archives.get((name, origin))))
 
     def _key(self, key: Any) -> tuple[str, Shape | None]:
+        """The name and the origin of a piece. A plain value has no origin."""
         name = storable(key.value.state["fqn"])
         origin = key.value.state.get("offset")
-        return name, None if origin is None else sizes(origin, False)
+        if origin is None:
+            return name, None
+        return name, sizes(origin, is_shape=False)
 
     def _archive(self, place: Any) -> _Archive:
+        """Check the record of an archive's place, and note how far its file reaches."""
         state = place.state
-        path, start, length = state["relative_path"], state["offset"], state["length"]
-        if not (type(path) is str and type(start) is type(length) is int and start >= 0 <= length):
+        path = state["relative_path"]
+        start = state["offset"]
+        length = state["length"]
+        has_right_types = type(path) is str and type(start) is int and type(length) is int
+        if not has_right_types or start < 0 or length < 0:
             raise TypeError("a piece has no file, or no place in it")
-        if (end := start + length) > self.ends[path]:
+        end = start + length
+        if end > self.ends[path]:
             self.ends[path] = end
-        return _Archive(path, start, end, bool(state.get("transform_descriptors")))
+        return _Archive(path, start, end, is_transformed=bool(state.get("transform_descriptors")))
 
 
-class _Files:
+class _DataFiles:
+    """The `.distcp` files. One that is missing or stale is an error only for what it holds."""
+
     def __init__(self, folder: Siblings, ends: Mapping[str, int]) -> None:
         self._threads = folder.threads()
         self._sources: dict[str, ByteSource] = {}
@@ -141,8 +176,11 @@ class _Files:
                 self._sources[path] = source
 
     def tensor(self, name: str, described: _Described, source: str) -> StoredTensor:
-        dtype, shape = described.dtype, described.shape
-        chunks, archives = [], dict[Shape, _Archive]()
+        """A tensor whose archives are visited only when their values are needed."""
+        dtype = described.dtype
+        shape = described.shape
+        chunks = []
+        archives: dict[Shape, _Archive] = {}
         for origin, size, place in described.pieces:
             if place is None or 0 in size:
                 continue
@@ -160,8 +198,10 @@ class _Files:
         return assembly.assemble(name, dtype, shape, chunks, source, locate)
 
     def _piece(self, name: str, dtype: DType | str, chunk: Chunk, place: _Archive) -> Chunk:
-        ends = [(place.start, _EDGE), (max(place.start, place.end - _EDGE), _EDGE)]
-        source = _Prefetched(self._sources[place.path], ends, place.end)
+        """Where the values of a piece lie, once its archive agrees with the metadata."""
+        last_edge = max(place.start, place.end - _EDGE)
+        edges = {place.start: _EDGE, last_edge: _EDGE}
+        source = _Prefetched(self._sources[place.path], edges, end=place.end)
         where = f"the piece of {quote(name)} at {list(chunk.origin)}"
         try:
             found = archive.parse_zip(source, place.start, place.end).tensors.get("tensor")
@@ -175,36 +215,49 @@ class _Files:
         return msgspec.structs.replace(found.chunks[0], origin=chunk.origin)
 
     def value(self, name: str, place: _Archive) -> Table:
-        """A file's values come first and together, so they are read many at once."""
+        """The table of a plain value's archive, which may hold tensors too."""
         if place.path in self._errors:
             raise self._errors[place.path]
         if place.is_transformed:
-            return Table({}, {name: "<transformed>"}, 0)
-        source, length = self._recent.get(place.path), place.end - place.start
+            return Table({}, metadata={name: "<transformed>"}, size=0)
+        length = place.end - place.start
+        source = self._recent.get(place.path)
         if source is None or not source.has(place.start, length):
-            ahead = min(_VALUES_AT_ONCE, place.start + _EDGE)  # it grows with the run
-            whole = self._sources[place.path]
-            source = _Prefetched(whole, [(place.start, ahead)], whole.size or 0)
-            self._recent[place.path] = source
+            source = self._read_ahead(place)
         if length > _EDGE:
             return archive.parse_zip(source, place.start, place.end, name)
-        known = self._values.get(content := source.read(place.start, length))
-        if known is None:
-            known = self._values[content] = archive.parse_zip(source, place.start, place.end, ".")
-        if known.tensors or known.notes:
+
+        # Equal archives are parsed once, under the name ".", which then gives way to each real one.
+        content = source.read(place.start, length)
+        table = self._values.get(content)
+        if table is None:
+            table = archive.parse_zip(source, place.start, place.end, ".")
+            self._values[content] = table
+        if table.tensors or table.notes:
             return archive.parse_zip(source, place.start, place.end, name)
-        texts = {name + key[1:]: text for key, text in (known.metadata or {}).items()}
-        return Table({}, texts, 0, nesting=known.nesting)
+        texts = {name + key[1:]: text for key, text in (table.metadata or {}).items()}
+        return Table({}, metadata=texts, size=0, nesting=table.nesting)
+
+    def _read_ahead(self, place: _Archive) -> "_Prefetched":
+        """Read many values at once, since a file's values come first and together."""
+        length = min(_VALUES_AT_ONCE, place.start + _EDGE)  # it grows with the run
+        file = self._sources[place.path]
+        source = _Prefetched(file, {place.start: length}, end=file.size or 0)
+        self._recent[place.path] = source
+        return source
 
 
 class _Prefetched:
-    """A source of which some ranges were read beforehand, since many small reads will follow."""
+    """A source of which some ranges were read beforehand, since many small reads will follow.
 
-    def __init__(self, source: ByteSource, ranges: list[tuple[int, int]], end: int) -> None:
-        self.name, self.size, self._source = source.name, source.size, source
-        self._held = {
-            at: source.read(at, min(length, end - at)) for at, length in dict(ranges).items()
-        }
+    `ranges` has their lengths by their offsets. None is read past `end`.
+    """
+
+    def __init__(self, source: ByteSource, ranges: dict[int, int], end: int) -> None:
+        self.name = source.name
+        self.size = source.size
+        self._source = source
+        self._held = {at: source.read(at, min(length, end - at)) for at, length in ranges.items()}
 
     def has(self, offset: int, length: int) -> bool:
         return any(at <= offset <= at + len(data) - length for at, data in self._held.items())

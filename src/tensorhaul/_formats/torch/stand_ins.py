@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorhaul._common.values.dtypes import LABELS, NUMPY, DType
 from tensorhaul._common.values.tensors import row_major
+from tensorhaul._formats.pickle.objects import Global, Placeholder
 from tensorhaul._formats.pickle.stand_ins import (
     COMMON,
     Array,
@@ -17,7 +18,6 @@ from tensorhaul._formats.pickle.stand_ins import (
     mapped,
     sizes,
 )
-from tensorhaul._formats.pickle.unpickler import Global, Placeholder
 
 # Each storage's dtype, by its plain name if safetensors lacks it, and the bytes of one element.
 _STORAGES: dict[str, tuple[DType | str, int]] = {
@@ -44,13 +44,14 @@ _OTHER_DTYPES = ("complex32", "complex128", "qint8", "quint8", "qint32", "quint4
 
 @dataclasses.dataclass(eq=False)
 class Storage(Array):
-    """It is no tensor, but a file that holds one by itself is told so."""
+    """The data behind tensors. It is an `Array` so that one saved alone is reported as left out."""
 
 
 class Storages(dict[str, tuple[Data, int]]):
     """Each storage's data and item size, by its key. The size is 0 for an unknown type."""
 
     def persistent(self, record: Any) -> Any:
+        """What a persistent id stands for. A storage's data is found later, by its key."""
         if type(record) is tuple and record[0] == "module":  # a class, with its source
             return record[1]
         if type(record) is not tuple or record[0] != "storage":
@@ -58,44 +59,67 @@ class Storages(dict[str, tuple[Data, int]]):
         _, kind, key, _device, count, *view = record
         if not isinstance(key, str) or type(kind) is not Global:
             raise ValueError("a storage has no key, or no type")
-        dtype, width = kind.value if type(kind.value) is tuple else (kind.name, 0)
-        data, _ = self.setdefault(key, (Data(sizes([count])[0] * width), width))
-        start = sizes(view[0][1:2])[0] if view and view[0] is not None else 0  # before torch 0.4
-        return Storage(dtype, (count,), data, start)
+        if type(kind.value) is tuple:
+            dtype, width = kind.value
+        else:
+            dtype = kind.name
+            width = 0
+        shape = sizes([count])
+        data, _ = self.setdefault(key, (Data(count * width), width))
+        start = 0
+        if view and view[0] is not None:  # before torch 0.4, it may be a part of another
+            start = sizes(view[0][1:2])[0]
+        return Storage(dtype, shape, data, start)
 
 
 def dtype_of(dtype: Any) -> DType | str:
+    """Our dtype for a global such as `torch.float32`, or else its plain name."""
     if type(dtype) is not Global:
         raise TypeError("a tensor has no dtype")
-    return dtype.value if isinstance(dtype.value, str) else dtype.name.removeprefix("torch.")
+    if isinstance(dtype.value, str):
+        return dtype.value
+    return dtype.name.removeprefix("torch.")
 
 
 def _tensor(storage: Any, start: Any, shape: Any, strides: Any, dtype: Any, flags: Any) -> Array:
+    """A view of a storage, in the storage's dtype unless it has one of its own."""
     if type(storage) is Placeholder:
         return Array("unknown", sizes(shape), refusal="has a storage that is kept elsewhere")
     if type(storage) is not Storage:
         raise TypeError("a tensor has no storage")
-    dtype, start = dtype or storage.dtype, storage.start + sizes([start])[0]
-    array = Array(dtype, sizes(shape), storage.data, start, sizes(strides, False))
+    dtype = dtype or storage.dtype
+    start = storage.start + sizes([start])[0]
+    array = Array(dtype, sizes(shape), storage.data, start, strides=sizes(strides, is_shape=False))
     if dtype is DType.F4:  # torch counts these in pairs
         if array.strides != row_major(array.shape) or not array.shape:
             raise ValueError("packed values are not contiguous")
         array.shape = (*array.shape[:-1], 2 * array.shape[-1])
-        array.start, array.strides = 2 * array.start, None
-    for flag, change in (("conj", np.conj), ("neg", np.negative)):
-        if flags and flags.get(flag) and isinstance(dtype, DType) and array.data is not None:
-            if dtype.bits < 16:
-                raise ValueError(f"{dtype} values have no lazy {flag}")
-            array.data = mapped(array.data, dtype, change)
+        array.start *= 2
+        array.strides = None
+    if flags:
+        _apply_lazy_flags(array, flags)
     return array
 
 
+def _apply_lazy_flags(array: Array, flags: Any) -> None:
+    """Conjugate or negate the values, where torch only recorded that they should be."""
+    for flag, change in (("conj", np.conj), ("neg", np.negative)):
+        if flags.get(flag) and isinstance(array.dtype, DType) and array.data is not None:
+            if array.dtype.bits < 16:
+                raise ValueError(f"{array.dtype} values have no lazy {flag}")
+            array.data = mapped(array.data, array.dtype, change)
+
+
 def _rebuild_v2(storage: Any, start: Any, shape: Any, strides: Any, *rest: Any) -> Array:
-    return _tensor(storage, start, shape, strides, None, rest[2] if rest[2:] else None)
+    """A tensor of its storage's dtype. `rest` is `requires_grad`, hooks, and perhaps flags."""
+    flags = rest[2] if rest[2:] else None
+    return _tensor(storage, start, shape, strides, dtype=None, flags=flags)
 
 
 def _rebuild_v3(storage: Any, start: Any, shape: Any, strides: Any, *rest: Any) -> Array:
-    return _tensor(storage, start, shape, strides, dtype_of(rest[2]), rest[3] if rest[3:] else None)
+    """A tensor of a newer dtype. `rest` is `requires_grad`, hooks, the dtype, and perhaps flags."""
+    flags = rest[3] if rest[3:] else None
+    return _tensor(storage, start, shape, strides, dtype=dtype_of(rest[2]), flags=flags)
 
 
 def _with_state(tensor: Any, state: Any) -> Any:
@@ -117,19 +141,24 @@ def _from_host(values: Any, dtype: Any, *_: Any) -> Any:
     """A tensor of XLA or the like. NumPy had no bfloat16 for it, so that was widened."""
     if type(values) is not Array:
         return NotImplemented
-    stored, dtype = values.dtype, dtype_of(dtype)
-    values = dataclasses.replace(values, is_numpys=False)
-    if not (isinstance(stored, DType) and isinstance(dtype, DType)) or stored is dtype:
-        return dataclasses.replace(values, dtype=dtype if isinstance(stored, DType) else stored)
+    stored = values.dtype
+    dtype = dtype_of(dtype)
+    values = dataclasses.replace(values, is_from_numpy=False)
+    if not isinstance(stored, DType):
+        return values
+    if not isinstance(dtype, DType) or stored is dtype:
+        return dataclasses.replace(values, dtype=dtype)
     if values.data is None or min(stored.bits, dtype.bits) < 8:
         return NotImplemented
     narrow = functools.partial(np.ndarray.astype, dtype=NUMPY[dtype])
-    return dataclasses.replace(values, dtype=dtype, data=mapped(values.data, stored, narrow, dtype))
+    data = mapped(values.data, stored, narrow, result=dtype)
+    return dataclasses.replace(values, dtype=dtype, data=data)
 
 
 def _sparse(_layout: Any, parts: Any) -> Array:
-    values = 1 if type(parts[2]) is not Array else 2  # after one array of indices, or two
-    return Array(parts[values].dtype, sizes(parts[values + 1]), refusal="is sparse")
+    """A sparse tensor. Its parts are one or two arrays of indices, the values, and the shape."""
+    values_at = 2 if type(parts[2]) is Array else 1
+    return Array(parts[values_at].dtype, sizes(parts[values_at + 1]), refusal="is sparse")
 
 
 def _wrapper(kind: Any, dtype: Any, shape: Any, *_: Any) -> Array:
@@ -141,8 +170,9 @@ def _meta(dtype: Any, shape: Any, *_: Any) -> Array:
     return Array(dtype_of(dtype), sizes(shape), refusal="is on the meta device, and has no values")
 
 
-def _named(values: dict[str, Any]) -> dict[str, Global]:
-    return {name: Global(name, None, value) for name, value in values.items()}
+def _constants(values: dict[str, Any]) -> dict[str, Global]:
+    """An unpickler's table of globals that are not called, from what each one means."""
+    return {name: Global(name, value=value) for name, value in values.items()}
 
 
 _REBUILDERS = {
@@ -175,18 +205,23 @@ ALLOWED = (
             "torch.device": lambda *parts: parts,
         }
     )
-    | _named({f"torch.{name}Storage": kind for name, kind in _STORAGES.items()})
-    | _named({f"torch.{label}": dtype for dtype, label in LABELS.items() if dtype.bits >= 8})
-    | _named({f"torch.{label}": label for label in _OTHER_DTYPES})
-    | _named({f"torch.per_{unit}_affine": None for unit in ("tensor", "channel")})
-    | _named({"torch.float4_e2m1fn_x2": DType.F4, "torch.Tensor": None})
-    | _named(
+    | _constants({f"torch.{name}Storage": kind for name, kind in _STORAGES.items()})
+    | _constants({f"torch.{label}": dtype for dtype, label in LABELS.items() if dtype.bits >= 8})
+    | _constants({f"torch.{label}": label for label in _OTHER_DTYPES})
+    | _constants({f"torch.per_{unit}_affine": None for unit in ("tensor", "channel")})
+    | _constants({"torch.float4_e2m1fn_x2": DType.F4, "torch.Tensor": None})
+    | _constants(
         {f"torch.storage.{name}": (DType.U8, 1) for name in ("UntypedStorage", "_UntypedStorage")}
     )
 )
 
 
 def as_tensor(value: Any) -> Array | None:
-    if type(value) is Placeholder and value.name == "torch.nn.parameter.Parameter":
-        value = value.state[0] if type(value.state) is tuple and value.state else None  # torch 0.3
-    return value if type(value) is Array and value.dtype is not None else None
+    """The array that an unpickled value is, if it is a tensor."""
+    if type(value) is Placeholder and value.name == "torch.nn.parameter.Parameter":  # torch 0.3
+        if type(value.state) is not tuple or not value.state:
+            return None
+        value = value.state[0]
+    if type(value) is Array and value.dtype is not None:
+        return value
+    return None

@@ -12,22 +12,27 @@ from tensorhaul._formats.base import bad_file
 from tensorhaul._formats.pickle.stand_ins import Data
 from tensorhaul._formats.stored_tensor import ByteSource
 
-START, END = b"PK\3\4", b"PK\5\6"
+START = b"PK\3\4"
+END = b"PK\5\6"
 _MAX_DIRECTORY = 50_000_000  # lists more storages than the longest pickle can use
 
 
 class ZipFile:
-    """Damage raises `zipfile.BadZipFile`, or another of the errors of parsing."""
+    """An archive's directory. Damage raises `zipfile.BadZipFile`, or another error of parsing."""
 
     def __init__(self, reader: ByteSource, start: int, end: int) -> None:
-        self._reader, self._start, self._end = reader, start, end
+        self._reader = reader
+        self._start = start
+        self._end = end
         with zipfile.ZipFile(_Window(reader, start, end)) as archive:
             self.members = archive.infolist()
         # All members are in one folder, whose name is arbitrary.
         self.entries = {entry.filename.partition("/")[2]: entry for entry in self.members}
 
     def locate(self, name: str) -> Data:
-        entry, reader = self.entries[name], self._reader
+        """Where a member's bytes lie, and how to inflate them if they are compressed."""
+        entry = self.entries[name]
+        reader = self._reader
         header = self._start + entry.header_offset
         if not self._start <= header < self._end:
             raise ValueError(f"{quote(entry.filename)} lies outside the archive")
@@ -49,7 +54,8 @@ class ZipFile:
         return Data(entry.file_size, offset, functools.partial(_inflate, offset, entry))
 
     def read(self, name: str, limit: int) -> bytes:
-        if (data := self.locate(name)).nbytes > limit:
+        data = self.locate(name)
+        if data.nbytes > limit:
             cause = f"its {quote(name)} is over the limit of {limit} bytes."
             raise bad_file(self._reader.name, cause)
         return data.get(self._reader)
@@ -70,7 +76,10 @@ class _Window(io.RawIOBase):
     """A part of a reader as a file."""
 
     def __init__(self, reader: ByteSource, start: int, end: int) -> None:
-        self._reader, self._start, self._size, self._position = reader, start, end - start, 0
+        self._reader = reader
+        self._start = start
+        self._size = end - start
+        self._position = 0
 
     def seekable(self) -> bool:
         return True
