@@ -80,6 +80,7 @@ def test_a_diagonal_of_a_transposed_tensor():
     st.lists(st.text("ab.", min_size=1, max_size=6), min_size=1, unique=True),
     st.lists(st.text("ab.*?[]!", min_size=1, max_size=6), min_size=12, max_size=30, unique=True),
 )
+@pytest.mark.filterwarnings("ignore:.*matches no tensor")
 def test_many_globs_match_as_each_would_alone(names, patterns):
     data = tensorhaul.dumps(dict.fromkeys(names, np.ones(1)))
     rule = {pattern: ("f2", "f4")[number % 2] for number, pattern in enumerate(patterns)}

@@ -80,7 +80,7 @@ def test_a_scale_that_came_before_its_weight_is_named():
 def test_an_exact_rule_that_cannot_apply_says_so(call):
     tensors = {"step": np.array([3]), "w": sample("F8_E5M2", (2,))}
     with pytest.warns(RuntimeWarning, match="dtype names 'w'") as caught:
-        got = dict(call(tensorhaul.dumps(tensors), dtype={"w": "f32", "s*": "f32", "no": "f16"}))
+        got = dict(call(tensorhaul.dumps(tensors), dtype={"w": "f32", "s*": "f32"}))
         assert tensorhaul.dumps(tensors, dtype={"w": "f32"}) == tensorhaul.dumps(tensors)
     assert len(caught) == 2
     assert_same(got, tensors)

@@ -36,7 +36,7 @@ from tensorhaul._state.findings import Findings
 from tensorhaul._state.independence import Independence
 from tensorhaul._state.models import ModelMatch
 from tensorhaul._state.reading import NewTensors, Result
-from tensorhaul._state.steps import Step, Steps
+from tensorhaul._state.restore_order import Step, Steps
 
 
 class Restore:
