@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._formats.stored_tensor import StoredTensor
-from tensorhaul._read.pieces import tensor_values
 from tensorhaul._read.session import LoadSession
 
 T = TypeVar("T")
@@ -49,6 +48,8 @@ class Slice(Generic[T]):
         return part
 
     def _values(self) -> Iterator[NDArray[Any]]:
+        from tensorhaul._read.pieces import tensor_values  # a program that only loads needs none
+
         return tensor_values(self._session.catalog, self._tensor)
 
     def __repr__(self) -> str:

@@ -1,67 +1,35 @@
 """The background save that is under way, so that reads and saves of its target can wait for it."""
 
-import logging
 import os
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 
 from tensorhaul._common.runtime import cancellation
-from tensorhaul._common.text.messages import printable, warn
+from tensorhaul._common.text.messages import warn
 from tensorhaul._storage.urls import is_url
 
 
-class PendingSave(Future[None]):
-    """The future of a save to `file` in `folder`.
+class PendingSave:
+    """A save to `file` in `folder`, which runs on another thread.
 
     `folder` is None for a stream, and `file` is None if the target is the whole folder.
     """
 
-    def __init__(self, name: str, folder: str | None, file: str | None) -> None:
-        super().__init__()
+    def __init__(self, folder: str | None, file: str | None) -> None:
         self.ended = threading.Event()
-        self._name = name
+        self.thread: int | None = None  # the id of the one that runs it
+        self.failure = ""
+        self.was_seen = False  # whether the caller has been told how it ended
         self._folder = None if folder is None else _resolved(folder)
         self._file = file
-        self._thread: int | None = None
-        self._failure = ""
-        self._was_seen = False
-        self.set_running_or_notify_cancel()
-
-    def result(self, timeout: float | None = None) -> None:
-        self.exception(timeout)
-        return super().result()
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        self._was_seen = True
-        return error
-
-    def run(self, write: Callable[[], None]) -> None:
-        self._thread = threading.get_ident()
-        try:
-            write()
-        except BaseException as error:
-            self._failure = f"the background save to {printable(self._name)} failed: {error}"
-            logging.getLogger("tensorhaul").error("%s", self._failure)  # nobody may ever ask
-            self.ended.set()  # first, since a callback of the future may save
-            self.set_exception(error)
-            # With no thread to be had it runs on the caller's, whose Ctrl-C this is.
-            is_interrupt = not isinstance(error, Exception)
-            if is_interrupt and threading.current_thread() is threading.main_thread():
-                raise
-        else:
-            self.ended.set()
-            self.set_result(None)
 
     def wait(self) -> None:
         """Wait for its end, and warn of a failure that nobody has asked the future for."""
-        if self._thread == threading.get_ident() and not self.ended.is_set():
+        if self.thread == threading.get_ident() and not self.ended.is_set():
             return  # its own progress function is calling, and would wait for ever
         cancellation.wait(self.ended)
-        if self._failure and not self._was_seen:
-            self._was_seen = True
-            warn(self._failure)
+        if self.failure and not self.was_seen:
+            self.was_seen = True
+            warn(self.failure)
 
     def is_in(self, folder: str | None) -> bool:
         return self._folder == (None if folder is None else _resolved(folder))

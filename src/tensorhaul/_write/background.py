@@ -1,6 +1,7 @@
 """Saves that go on while their caller does. There is one at a time, which bounds their memory."""
 
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from concurrent.futures import Future
 from tensorhaul._common.runtime import cancellation
 from tensorhaul._common.runtime.interrupts import Thread
 from tensorhaul._common.runtime.process import ProcessLock
+from tensorhaul._common.text.messages import printable
 from tensorhaul._storage import pending
 from tensorhaul._write.snapshot import Buffers
 from tensorhaul._write.target import SaveTarget
@@ -18,6 +20,41 @@ _idle_buffers: dict[int, Buffers] = {}
 _turn = ProcessLock()
 
 
+class _SaveFuture(Future[None]):
+    def __init__(self, target: SaveTarget) -> None:
+        super().__init__()
+        self.save = pending.PendingSave(target.folder, None if target.is_folder else target.file)
+        self._name = target.name
+        self.set_running_or_notify_cancel()
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.save.was_seen = True
+        return error
+
+    def run(self, write: Callable[[], None]) -> None:
+        save = self.save
+        save.thread = threading.get_ident()
+        try:
+            write()
+        except BaseException as error:
+            save.failure = f"the background save to {printable(self._name)} failed: {error}"
+            logging.getLogger("tensorhaul").error("%s", save.failure)  # nobody may ever ask
+            save.ended.set()  # first, since a callback of the future may save
+            self.set_exception(error)
+            # With no thread to be had it runs on the caller's, whose Ctrl-C this is.
+            is_interrupt = not isinstance(error, Exception)
+            if is_interrupt and threading.current_thread() is threading.main_thread():
+                raise
+        else:
+            save.ended.set()
+            self.set_result(None)
+
+
 class Turn:
     """The right to take a snapshot into `buffers`, and to `start` the save of it."""
 
@@ -25,8 +62,7 @@ class Turn:
         self.buffers = buffers
 
     def start(self, target: SaveTarget, write: Callable[[], None]) -> "Future[None]":
-        file = None if target.is_folder else target.file
-        saving = pending.PendingSave(target.name, target.folder, file)
+        saving = _SaveFuture(target)
         earlier = pending.latest()  # a signal handler may have started one meanwhile
 
         def in_order() -> None:
@@ -38,7 +74,7 @@ class Turn:
         thread = Thread(lambda: saving.run(in_order), daemon=False)
         if threading.main_thread().is_alive():
             thread.try_to_start()
-        pending.announce(saving)
+        pending.announce(saving.save)
         if thread.ident is None:  # as in an `atexit` handler, where nothing would wait for it
             saving.run(in_order)
         return saving
