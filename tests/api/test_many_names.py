@@ -144,4 +144,5 @@ def test_many_substitutions_act_as_each_would_in_turn(names, patterns):
             if expected != before:
                 used.add(number)
         assert ours(name) == expected
-    assert ours.used == used
+    unused = [regex.pattern for number, regex in enumerate(regexes) if number not in used]
+    assert ours.unused() == unused
