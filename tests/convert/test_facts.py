@@ -1,6 +1,7 @@
 """Every route to a save keeps what is known of the tensors, or says what it drops."""
 
 import argparse
+import collections
 import itertools
 import json
 import random
@@ -119,6 +120,7 @@ def drawn(seed):
 
 
 @pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:.*too small for float16")
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize("seed", range(35))
 def test_a_run_resumes_after_any_two_routes(runs, tmp_path, writer, seed):
@@ -453,6 +455,48 @@ def test_a_distributed_state_that_is_saved_again_keeps_its_milestones(tmp_path):
     tensorhaul.save_state(tensorhaul.load_state(tmp_path / "a"), tmp_path / "b")
     restored = tensorhaul.load_state(tmp_path / "b", into={"sched": scheduler(9)})
     assert list(restored["sched"].milestones.elements()) == [2]
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_second_moments_in_float16_are_warned_of(runs, tmp_path, writer):
+    with pytest.warns(RuntimeWarning, match="exp_avg_sq.* too small for float16"):
+        tensorhaul.convert(runs / writer, f"{tmp_path}/", dtype="float16")
+    tensorhaul.convert(runs / writer, f"{tmp_path}/", dtype={"*_sq": "bfloat16", "*": "float16"})
+
+
+def test_optaxs_moments_are_known_too(tmp_path):
+    w = np.ones((2, 2), "f4")
+    adam = collections.namedtuple("ScaleByAdamState", "mu nu")({"w": w + 1}, {"w": w + 2})
+    tensorhaul.save_state({"params": {"w": w}, "opt": (adam,)}, tmp_path / "a")
+    with pytest.warns(RuntimeWarning, match="'opt.0.mu.w', 'opt.0.nu.w' may belong"):
+        tensorhaul.convert(tmp_path / "a", tmp_path / "b", transpose="params.w")
+    with pytest.warns(RuntimeWarning, match="'opt.0.nu.w' .* too small for float16"):
+        tensorhaul.convert(tmp_path / "a", tmp_path / "b", dtype="float16")
+
+
+def unnamed_run(layers):
+    model = torch.nn.ModuleDict([(key, torch.nn.Linear(2, 2)) for key in layers])
+    optimizer = torch.optim.Adam(model.parameters())
+    sum(parameter.sum() for parameter in model.parameters()).backward()
+    optimizer.step()
+    return {"net": model, "optim": optimizer}
+
+
+def test_unnamed_moments_do_not_go_to_other_layers(tmp_path):
+    for layers in ("ab", "ba"):
+        torch.save(as_dicts(unnamed_run(layers)), tmp_path / layers)
+    with pytest.raises(ValueError, match=r"the saved model lacks 'net\.c\.weight'"):
+        tensorhaul.load_state(tmp_path / "ab", unnamed_run("bc"), strict=False)
+    with pytest.raises(ValueError, match="list their parameters differently"):
+        tensorhaul.merge([tmp_path / "ab", tmp_path / "ba"], f"{tmp_path}/out/")
+    tensorhaul.merge([tmp_path / "ab", tmp_path / "ba"], f"{tmp_path}/out/", select="net.*")
+
+
+def test_a_model_takes_its_extra_state_out_of_a_run(tmp_path):
+    tensorhaul.save_state({"net": {"w": numbered(1), "_extra_state": 7}, "step": 1}, tmp_path / "a")
+    with pytest.warns(RuntimeWarning, match="the run's 'step' cannot"):
+        tensorhaul.convert(tmp_path / "a", tmp_path / "b", rename={r"^net\.": ""})
+    assert outline(tensorhaul.load_state(tmp_path / "b")) == {"w": 1, "_extra_state": 7}
 
 
 def values_in(node):

@@ -3,6 +3,7 @@
 import contextlib
 import numbers
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import msgspec
 
 from tensorhaul._catalog.model_folder import folder_of
 from tensorhaul._common.text.messages import Advice, option, printable, quote, warn
+from tensorhaul._convert import runs
 from tensorhaul._convert.adapters import lora, peft
 from tensorhaul._convert.averaging import average
 from tensorhaul._convert.edits import Edits
@@ -17,6 +19,8 @@ from tensorhaul._convert.model_source import ModelSource, weights_of
 from tensorhaul._convert.weights import Weights
 from tensorhaul._storage import opening
 from tensorhaul._storage.urls import options_of, with_options
+
+_OF_A_POSITION = re.compile(r"(^|\.)state\.\d+\.")  # in a torch optimizer's state
 
 
 class Merge(msgspec.Struct, frozen=True, kw_only=True):
@@ -117,8 +121,17 @@ def _check_alike(first: Weights, other: Weights) -> None:
             f"of {both}, one is torch's and the other Paddle's, so their Linear weights are "
             "transposed, unless one was converted already"
         )
-    if first.facts.orders_parameters_unlike(other.facts):
+    if first.facts.orders_parameters_unlike(other.facts) or _may_order_unlike(first, other):
         raise ValueError(
             f"the optimizers of {both} list their parameters differently; average only the "
             "models, with " + Advice("select=", "--select")
         )
+
+
+def _may_order_unlike(first: Weights, other: Weights) -> bool:
+    """An optimizer that names no parameters took them in its model's order."""
+    if first.facts.names_its_parameters() and other.facts.names_its_parameters():
+        return False
+    is_by_position = any(_OF_A_POSITION.search(name) for name in runs.optimizers_tensors(first))
+    same_names = first.tensors.keys() == other.tensors.keys()
+    return is_by_position and same_names and list(first.tensors) != list(other.tensors)

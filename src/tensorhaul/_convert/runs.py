@@ -10,15 +10,15 @@ from tensorhaul._convert.weights import Weights
 from tensorhaul._formats import restructuring, structure
 from tensorhaul._formats.structure import Converted
 
+_EXTRA_STATE = "_extra_state"  # how the keys end of what a torch module keeps beside its tensors
+_OF_OPTAX = ("opt_state", "mu", "nu", "trace", "sum_of_squares")  # its states are plain trees
+
 
 def as_a_model_if_taken_out(before: Weights, after: Weights) -> Weights:
     """One state dict that was taken out of a run is an ordinary model, without the run's values."""
     if before.facts.state is None or after.facts.state is None:
         return after
-    old_depths = _depths(before.facts.state.root)
-    new_depths = _depths(after.facts.state.root)
-    is_one_state_dict = new_depths in ({1}, {2})  # at the root, or in a wrapper such as `model`
-    if not is_one_state_dict or new_depths == old_depths:
+    if not _was_taken_out(before.facts.state.root, after.facts.state.root):
         return after
     if any(after.facts.is_counter(name, tensor.shape) for name, tensor in after.tensors.items()):
         return after
@@ -26,12 +26,28 @@ def as_a_model_if_taken_out(before: Weights, after: Weights) -> Weights:
     items = root.value if isinstance(root, Converted) else root
     if not isinstance(items, Mapping):
         return after
-    if values := [str(key) for key, item in items.items() if not structure.tensor_names(item)]:
+    own = {key: item for key, item in items.items() if _is_the_models(key, item)}
+    if values := [str(key) for key in items if key not in own]:
         warn(
             f"{printable(after.name)}: the result is only a model, so the run's {listing(values)} "
             "cannot be resumed from it"
         )
-    return msgspec.structs.replace(after, facts=msgspec.structs.replace(after.facts, state=None))
+    state = None
+    if any(_EXTRA_STATE in path for path, _ in structure.plain_values(own)):
+        state = msgspec.structs.replace(after.facts.state, root=own)  # only a state can hold it
+    return msgspec.structs.replace(after, facts=msgspec.structs.replace(after.facts, state=state))
+
+
+def _is_the_models(key: Any, item: Any) -> bool:
+    return bool(structure.tensor_names(item)) or str(key).endswith(_EXTRA_STATE)
+
+
+def _was_taken_out(old_root: Any, new_root: Any) -> bool:
+    """Whether the tensors are now one state dict, and were more, or lay elsewhere."""
+    depths = _depths(new_root)
+    is_at_the_root = depths == {1}
+    is_in_a_wrapper = depths == {2}  # such as a torch file's `model`, which names leave out
+    return (is_at_the_root or is_in_a_wrapper) and depths != _depths(old_root)
 
 
 def _depths(root: Any) -> set[int | None]:
@@ -48,18 +64,26 @@ def warn_of_stale_moments(weights: Weights, transposed: list[str]) -> None:
         return
     done = set(transposed)
     shapes = {weights.tensors[name].shape[::-1] for name in done}
-    others = (name for name in _objects_tensors(weights.facts.state.root) if name not in done)
+    others = (name for name in optimizers_tensors(weights) if name not in done)
     if stale := [name for name in others if weights.tensors[name].shape in shapes]:
         warn(
             f"{printable(weights.name)}: {listing(stale)} may belong to weights that are "
-            "transposed, and are not; to resume the run, transpose them too"
+            "transposed, and are not; to resume the run, transpose those that do"
         )
 
 
-def _objects_tensors(node: Any) -> Iterator[str]:
+def optimizers_tensors(weights: Weights) -> list[str]:
     """The names of the tensors that optimizers and their like keep."""
+    state = weights.facts.state
+    return [] if state is None else list(_objects_tensors(state.root))
+
+
+def _objects_tensors(node: Any) -> Iterator[str]:
     if restructuring.is_object(node):
         yield from structure.tensor_names(node)
         return
-    for item in (structure.parts(structure.without_notes(node)[0]) or {}).values():
-        yield from _objects_tensors(item)
+    for key, item in (structure.parts(structure.without_notes(node)[0]) or {}).items():
+        if key in _OF_OPTAX:
+            yield from structure.tensor_names(item)
+        else:
+            yield from _objects_tensors(item)

@@ -195,6 +195,14 @@ def _without_names(
         raise ValueError("its parameters have other generated names; put their model in `into` too")
     if len(saved) < len(optimizer.parameters) or not any(p.shapes for p in saved):
         return by_position
+    ids = map(id, optimizer.parameters)
+    if new := [
+        known.names[key][-1] for key in ids if key in known.names and key not in known.places
+    ]:
+        raise ValueError(
+            f"the saved model lacks {listing(new)}, and the saved optimizer names no parameters, "
+            f"so it is not known which is which; {BY_HAND}"
+        )
     by_models = _in_saved_models_order(optimizer, known)
     if by_models == by_position:
         return by_position

@@ -24,6 +24,11 @@ _PADDLES_COUNTER = re.compile(
     r"(?s).*[_./](beta[12]_pow(_acc)?(_\d+)?|(momentum_decay_pow|mu_product|\d+_rho)_\d+)"
 )
 _COUNTS_STEPS = re.compile(r"(?is)(.*[._])?(steps?|count|counter|epoch|iter|iteration|updates)")
+# What torch's, Paddle's and optax's optimizers call their running means of squared gradients.
+_SECOND_MOMENT = re.compile(
+    r"(?:^|\.)(?:(?:max_)?exp_avg_sq|square_avg|acc_delta|row_var|col_var)$"
+    r"|[_/](?:moment2|moment2_max|mean_square|avg_squared_\w+)_\d+$|\.\d+\.(?:nu|v_row|v_col)(?:\.|$)"
+)
 _OF_A_LAYER = ("weight", "bias")
 _LARGEST_FOREIGN_STATE = 32 << 20  # of JSON, so that the header stays well within its limit
 
@@ -64,6 +69,10 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
         theirs = list(_parameter_names(other.state.root))
         return len(ours) == len(theirs) and not all(map(_is_same_order, ours, theirs))
 
+    def names_its_parameters(self) -> bool:
+        """Whether an optimizer of its state records which parameter is which."""
+        return self.state is not None and any(_parameter_names(self.state.root))
+
     def following(
         self, new_names: Mapping[str, str], source: str, added: Collection[str] = ()
     ) -> "Facts":
@@ -92,6 +101,10 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
             records |= structure.encode(self.state.root, self.state.is_foreign)
             records |= annotations.encode_scalar_weights(self.state.scalar_weights)
         return records
+
+
+def is_second_moment(name: str) -> bool:
+    return _SECOND_MOMENT.search(name) is not None
 
 
 def recorded_facts(catalog: Catalog) -> Facts:

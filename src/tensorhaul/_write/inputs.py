@@ -23,7 +23,7 @@ from tensorhaul._read.leaves import Stored, expression_of
 from tensorhaul._read.scales import is_scale
 from tensorhaul._read.slices import Slice
 from tensorhaul._write import tensor_source
-from tensorhaul._write.facts import Facts, recorded_facts
+from tensorhaul._write.facts import Facts, is_second_moment, recorded_facts
 from tensorhaul._write.plan import Alias
 from tensorhaul._write.tensor_source import TensorSource
 
@@ -126,6 +126,7 @@ class SaveInputs:
         self._first_uses: dict[Hashable, _FirstUse] = {}
         self._source_facts: dict[Catalog, Facts] = {}
         self._overflowed: set[str] = set()
+        self._narrowed_moments: list[str] = []
         self._cast_early: list[str] = []  # before all the other names were known
 
     def take_all(self, pairs: Iterable[tuple[str, Any]]) -> list[TensorSource | Alias]:
@@ -157,6 +158,13 @@ class SaveInputs:
             warn(
                 f"{printable(self._target)}: {listing(rounded)} came before their quantised "
                 "weights, and were cast; give the weights first, or give these the dtype None"
+            )
+        if moments := self._narrowed_moments:
+            self._narrowed_moments = []
+            warn(
+                f"{printable(self._target)}: an optimizer's {listing(moments, 3)} are often too "
+                "small for float16, and as zeros would wreck a resumed run; give them bfloat16, "
+                "or no cast"
             )
         warn_overflow(self._overflowed, self._target)
         self._overflowed.clear()
@@ -212,7 +220,10 @@ class SaveInputs:
             if origin.catalog not in self._source_facts:
                 self._source_facts[origin.catalog] = recorded_facts(origin.catalog)
             known.append((self._source_facts[origin.catalog], origin.tensor.name))
-        return stored_dtype(item.name, item.shape, self._dtypes, self._casts, known)
+        dtype = stored_dtype(item.name, item.shape, self._dtypes, self._casts, known)
+        if dtype is DType.F16 and item.dtype is not dtype and is_second_moment(item.name):
+            self._narrowed_moments.append(item.name)
+        return dtype
 
     def _about(self, name: str, error: UnsupportedError) -> UnsupportedError:
         return UnsupportedError(

@@ -63,7 +63,12 @@ class Rule(Generic[T]):
 
     def warn_of_idle_patterns(self, names: Collection[str], source: str) -> None:
         """Say so if one of its patterns matches none of the names."""
-        _, unmatched = matches([pattern for pattern in self.exact if pattern != "*"], names)
+        used = {"*", *(pattern for pattern in self.exact if pattern in names)}
+        for name in names:
+            if self._globs is None or len(used) > len(self.exact):
+                break
+            used.update(self._patterns[number] for number in self._globs.matching(name))
+        unmatched = [pattern for pattern in self.exact if pattern not in used]
         if unmatched:
             cause = f" {quote(unmatched[0])} matches no tensor.{near(unmatched[0], names)}"
             warn(f"{printable(source)}: " + option(self._option) + cause, NoMatchWarning)
