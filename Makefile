@@ -25,7 +25,7 @@ FUZZ = PYTHONPATH=tests:$$PYTHONPATH .venv-fuzz/bin/python tests/formats/fuzzing
 
 .venv-%/ready: requirements/%.txt $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --requirement $< --editable .
+	$(@D)/bin/pip install --quiet --no-compile --requirement $< --editable .
 	touch $@
 
 .venv-test/oracles: requirements/oracles.txt .venv-test/ready
