@@ -110,7 +110,7 @@ def diff(
         both = [name for name in left.tensors if name in right.tensors]
         nbytes = sum(left.tensors[name].nbytes for name in both)
         with metering(progress, nbytes, "Comparing") as meter:
-            differences = {name: comparison.difference(name, meter) for name in both}
+            differences = comparison.differences(both, meter)
     return DiffReport(
         compared=len(both),
         only_in_a=[name for name in left.tensors if name not in right.tensors],

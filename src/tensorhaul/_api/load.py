@@ -308,7 +308,7 @@ def stream(
             format=format, names=names, variant=variant, dequantize=dequantize, io=io
         )
         rules = NameRules(select, exclude, rename)
-        session, requests = loading.begin(source, opening, rules, options.preferring_reads(), ranks)
+        session, requests = loading.begin(source, opening, rules, options.for_one_pass(), ranks)
         for request in requests:
             request.check(options.framework)
     pairs = session.stream(requests, budget, progress)

@@ -10,6 +10,7 @@ from tensorhaul._catalog.sources import open_catalog
 from tensorhaul._common.text.messages import option, quote
 from tensorhaul._common.text.patterns import Select
 from tensorhaul._quantization import dequantized, with_their_parts
+from tensorhaul._read.leaves import stored_io
 from tensorhaul._read.session import Handle, LoadSession
 
 
@@ -20,7 +21,7 @@ class SourceOptions(msgspec.Struct, frozen=True, kw_only=True):
     names: Iterable[str] | None = None
     variant: str | None = None
     dequantize: bool | None = None
-    io: str = "read"
+    io: str = "auto"
 
     def __post_init__(self) -> None:
         if self.dequantize not in (None, True, False):
@@ -59,9 +60,8 @@ def open_source(
         companions=companions,
         drops_trailing=drops_trailing,
     )
-    io = "direct" if options.io in ("direct", "gds") else "read"
     try:
-        return dequantized(catalog, options.dequantize, io)
+        return dequantized(catalog, options.dequantize, stored_io(options.io))
     except BaseException:
         catalog.close()
         raise

@@ -1,25 +1,30 @@
 """Looks for damage in a checkpoint: in its structure, its checksums and its values."""
 
+import contextlib
+import functools
 import os
 import zlib
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
-import numpy as np
 import xxhash
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.files import MissingShardError
+from tensorhaul._checks.values import count_non_finite
+from tensorhaul._common.runtime.pipeline import Pipeline, Task
 from tensorhaul._common.runtime.progress import Meter, ProgressOption, metering
-from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._common.text.errors import FormatError, UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote, warn
-from tensorhaul._common.values.dtypes import MAY_BE_NAN, NUMPY
+from tensorhaul._common.values.dtypes import MAY_BE_NAN
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._formats import annotations, shard_index
 from tensorhaul._formats.annotations import Checksum
 from tensorhaul._formats.base import Table
 from tensorhaul._formats.stored_tensor import Crc, StoredTensor
-from tensorhaul._read.pieces import range_pieces, tensor_pieces
-from tensorhaul._storage.base import cores
+from tensorhaul._read.pieces import range_tasks, tensor_tasks
+
+_Scanned = tuple[Bytes, int] | FormatError  # a piece, and how many of its values are not finite
 
 
 class Verification:
@@ -51,20 +56,13 @@ class Verification:
         ]
         with metering(progress, sum(tensor.nbytes for tensor in to_read), "Verifying") as meter:
             self._check_crcs(readable)
-            threads = self._threads_for(to_read)
-            for_each(
-                to_read, lambda: lambda tensor: self._check(tensor, meter), threads, meter.report
-            )
+            with contextlib.closing(Pipeline(map(self._tasks, to_read))) as pipeline:
+                for tensor in to_read:
+                    self._check(tensor, pipeline.next_group(), meter)
         order = {name: number for number, name in enumerate(catalog.tensors)}
         self.damaged = sorted(self._damage, key=lambda name: order.get(name, len(order)))
         self.problems += [text for name in self.damaged for text in self._damage[name]]
         self.checksummed += len(self._sums)
-
-    def _threads_for(self, tensors: list[StoredTensor]) -> int:
-        if any(tensor.expression is not None for tensor in tensors):
-            return 1  # computing has threads of its own
-        stores = {self._catalog.store_of(chunk) for tensor in tensors for chunk in tensor.chunks}
-        return min(cores(), 4, *(store.tuning().threads for store in stores))
 
     def _readable(self) -> list[StoredTensor]:
         """Visits every piece. The tensors that cannot be found whole are blamed."""
@@ -108,20 +106,42 @@ class Verification:
     def _scans(self, tensor: StoredTensor) -> bool:
         return self._finite and tensor.dtype in MAY_BE_NAN
 
-    def _check(self, tensor: StoredTensor, meter: Meter) -> None:
+    def _tasks(self, tensor: StoredTensor) -> Iterator[Task[_Scanned]]:
+        """Damage is a result here, since an error would stop the other tensors' checks."""
+
+        def scanned(task: Task[Bytes]) -> Iterator[_Scanned]:
+            try:
+                for piece in task.run():
+                    bad = count_non_finite(piece, tensor.dtype) if self._scans(tensor) else 0
+                    yield piece, bad
+            except FormatError as error:
+                yield error
+
+        try:
+            for task in tensor_tasks(self._catalog, tensor):
+                yield Task(functools.partial(scanned, task), task.pace, task.nbytes)
+        except FormatError as error:
+            yield Task(functools.partial(list, [error]))
+
+    def _check(self, tensor: StoredTensor, results: Iterable[_Scanned], meter: Meter) -> None:
+        recorded = self._sums.get(tensor.name)
         state = xxhash.xxh3_64()
         bad = 0
-        try:
-            for piece in tensor_pieces(self._catalog, tensor):
+        errors = []
+        for result in results:
+            if isinstance(result, FormatError):
+                errors.append(result)
+                continue
+            piece, bad_in_piece = result
+            bad += bad_in_piece
+            if recorded is not None:
                 state.update(piece.data)
-                if self._scans(tensor):
-                    with np.errstate(all="ignore"):
-                        bad += int(np.count_nonzero(~np.isfinite(piece.view(NUMPY[tensor.dtype]))))
-                meter.add(len(piece))
-        except FormatError as error:
-            self._blame(tensor.file, tensor.name, f"cannot be read: {error}")
+            meter.add(len(piece))
+            meter.report()
+        if errors:
+            self._blame(tensor.file, tensor.name, f"cannot be read: {errors[0]}")
             return
-        if tensor.name in self._sums and state.hexdigest() != self._sums[tensor.name].xxh3:
+        if recorded is not None and state.hexdigest() != recorded.xxh3:
             self._blame(tensor.file, tensor.name, "does not match its checksum")
         if bad:
             self._blame(tensor.file, tensor.name, f"has {bad} values that are not finite")
@@ -133,12 +153,15 @@ class Verification:
                 if chunk.crc is not None:
                     covered[chunk.file, chunk.crc].append(tensor.name)
         self.checksummed += len({name for names in covered.values() for name in names})
-        for (file, recorded), names in covered.items():
-            crc = 0
-            for piece in range_pieces(self._catalog.stores[file], recorded.offset, recorded.nbytes):
-                crc = zlib.crc32(piece.data, crc)
-            for name in names if crc != recorded.value else ():
-                self._blame(file, name, "does not match the archive's checksum")
+        stores = self._catalog.stores
+        groups = (range_tasks(stores[file], crc.offset, crc.nbytes) for file, crc in covered)
+        with contextlib.closing(Pipeline(groups)) as pipeline:
+            for (file, recorded), names in covered.items():
+                crc = 0
+                for piece in pipeline.next_group():
+                    crc = zlib.crc32(piece.data, crc)
+                for name in names if crc != recorded.value else ():
+                    self._blame(file, name, "does not match the archive's checksum")
 
     def _blame(self, file: str, name: str, fault: str) -> None:
         self._damage.setdefault(name, []).append(f"{printable(file)}: tensor {quote(name)} {fault}")

@@ -2,18 +2,18 @@
 
 import itertools
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
 import tensorhaul
-from tensorhaul import Checkpoint, TensorInfo
+from tensorhaul import TensorInfo
 from tensorhaul._calls.name_rules import NameRules
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._cli import options, output, quantized
 from tensorhaul._cli.options import source_of
+from tensorhaul._common.runtime.progress import metering
 from tensorhaul._common.text.messages import amount, count, plural, printable
 from tensorhaul._common.text.patterns import Select
 from tensorhaul._common.values import tree
@@ -36,11 +36,11 @@ def inspect(
     source: str, select: Select, exclude: Select, stats: bool, json: bool, **keywords: Any
 ) -> None:
     """Show metadata, sizes and tensors. Without --stats, only headers are read."""
-    with tensorhaul.open(source_of(source), io="read", **keywords) as checkpoint:
+    with tensorhaul.open(source_of(source), **keywords) as checkpoint:
         catalog = checkpoint._catalog
         names = NameRules(select, exclude).kept(catalog.tensors, catalog.name)
         infos = [checkpoint.info[name] for name in names]
-        measured = _measure(checkpoint, infos) if stats else {}
+        measured = _measure(catalog, infos) if stats else {}
         infos = quantized.as_stored(infos, catalog)
         report = _report(catalog, infos)
     if json:
@@ -82,24 +82,21 @@ def _sum(infos: list[TensorInfo]) -> dict[str, int]:
     return {"tensors": len(infos), "parameters": parameters, "bytes": sum(i.nbytes for i in infos)}
 
 
-def _measure(checkpoint: Checkpoint[Any], infos: list[TensorInfo]) -> dict[str, dict[str, Any]]:
-    from rich import progress
-    from rich.console import Console
+def _measure(catalog: Catalog, infos: list[TensorInfo]) -> dict[str, dict[str, Any]]:
+    from tensorhaul._checks.statistics import summaries
 
-    from tensorhaul._cli import stats
-
-    infos = [info for info in infos if not info.unreadable]
-    columns = (progress.BarColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
-    settings = {"transient": True, "disable": not sys.stderr.isatty()}
-    with progress.Progress("Reading", *columns, console=Console(stderr=True), **settings) as bar:  # type: ignore[arg-type]
-        task = bar.add_task("", total=2 * sum(info.nbytes for info in infos))
-        return {
-            info.name: stats.measure(
-                checkpoint.slice(info.name),
-                lambda n, i=info: bar.advance(task, n * i.dtype.bits / 8),  # type: ignore[misc]
-            )
-            for info in infos
-        }
+    readable = [info for info in infos if not info.unreadable]
+    with metering(True, sum(info.nbytes for info in readable), "Reading") as meter:
+        found = summaries(catalog, [info.name for info in readable], meter)
+    measured = {}
+    for name, summary in found.items():
+        numbers: dict[str, Any] = dict.fromkeys(("min", "max", "mean"))
+        if summary.finite:
+            mean = summary.total / summary.finite
+            numbers = {"min": summary.low, "max": summary.high, "mean": mean}
+        counts = {"nan": summary.nan, "inf": summary.inf, "histogram": summary.histogram}
+        measured[name] = numbers | counts
+    return measured
 
 
 def _summary(report: dict[str, Any]) -> Iterator[str]:

@@ -22,13 +22,19 @@ TILE = 1 << 20  # the most values of one tensor that a thread holds at once
 class Workspace:
     """What a step may use, and where it reports."""
 
-    def __init__(self) -> None:
+    def __init__(self, bypasses_cache: bool = False) -> None:
+        self.bypasses_cache = bypasses_cache  # whether what it reads from a disk is needed once
         self.offered: Values | None = None  # the result's final place, if it is known
         self.overflowed = False
 
+    @property
+    def has_room(self) -> bool:
+        """Whether the result can be made in its final place."""
+        return self.offered is not None and self.offered.flags.c_contiguous
+
     def room(self, shape: Shape, dtype: DType) -> Values:
         """Contiguous memory for the step's result."""
-        if self.offered is not None and self.offered.flags.c_contiguous:
+        if self.offered is not None and self.has_room:
             return self.offered
         return scratch(shape, CARRIERS[dtype])
 
@@ -69,6 +75,10 @@ class Expression(abc.ABC):
 
     def check_as_input(self) -> None:  # noqa: B027 (most have nothing to check)
         """Raise if it cannot be read, and no step would ever find that out."""
+
+    def makes_wait(self) -> bool:
+        """Whether it is read, by itself, from a disk or a server and not from memory."""
+        return False
 
     def identity(self) -> Hashable:
         """Equal for tied tensors."""

@@ -12,28 +12,33 @@ from typing import Any
 import numpy as np
 
 from tensorhaul._common.expression import TILE, Expression, Values, Workspace, shape_of, size_of
+from tensorhaul._common.runtime.pipeline import Pace, Task
 from tensorhaul._common.runtime.recycling import scratch
-from tensorhaul._common.runtime.threads import for_each
+from tensorhaul._common.runtime.threads import cores, for_each
 from tensorhaul._common.values import packing
 from tensorhaul._common.values.dtypes import CARRIERS
 from tensorhaul._common.values.tensors import Box, Bytes, blocks, box_of, flat_bytes, index_in
-from tensorhaul._compute.reordering import in_row_major_order
+from tensorhaul._compute.reordering import Reordering
 from tensorhaul._compute.staging import Staged, Staging
 from tensorhaul._compute.tiling import Tiler
 from tensorhaul._compute.unfolding import joint_reads, key_of, unfold, with_joint_reads
 from tensorhaul._kernels.copying import copy_values
-from tensorhaul._storage.base import cores
 
 _BAND = 16 << 20  # bytes of a piece
+_WORTH_TASKS = 1 << 15  # values
 _KEPT_BYTES = 48 << 20
 _KEPT_OPERANDS = 256
 _TILES_IN_A_BLOCK = 4  # of a staged product
 _TOLERATED = 2  # times the necessary work, before a plan that takes another pass is better
+_TOLERATED_FROM_A_DISK = 1.2
 Job = Callable[[], None]
 
 
 class Evaluation:
-    def __init__(self, expression: Expression, staged: Staged | None = None) -> None:
+    def __init__(
+        self, expression: Expression, staged: Staged | None = None, *, bypasses_cache: bool = False
+    ) -> None:
+        self._bypasses_cache = bypasses_cache
         self._expression = expression
         self._item = CARRIERS[expression.dtype]
         self._whole: Box = tuple(map(range, expression.shape))
@@ -51,12 +56,32 @@ class Evaluation:
         limit = TILE * self._expression.stretch
         return [*self._jobs(self._whole, values, done, limit), self._kept.clear]
 
+    def tasks(self) -> Iterator[Task[Bytes]]:
+        """Its row-major bytes, for a job that passes through once."""
+        expression = self._expression
+        is_free = expression.any_thread and expression.threads != 1 and not expression.is_live
+        if not is_free or expression.dtype.bits < 8 or size_of(self._whole) < _WORTH_TASKS:
+            yield Task(self.pieces)
+            return
+        nodes = unfold(expression, self._whole, self._staged.step_of)
+        if self._staged.lacks_any(nodes):  # staged products take memory, so none is made ahead
+            yield Task(self.pieces)
+            return
+        sources = {id(node.expression): node.expression for node in nodes.values()}
+        self._bypasses_cache = any(source.makes_wait() for source in sources.values())
+        pace = Pace.WAITS if self._bypasses_cache else Pace.COMPUTES
+        yield from self._band_tasks(self._bands(), self._values_alone, pace)
+
     def pieces(self) -> Generator[Bytes, None, None]:
         """Its row-major bytes."""
         if 0 in self._expression.shape:
             return
+        bands = self._bands()
+        if len(bands) > 1:
+            self._stage_for(bands)
+        tasks = self._band_tasks(bands, self.values, Pace.IN_TURN)
+        data = (piece for task in tasks for piece in task.run())
         bits = self._expression.dtype.bits
-        data = self._row_major_bytes()
         yield from data if bits >= 8 else packing.pack_all(data, bits)
 
     def values(self, box: Box) -> Values:
@@ -64,19 +89,43 @@ class Evaluation:
         run(self._jobs(box, out, lambda count: None, TILE), [self._expression])
         return out
 
-    def _row_major_bytes(self) -> Iterator[Bytes]:
+    def _values_alone(self, box: Box) -> Values:
+        """On this thread only, as others are making other boxes."""
+        out = scratch(shape_of(box), self._item)
+        for job in self._jobs(box, out, lambda count: None, TILE):
+            job()
+        return out
+
+    def _bands(self) -> list[Box]:
         shape = self._expression.shape
-        band_size = _BAND // self._item.itemsize
-        bands = [box_of(index, shape) for index in blocks(shape, band_size)]
-        if len(bands) > 1:
-            self._stage_for(bands)
-        if len(bands) > 2:
-            tiler = self._tiler(self._whole, self._staged, band_size)
-            if tiler.exceeds(bands, _TOLERATED * tiler.least_cost):
-                tiles = tiler.tiles()
-                if tiler.exceeds(bands, _TOLERATED * sum(map(tiler.cost, tiles))):
-                    return in_row_major_order(self.values, tiles, bands, self._item)
-        return map(flat_bytes, map(self.values, bands))
+        return [box_of(index, shape) for index in blocks(shape, _BAND // self._item.itemsize)]
+
+    def _band_tasks(
+        self, bands: list[Box], values: Callable[[Box], Values], pace: Pace
+    ) -> Iterator[Task[Bytes]]:
+        def band_bytes(band: Box) -> Bytes:
+            return flat_bytes(values(band))
+
+        width = self._item.itemsize
+        make_band = band_bytes
+        if tiles := self._tiles_to_reorder(bands):
+            reordering = Reordering(values, tiles, self._expression.dtype)
+            make_band = reordering.take
+            for tile in tiles:
+                yield Task(functools.partial(reordering.put, tile), pace, size_of(tile) * width)
+        for band in bands:
+            yield Task.of(functools.partial(make_band, band), pace, size_of(band) * width)
+
+    def _tiles_to_reorder(self, bands: list[Box]) -> list[Box]:
+        """Tiles that are much cheaper to make than the bands, if there are such."""
+        tolerated = _TOLERATED_FROM_A_DISK if self._bypasses_cache else _TOLERATED
+        if len(bands) <= tolerated:
+            return []
+        tiler = self._tiler(self._whole, self._staged, _BAND // self._item.itemsize)
+        if not tiler.exceeds(bands, tolerated * tiler.least_cost):
+            return []
+        tiles = tiler.tiles()
+        return tiles if tiler.exceeds(bands, tolerated * sum(map(tiler.cost, tiles))) else []
 
     def _stage_for(self, bands: list[Box]) -> None:
         """Make the costly products once for all bands, unless the bands share them out well."""
@@ -136,7 +185,7 @@ class Evaluation:
         made_in_out = [root]
         if nodes[root].step.in_place and uses[nodes[root].inputs[0]] == 1:
             made_in_out.append(nodes[root].inputs[0])
-        workspace = Workspace()
+        workspace = Workspace(self._bypasses_cache)
         with np.errstate(all="ignore"):
             for key, (_, _, step, inputs) in nodes.items():
                 workspace.offered = out if key in made_in_out else None

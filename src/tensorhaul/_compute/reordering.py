@@ -1,36 +1,45 @@
 """Puts a tensor that is cheap to read only in another order into row-major order."""
 
-import math
-from collections.abc import Callable, Iterator
-from typing import Any
+import threading
+from collections.abc import Callable
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tensorhaul._common.expression import Expression, Values, Workspace, shape_of
+from tensorhaul._common.runtime import cancellation
+from tensorhaul._common.runtime.recycling import scratch
+from tensorhaul._common.values.dtypes import CARRIERS, DType
 from tensorhaul._common.values.tensors import Box, Bytes, flat_bytes, index_in, overlap
+from tensorhaul._compute.spool import Spool
+
+_IN_MEMORY = 192 << 20
 
 
-def in_row_major_order(
-    read: Callable[[Box], NDArray[Any]], tiles: list[Box], boxes: list[Box], item: np.dtype[Any]
-) -> Iterator[Bytes]:
-    """Each box of a transposed tensor would be a pass over all of its data.
+class Reordering:
+    """Each band of a transposed tensor would be a pass over all of its data.
 
-    So the data is read once, in tiles as it lies, and dealt out to the boxes in a temporary file.
+    So the data is read once, in tiles as it lies, and kept in a spool for the bands.
+    Any threads may `put` the tiles and `take` the bands.
     """
-    import tempfile
 
-    cursors = np.cumsum([0, *(math.prod(map(len, box)) * item.itemsize for box in boxes)]).tolist()
-    with tempfile.TemporaryFile() as spool:
-        for tile in tiles:
-            values = read(tile)
-            for number, box in enumerate(boxes):
-                if all(part := overlap(box, tile)):
-                    spool.seek(cursors[number])
-                    cursors[number] += spool.write(flat_bytes(values[index_in(tile, part)]).data)
-        spool.seek(0)
-        for box in boxes:
-            out = np.empty(tuple(map(len, box)), item)
-            for part in filter(all, (overlap(box, tile) for tile in tiles)):
-                room = out[index_in(box, part)]
-                room[...] = np.frombuffer(spool.read(room.nbytes), item).reshape(room.shape)
-            yield flat_bytes(out)
+    def __init__(self, make: Callable[[Box], Values], tiles: list[Box], dtype: DType) -> None:
+        self._make = make
+        self._dtype = dtype
+        self._spool = Spool(_IN_MEMORY)
+        self._held: dict[Box, Expression] = {}
+        self._is_put = {tile: threading.Event() for tile in tiles}
+
+    def put(self, tile: Box) -> list[Bytes]:
+        """Make a tile and keep it. As a task of a pipeline, it gives no piece."""
+        self._held[tile] = self._spool.hold(self._make(tile), self._dtype)
+        self._is_put[tile].set()
+        return []
+
+    def take(self, band: Box) -> Bytes:
+        """A band's bytes, once the tiles that it crosses have been put."""
+        out = scratch(shape_of(band), CARRIERS[self._dtype])
+        for tile, is_put in self._is_put.items():
+            part = overlap(band, tile)
+            if all(part):
+                cancellation.wait(is_put)
+                within = tuple(range(axis.start, axis.stop) for axis in index_in(tile, part))
+                out[index_in(band, part)] = self._held[tile].step(within).combine([], Workspace())
+        return flat_bytes(out)

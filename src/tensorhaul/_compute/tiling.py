@@ -58,7 +58,7 @@ class Tiler:
     def cost(self, box: Box) -> int:
         return self._survey(box).cost
 
-    def exceeds(self, boxes: list[Box], budget: int) -> bool:
+    def exceeds(self, boxes: list[Box], budget: float) -> bool:
         """Whether the boxes cost more. It stops at the first that shows so."""
         return any(total > budget for total in itertools.accumulate(map(self.cost, boxes)))
 

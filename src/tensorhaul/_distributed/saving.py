@@ -9,6 +9,7 @@ from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._distributed.gathering import Gathering, PartKey
 from tensorhaul._distributed.group_plan import plan_group_save
 from tensorhaul._storage.destination import Destination, JoinedDestination
+from tensorhaul._storage.sinks import Workload
 from tensorhaul._write.file_writer import FileWriter
 from tensorhaul._write.plan import Alias
 from tensorhaul._write.session import SaveSession
@@ -179,7 +180,8 @@ class GroupSave:
         total = sum(source.nbytes for source in sources.values())
         with metering(self._session.progress, total, "Saving") as meter:
             if destination is not None:
-                writer = FileWriter(destination, meter, long_step=self._ranks.busy)
+                workload = Workload(total, self._session.in_background)
+                writer = FileWriter(destination, meter, workload, long_step=self._ranks.busy)
                 cleanup.callback(writer.close)
                 for number in files:
                     self._write_file(writer, number, sources)

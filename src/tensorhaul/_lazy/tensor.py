@@ -29,7 +29,7 @@ from tensorhaul._compute.reshape import reshape
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._read.indexing import resolve
-from tensorhaul._read.leaves import InMemory, Stored, expression_of
+from tensorhaul._read.leaves import InMemory, Stored, expression_of, stored_io
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.session import LoadSession
 from tensorhaul._read.slices import Slice
@@ -205,7 +205,7 @@ def _integers(arguments: tuple[Any, ...]) -> tuple[int, ...]:
 
 def lazy_of(session: LoadSession, tensor: StoredTensor) -> LazyTensor:
     """As the handle would read it: cast, if it was opened with a dtype."""
-    io = "direct" if session.options.io in ("direct", "gds") else "read"
+    io = stored_io(session.options.io)
     if session.options.dtype(tensor.name) is None or tensor.refusal is not None:
         return LazyTensor(expression_of(session.catalog, tensor, io))
     request = session.request(tensor)
@@ -220,7 +220,7 @@ def lazy_tensors_of(session: LoadSession) -> LazyTensors:
     return tensors
 
 
-def lazy_tensors(catalog: Catalog, io: Any = "read") -> LazyTensors:
+def lazy_tensors(catalog: Catalog, io: Any = "auto") -> LazyTensors:
     """Each of a catalog's tensors, as it is stored."""
     return lazy_tensors_of(LoadSession(catalog, ReadOptions.parse("raw", io=io)))
 

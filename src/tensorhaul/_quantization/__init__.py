@@ -23,7 +23,7 @@ def stored_scales(catalog: Catalog) -> list[str]:
     return [name for name in catalog.tensors if is_scale(name, catalog.dtype_of)]
 
 
-def dequantized(catalog: Catalog, wanted: bool | None, io: str = "read") -> Catalog:
+def dequantized(catalog: Catalog, wanted: bool | None, io: str = "auto") -> Catalog:
     """By default, only GGUF's blocks are decoded."""
     has_blocks = any(file.table.blocks for file in catalog.files)
     if catalog.is_dequantized or not (wanted or (wanted is None and has_blocks)):

@@ -18,7 +18,7 @@ from tensorhaul._read.computing import Computed, compute
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.request import Ranges, TensorRequest, about
 from tensorhaul._read.selection import select
-from tensorhaul._read.transfer import Transfer
+from tensorhaul._read.transfer import ONE_PASS, Transfer
 
 if TYPE_CHECKING:
     from tensorhaul._gpu.gds import GdsSession
@@ -44,7 +44,9 @@ class ReadBatch:
         """The bytes of the requests `from_other_ranks` are not read; see `destinations`."""
         self._catalog = catalog
         self._framework = options.framework
-        self._io = "direct" if options.io == "gds" else options.io
+        self._io: str = "direct" if options.io == "gds" else options.io
+        if options.is_one_pass:
+            self._io = ONE_PASS
         self._from_other_ranks = from_other_ranks
         # The caller's requests come first. After them, one for each local shard of a sharded one.
         self._requests = list(requests)
@@ -85,7 +87,7 @@ class ReadBatch:
         for transfer in self._transfers:
             transfer.run(meter, between)
         if self._computed:
-            compute(self._computed, meter, between)
+            compute(self._computed, meter, between, bypasses_cache=self._io == ONE_PASS)
 
     def tensors(self) -> list[Tensor]:
         """The results, one for each request; None for those that were read `into` something."""
@@ -256,7 +258,7 @@ class ReadBatch:
         positions = self._positions
         first_store = self._catalog.stores.get(requests[numbers[0]].tensor.file)
         is_remote = first_store is not None and not first_store.is_local()
-        may_read_directly = self._io == "direct" or is_remote
+        may_read_directly = self._io in ("direct", ONE_PASS) or is_remote
 
         numbers.sort(key=lambda n: (requests[n].tensor.file, requests[n].tensor.offset))
         size, large = self._lay_out(numbers, may_read_directly)

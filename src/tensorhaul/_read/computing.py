@@ -10,7 +10,9 @@ from tensorhaul._read.request import TensorRequest
 Computed = tuple[TensorRequest, Expression, Bytes]  # the last is the memory to fill
 
 
-def compute(wanted: list[Computed], meter: Meter, between: Callable[[], None]) -> None:
+def compute(
+    wanted: list[Computed], meter: Meter, between: Callable[[], None], *, bypasses_cache: bool
+) -> None:
     from tensorhaul._compute.arithmetic import converted
     from tensorhaul._compute.evaluation import Evaluation, Job, run
 
@@ -25,7 +27,9 @@ def compute(wanted: list[Computed], meter: Meter, between: Callable[[], None]) -
     def jobs_of(request: TensorRequest, expression: Expression, out: Bytes) -> list[Job]:
         is_cast = request.dtype is not expression.dtype
         bits = expression.dtype.bits
-        evaluation = Evaluation(converted(expression, request.dtype) if is_cast else expression)
+        if is_cast:
+            expression = converted(expression, request.dtype)
+        evaluation = Evaluation(expression, bypasses_cache=bypasses_cache)
         jobs = evaluation.jobs(out, lambda count: meter.add((count * bits + 7) // 8))
         return [noting(job, evaluation, request.tensor.name) for job in jobs]
 

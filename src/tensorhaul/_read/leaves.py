@@ -20,19 +20,29 @@ from tensorhaul._common.expression import (
     size_of,
 )
 from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.runtime.recycling import lined_up
 from tensorhaul._common.values import packing
-from tensorhaul._common.values.dtypes import CARRIERS
-from tensorhaul._common.values.tensors import Shape, Tensor, flat_bytes, row_major
+from tensorhaul._common.values.dtypes import CARRIERS, byte_size
+from tensorhaul._common.values.tensors import Bytes, Shape, Tensor, flat_bytes, row_major
 from tensorhaul._compute.moves import Reinterpreted
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import Framework
 from tensorhaul._read.request import Ranges, TensorRequest
 from tensorhaul._read.selection import select, select_grid
-from tensorhaul._read.transfer import Transfer
+from tensorhaul._read.transfer import ONE_PASS, Transfer, route
 from tensorhaul._storage.buffer import BufferStore
 
+_SMALL = 128 << 10
 
-def expression_of(catalog: Catalog, tensor: StoredTensor, io: str = "read") -> Expression:
+
+def stored_io(io: str) -> str:
+    """How a `Stored` reads, for a call's `io`."""
+    if io in ("direct", "gds"):
+        return "direct"
+    return "auto" if io == "auto" else "read"
+
+
+def expression_of(catalog: Catalog, tensor: StoredTensor, io: str = "auto") -> Expression:
     """The expression for a catalog's tensor, whether that is stored or computed."""
     expression = tensor.expression
     if expression is None:
@@ -43,7 +53,10 @@ def expression_of(catalog: Catalog, tensor: StoredTensor, io: str = "read") -> E
 
 
 class Stored(Expression):
-    """A tensor in a file, of which only the needed ranges are read."""
+    """A tensor in a file, of which only the needed ranges are read.
+
+    `io` is "read", "direct", or "auto": past the page cache only for a job that passes once.
+    """
 
     def __init__(self, catalog: Catalog, tensor: StoredTensor, io: str) -> None:
         super().__init__(tensor.dtype, tensor.shape)
@@ -62,6 +75,16 @@ class Stored(Expression):
     def identity(self) -> Hashable:
         name = self.catalog.ties.get(self.tensor.name, self.tensor.name)
         return id(self.catalog), name, self.dtype, self.shape
+
+    def makes_wait(self) -> bool:
+        tensor = self.tensor
+        if tensor.nbytes <= _SMALL or tensor.refusal is not None:
+            return False
+        # One chunk speaks for all, as finding the others may take reads.
+        first = (0,) * len(tensor.shape)
+        chunk = tensor.chunks_where(lambda chunk: chunk.origin == first and all(chunk.shape))[0]
+        end = chunk.offset + byte_size(self.dtype, chunk.shape)
+        return self.io == "direct" or self.catalog.store_of(chunk).makes_wait(chunk.offset, end)
 
     def check_as_input(self) -> None:
         if 0 in self.shape:
@@ -91,27 +114,38 @@ class Stored(Expression):
         catalog = self.catalog
         tensor = self.tensor
         catalog.check_open()
-        is_packed = tensor.dtype.bits < 8
-        out = workspace.room(shape_of(grid), self.dtype)
-        if is_packed:
+        io = self.io
+        if io == "auto":
+            io = ONE_PASS if workspace.bypasses_cache else "read"
+        shape = shape_of(grid)
+        if tensor.dtype.bits < 8:
             selection = select(tensor, index_of(grid))
             data = np.empty(selection.nbytes, np.uint8)
-        else:
-            selection = select_grid(tensor, grid)
-            data = flat_bytes(out)
-        request = TensorRequest(tensor, tensor.dtype, selection=selection)
-        offset = None if self.io == "direct" else request.plain_offset
-        if offset is not None:
-            catalog.stores[tensor.file].read_into(offset, data)
-        else:
-            ranges: Ranges = {}
-            request.add_ranges(ranges, catalog, target=0, position=0)
-            Transfer(ranges, [data], self.io).run(Meter())
-        if is_packed:
+            self._read_into(data, TensorRequest(tensor, tensor.dtype, selection=selection), io)
             if selection.finish is not None:
                 data = selection.finish(data, 1)
-            out[...] = packing.unpack(data, tensor.dtype.bits, out.size).reshape(out.shape)
+            out = workspace.room(shape, self.dtype)
+            out[...] = packing.unpack(data, tensor.dtype.bits, out.size).reshape(shape)
+            return out
+        request = TensorRequest(tensor, tensor.dtype, selection=select_grid(tensor, grid))
+        offset = request.plain_offset
+        item = CARRIERS[self.dtype]
+        if io == "read" or offset is None or offset % item.itemsize or workspace.has_room:
+            out = workspace.room(shape, self.dtype)
+        else:  # where the disk can put it with no copy
+            out = lined_up(offset, request.stored).view(item).reshape(shape)
+        self._read_into(flat_bytes(out), request, io)
         return out
+
+    def _read_into(self, out: Bytes, request: TensorRequest, io: str) -> None:
+        offset = request.plain_offset
+        if offset is None:
+            ranges: Ranges = {}
+            request.add_ranges(ranges, self.catalog, target=0, position=0)
+            Transfer(ranges, [out], io).run(Meter())
+        else:
+            store = self.catalog.stores[self.tensor.file]
+            route(store, io, offset, offset + len(out)).read_into(offset, out)
 
 
 class InMemory(Expression):

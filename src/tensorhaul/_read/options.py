@@ -24,6 +24,7 @@ class ReadOptions(msgspec.Struct, frozen=True):
     io: IoMode
     partitioner: Partitioner | None
     misaligned: bool  # whether a tensor may be mapped at any address
+    is_one_pass: bool = False  # whether what is read will not be asked for again
 
     @classmethod
     def parse(
@@ -57,6 +58,11 @@ class ReadOptions(msgspec.Struct, frozen=True):
             if rule.exact and not catalog.is_partial:
                 names = dict.fromkeys([*catalog.tensors, *catalog.left_out()])
                 rule.warn_of_idle_patterns(names, catalog.name)
+
+    def for_one_pass(self) -> "ReadOptions":
+        """For a stream. Ranks may share a machine, and then gain from what the others have read."""
+        is_one_pass = self.io == "auto" and self.partitioner is None
+        return msgspec.structs.replace(self.preferring_reads(), is_one_pass=is_one_pass)
 
     def preferring_reads(self) -> "ReadOptions":
         return msgspec.structs.replace(self, io="read") if self.io == "auto" else self

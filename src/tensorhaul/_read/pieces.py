@@ -1,65 +1,73 @@
-"""A stored tensor's row-major bytes in bounded pieces, however it lies."""
+"""A stored tensor's row-major bytes in bounded pieces, however it lies.
 
+This is how jobs that pass through once read. With `io="auto"`, what is not in the page cache
+is read past it: nobody will ask for it again, and it would only push other data out.
+"""
+
+import functools
 from collections.abc import Generator, Iterator
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.expression import Expression
+from tensorhaul._common.runtime import recycling
+from tensorhaul._common.runtime.pipeline import Pace, Task, results_of
 from tensorhaul._common.runtime.progress import Meter
-from tensorhaul._common.values.tensors import (
-    Bytes,
-)
+from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._compute.evaluation import Evaluation
 from tensorhaul._formats.stored_tensor import StoredTensor
-from tensorhaul._frameworks.base import as_numpy
 from tensorhaul._read.leaves import expression_of
 from tensorhaul._read.planner import RangeRequest
 from tensorhaul._read.session import SMALL
-from tensorhaul._read.transfer import Transfer
+from tensorhaul._read.transfer import ONE_PASS, Transfer, route
 from tensorhaul._storage.base import Store
 
-_PIECE = 6 << 20  # whole values of every width
-_VALUES = 1 << 20
+PIECE = 6 << 20  # whole values of every width
 
 
-def range_pieces(
-    store: Store, offset: int, nbytes: int, io: str = "read"
-) -> Generator[Bytes, None, None]:
-    for start in range(offset, offset + nbytes, _PIECE):
-        out = np.empty(min(_PIECE, offset + nbytes - start), np.uint8)
-        if len(out) <= SMALL and io == "read":
-            store.read_into(start, out)
-        else:
-            Transfer({store: [RangeRequest("", start, len(out), 0, 0)]}, [out], io).run(Meter())
-        yield out
+def range_tasks(store: Store, offset: int, nbytes: int, io: str = "auto") -> Iterator[Task[Bytes]]:
+    end = offset + nbytes
+    pace = Pace.IN_TURN
+    if nbytes > SMALL and store.any_thread and store.tuning().threads > 1:
+        pace = Pace.WAITS if store.makes_wait(offset, end) or io == "direct" else Pace.COMPUTES
+    if io == "auto":
+        io = ONE_PASS if pace is Pace.WAITS else "read"
+    for start in range(offset, end, PIECE):
+        length = min(PIECE, end - start)
+        yield Task.of(functools.partial(_read, store, start, length, io), pace, length)
 
 
-def tensor_pieces(
-    catalog: Catalog, tensor: StoredTensor, io: str = "read", overflowed: set[str] | None = None
-) -> Generator[Bytes, None, None]:
+def _read(store: Store, start: int, length: int, io: str) -> Bytes:
+    out = recycling.lined_up(start, length)
+    if length <= SMALL or store.is_local():
+        route(store, io, start, start + length).read_into(start, out)
+    else:  # a mount has to be read as its tuner says
+        Transfer({store: [RangeRequest("", start, length, 0, 0)]}, [out], io).run(Meter())
+    return out
+
+
+def tensor_tasks(catalog: Catalog, tensor: StoredTensor, io: str = "auto") -> Iterator[Task[Bytes]]:
     tensor.check()
     if tensor.is_row_major:
         (chunk,) = tensor.chunks
-        yield from range_pieces(catalog.store_of(chunk), chunk.offset, tensor.nbytes, io)
+        yield from range_tasks(catalog.store_of(chunk), chunk.offset, tensor.nbytes, io)
     else:
-        yield from expression_pieces(tensor.name, expression_of(catalog, tensor, io), overflowed)
+        yield from expression_tasks(tensor.name, expression_of(catalog, tensor, io), set())
 
 
-def expression_pieces(
-    name: str, expression: Expression, overflowed: set[str] | None
-) -> Generator[Bytes, None, None]:
+def expression_tasks(
+    name: str, expression: Expression, overflowed: set[str]
+) -> Iterator[Task[Bytes]]:
+    """`name` joins `overflowed` if a cast makes a value infinite."""
     evaluation = Evaluation(expression)
-    for piece in evaluation.pieces():
-        if evaluation.overflowed and overflowed is not None:
+
+    def noted(piece: Bytes) -> Bytes:
+        if evaluation.overflowed:
             overflowed.add(name)
-        yield piece
+        return piece
+
+    for task in evaluation.tasks():
+        yield task.then(noted)
 
 
-def tensor_values(catalog: Catalog, tensor: StoredTensor) -> Iterator[NDArray[Any]]:
-    """As `tensor_pieces`, in flat arrays of a bounded number of values."""
-    for piece in tensor_pieces(catalog, tensor):
-        flat = as_numpy(piece, 0, tensor.dtype, (len(piece) * 8 // tensor.dtype.bits,))
-        yield from (flat[start : start + _VALUES] for start in range(0, len(flat), _VALUES))
+def range_pieces(store: Store, offset: int, nbytes: int) -> Generator[Bytes, None, None]:
+    return results_of(range_tasks(store, offset, nbytes))

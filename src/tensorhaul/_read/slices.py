@@ -1,9 +1,6 @@
 """A stored tensor that has not been read."""
 
-from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
-
-from numpy.typing import NDArray
+from typing import Generic, TypeVar
 
 from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape
@@ -46,11 +43,6 @@ class Slice(Generic[T]):
         self._session.catalog.check_open()
         part: T = self._session.one(self._tensor, index)
         return part
-
-    def _values(self) -> Iterator[NDArray[Any]]:
-        from tensorhaul._read.pieces import tensor_values  # a program that only loads needs none
-
-        return tensor_values(self._session.catalog, self._tensor)
 
     def __repr__(self) -> str:
         return f"<Slice {self._tensor.name!r}: {self.dtype} {self.shape}>"

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.runtime import host_memory
+from tensorhaul._common.runtime import host_memory, recycling
 from tensorhaul._common.runtime.host_memory import BLOCK
 from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._common.runtime.threads import for_each
@@ -21,6 +21,8 @@ from tensorhaul._read.request import Ranges
 from tensorhaul._storage import depth
 from tensorhaul._storage.base import ReadTuning, Store
 
+# As `io`: what is not cached is read past the page cache, where that is known to be a gain.
+ONE_PASS = "one pass"
 _WORTH_A_THREAD = 2 << 20
 _WORTH_A_MAPPING = 256 << 10
 
@@ -46,11 +48,13 @@ class Transfer:
         self._threads = 1
         self._turn_bytes = 0
         for store, requests in ranges.items():
-            may_be_mount = io in ("auto", "read") and not store.is_local()
+            may_be_mount = io in ("auto", "read", ONE_PASS) and not store.is_local()
             if may_be_mount and self._plan_for_tuner(store, requests):
                 continue
             if io == "direct":
                 store = store.direct()
+            elif io == ONE_PASS:
+                store = _for_one_pass(store, requests)
             elif io == "map":
                 self._mapped.add(store)
             elif io == "auto" and store in mappable:
@@ -146,6 +150,23 @@ class Transfer:
         return data
 
 
+def route(store: Store, io: str, start: int, end: int) -> Store:
+    """The store through which to read one range."""
+    if io == "direct":
+        return store.direct()
+    return store.for_one_pass(start, end) if io == ONE_PASS else store
+
+
+def _for_one_pass(store: Store, requests: list[RangeRequest]) -> Store:
+    """Values that lie among others go through the cache, since those may be asked for next."""
+    wanted = sum(request.wanted for request in requests)
+    if 2 * wanted <= sum(request.span for request in requests):
+        return store
+    start = min(request.offset for request in requests)
+    end = max(request.offset + request.span for request in requests)
+    return store.for_one_pass(start, end)
+
+
 def _run_in_stages(
     tuner: depth.DepthTuner,
     jobs: list[ReadJob],
@@ -239,5 +260,5 @@ class Scratch:
         lead = offset % BLOCK
         if self._room is None or len(self._room) < lead + length:
             power_of_two = 1 << (length - 1).bit_length()
-            self._room = host_memory.allocate(BLOCK + power_of_two, BLOCK)
+            self._room = recycling.lined_up(0, BLOCK + power_of_two)
         return self._room[lead : lead + length]

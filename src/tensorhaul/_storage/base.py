@@ -1,7 +1,6 @@
 """What every store offers."""
 
 import abc
-import os
 
 import msgspec
 
@@ -19,12 +18,6 @@ class ReadTuning(msgspec.Struct, frozen=True):
     batch: int = 4 << 20  # the most in a read that is copied again; this much stays in cache
     gap: int = 16 << 10  # unwanted bytes that cost less to read than a second read
     turn: int = 16 << 20  # about how much a thread takes on at once, in neighbouring reads
-
-
-def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 class Store(abc.ABC):
@@ -55,6 +48,10 @@ class Store(abc.ABC):
         """Whether the range can be read without waiting for a disk or a server."""
         return True
 
+    def makes_wait(self, start: int, end: int) -> bool:
+        """Whether a reader of the range would wait, so that several reads at once are a gain."""
+        return not self.is_cached(start, end)
+
     def depth_tuner(self, start: int, end: int) -> DepthTuner | None:
         """In place of `tuning`, for a range whose best way of reading has to be found out."""
         return None
@@ -69,6 +66,10 @@ class Store(abc.ABC):
 
     def direct(self) -> "Store":
         """The same bytes, read past the page cache where there is one."""
+        return self
+
+    def for_one_pass(self, start: int, end: int) -> "Store":
+        """The store that best gives a range which nobody will ask for again."""
         return self
 
     def is_current(self) -> bool:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from tensorhaul._common.runtime.threads import cores
 from tensorhaul._common.values.tensors import Bytes, byte_view
-from tensorhaul._storage.base import ReadTuning, Store, cores
+from tensorhaul._storage.base import ReadTuning, Store
 
 
 class BufferStore(Store):

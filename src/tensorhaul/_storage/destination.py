@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from tensorhaul._common.runtime.threads import cores
 from tensorhaul._storage import opening
-from tensorhaul._storage.base import cores, with_filename
+from tensorhaul._storage.base import with_filename
 from tensorhaul._storage.folder import Folder
 from tensorhaul._storage.local import disk
 from tensorhaul._storage.local.atomic_file import AtomicFile

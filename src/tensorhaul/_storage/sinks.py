@@ -3,13 +3,23 @@
 import errno
 import io
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorhaul._storage.base import with_filename
 
 
+class Workload(NamedTuple):
+    """The save that a file is part of."""
+
+    nbytes: int  # of all that this process writes, as far as that is known yet
+    in_background: bool = False
+
+
 class Sink:
     any_thread = False  # whether `write` may be called from a thread of ours
+
+    def expect(self, workload: Workload) -> None:
+        """Say what the file is part of, before `reserve`, so that it may choose how to write."""
 
     def allow_restart(self, write_again: Callable[[], None]) -> None:
         """Offer what repeats `reserve` and every `write`, for `commit` to call if it lost them."""

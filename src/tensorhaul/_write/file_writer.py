@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._formats.base import FormatWriter, Layout
 from tensorhaul._storage.destination import Destination
-from tensorhaul._storage.sinks import Sink
+from tensorhaul._storage.sinks import Sink, Workload
 from tensorhaul._write.piece_writer import PieceWriter
 from tensorhaul._write.plan import FilePlan
 from tensorhaul._write.spool import Spool
-from tensorhaul._write.tensor_source import TensorSource
+from tensorhaul._write.tensor_source import TensorSource, made_ahead
 
 
 class FileWriter:
@@ -25,14 +25,17 @@ class FileWriter:
         self,
         destination: Destination,
         meter: Meter,
+        workload: Workload,
         *,
         long_step: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         """`long_step` goes around work that may take long and reads none of the given tensors."""
         self._destination = destination
         self._meter = meter
+        self._workload = workload
         self._long_step = long_step
         self._spool: Spool | None = None
+        self._spooled = 0  # bytes, in the files before that one
         self._open_until_published = contextlib.ExitStack()
 
     def write(
@@ -43,10 +46,14 @@ class FileWriter:
         number: int,
         name: str,
         is_only_file: bool,
+        one_of: int = 1,
         has_spare_core: bool = False,
         is_one_pass: bool = False,
     ) -> None:
-        """Write a planned file. With `is_one_pass`, its tensors can be read only once."""
+        """Write a planned file, as `one_of` so many at once.
+
+        With `is_one_pass`, its tensors can be read only once.
+        """
         with self._lifetime(is_only_file) as cleanup:
             sink = self._create(name, number, cleanup)
             fill(
@@ -54,6 +61,7 @@ class FileWriter:
                 plan.layout,
                 tensors,
                 self._meter,
+                one_of=one_of,
                 has_spare_core=has_spare_core,
                 is_one_pass=is_one_pass,
             )
@@ -62,7 +70,11 @@ class FileWriter:
 
     def start_spool(self, format: FormatWriter, *, checksums: bool) -> Spool:
         """Begin a file whose header is not known yet. Write it before starting the next."""
-        self._spool = Spool(self._destination, format, self._meter, checksums=checksums)
+        if self._spool is not None:
+            self._spooled += self._spool.nbytes
+        self._spool = Spool(
+            self._destination, format, self._meter, self._workload_with, checksums=checksums
+        )
         return self._spool
 
     def write_spooled(
@@ -92,7 +104,12 @@ class FileWriter:
     def _create(self, name: str | None, number: int, cleanup: contextlib.ExitStack) -> Sink:
         sink = self._destination.create(name, number)
         cleanup.callback(sink.close)
+        sink.expect(self._workload)
         return sink
+
+    def _workload_with(self, nbytes: int) -> Workload:
+        """Once the spool holds so much. A save of unknown size is as large as it has become."""
+        return self._workload._replace(nbytes=max(self._workload.nbytes, self._spooled + nbytes))
 
     @contextlib.contextmanager
     def _lifetime(self, is_only_file: bool) -> Iterator[contextlib.ExitStack]:
@@ -111,6 +128,7 @@ def fill(
     tensors: Sequence[TensorSource],
     meter: Meter,
     *,
+    one_of: int = 1,
     has_spare_core: bool = False,
     is_one_pass: bool = False,
 ) -> None:
@@ -121,10 +139,14 @@ def fill(
 
     def write(meter: Meter) -> None:
         sink.reserve(nbytes)
-        with PieceWriter(sink, meter, has_spare_core=has_spare_core) as writer:
+        in_order = [tensors[part] for part in layout if isinstance(part, int)]
+        with (
+            made_ahead(in_order, one_of) as upcoming,
+            PieceWriter(sink, meter, has_spare_core=has_spare_core) as writer,
+        ):
             for part in layout:
                 if isinstance(part, int):
-                    writer.write_tensor(tensors[part])
+                    writer.write_tensor(next(upcoming))
                 else:
                     writer.write_bytes(memoryview(part))
 

@@ -19,7 +19,7 @@ from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._kernels.cast import cast_target, warn_overflow
 from tensorhaul._lazy.tensor import LazyTensor
 from tensorhaul._read.cast_rule import CastRule
-from tensorhaul._read.leaves import Stored, expression_of
+from tensorhaul._read.leaves import Stored, expression_of, stored_io
 from tensorhaul._read.scales import is_scale
 from tensorhaul._read.slices import Slice
 from tensorhaul._write import tensor_source
@@ -241,7 +241,7 @@ class SaveInputs:
             tensor = request.tensor
             dtype = request.dtype
         session.casts.report(catalog.name)
-        io = "direct" if session.options.io in ("direct", "gds") else "read"
+        io = stored_io(session.options.io)
         expression = expression_of(catalog, tensor, io)
         stored = tensor_source.from_expression(name, expression, self._overflowed)
         return _Described(

@@ -45,10 +45,11 @@ class PieceWriter:
         self, tensor: TensorSource, observe: Callable[[memoryview], object] | None = None
     ) -> None:
         """Write a tensor's data. `observe` sees each piece, in order."""
+        is_computed = tensor.tasks is not None
         may_share = (
             self._has_second_writer
             and tensor.nbytes >= _WORTH_A_SECOND_WRITER
-            and not tensor.computed
+            and not is_computed
             and tensor.any_thread()
         )
         written = 0
@@ -59,7 +60,7 @@ class PieceWriter:
                     break
                 is_taken = may_share and self._offer_to_second_writer(piece.data)
                 if not is_taken:
-                    self.write_bytes(piece.data, stays_valid=tensor.computed)
+                    self.write_bytes(piece.data, stays_valid=is_computed)
                 if observe is not None:
                     observe(piece.data)
                 self._meter.add(len(piece))

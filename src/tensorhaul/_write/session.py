@@ -7,11 +7,11 @@ import msgspec
 
 from tensorhaul._common.runtime.process import OneProcess
 from tensorhaul._common.runtime.progress import Meter, check_progress, metering
-from tensorhaul._common.runtime.threads import for_each
+from tensorhaul._common.runtime.threads import cores, for_each
 from tensorhaul._common.text.messages import Advice, listing, option, printable, warn
-from tensorhaul._storage.base import cores
 from tensorhaul._storage.destination import Destination
 from tensorhaul._storage.local import in_place
+from tensorhaul._storage.sinks import Workload
 from tensorhaul._write.facts import Facts
 from tensorhaul._write.file_writer import FileWriter
 from tensorhaul._write.inputs import SaveInputs, checked_metadata
@@ -19,7 +19,7 @@ from tensorhaul._write.options import SaveOptions
 from tensorhaul._write.plan import Alias, FilePlan, SavePlan, SavePlanner
 from tensorhaul._write.spool import Spool
 from tensorhaul._write.target import SaveTarget
-from tensorhaul._write.tensor_source import TensorSource
+from tensorhaul._write.tensor_source import TensorSource, made_ahead
 
 _WORTH_THREADS = 16 << 20
 
@@ -30,15 +30,19 @@ def run_plan(
     open_destination: Callable[[], Destination],
     meter: Meter,
     before_publishing: Callable[[], None] = lambda: None,
+    *,
+    in_background: bool = False,
 ) -> None:
     """Write every file of a plan, and publish them. `before_publishing` may still stop that."""
     by_name = {tensor.name: tensor for tensor in tensors}
     index = plan.index_maker()
-    is_large = sum(file.nbytes for file in plan.files) >= _WORTH_THREADS
+    workload = Workload(sum(file.nbytes for file in plan.files), in_background)
+    is_large = workload.nbytes >= _WORTH_THREADS
     is_only_file = len(plan.files) == 1
     with contextlib.ExitStack() as cleanup:
         destination = cleanup.enter_context(contextlib.closing(open_destination()))
-        writer = cleanup.enter_context(contextlib.closing(FileWriter(destination, meter)))
+        writer = FileWriter(destination, meter, workload)
+        cleanup.callback(writer.close)
 
         # Writes to one file take turns on its lock; writes to different files do not.
         threads = 1
@@ -54,6 +58,7 @@ def run_plan(
                 number=number,
                 name=plan.names[number],
                 is_only_file=is_only_file,
+                one_of=threads,
                 has_spare_core=has_spare_core,
             )
 
@@ -103,6 +108,7 @@ class SaveSession:
         self.target = target
         self.checksums = options.checksums
         self.progress = options.progress
+        self.in_background = options.background
         metadata = checked_metadata(options.metadata)
         check_progress(options.progress)
         if target.writer.holds_metadata:
@@ -142,21 +148,29 @@ class SaveSession:
         # The old bytes may be what is being saved, so all are read before any is replaced.
         if in_place.prepare(self.target.given) or self.checksums:
             self.start(total)
-            for item in items:
-                self.add(item)
+            with made_ahead(tensors) as upcoming:
+                for item in items:
+                    self.add(item if isinstance(item, Alias) else next(upcoming))
             self.commit()
             return
         self.target.check_fit(tensors)
         with metering(self.progress, total, "Saving") as meter:
             plan = self.planner.plan(items)
-            run_plan(plan, tensors, self.target.open, meter, before_publishing=self.inputs.report)
+            run_plan(
+                plan,
+                tensors,
+                self.target.open,
+                meter,
+                before_publishing=self.inputs.report,
+                in_background=self.in_background,
+            )
 
     def start(self, total: int = 0) -> None:
         """Open the destination, for tensors that come one by one."""
         in_place.prepare(self.target.given)
         meter = self._cleanup.enter_context(metering(self.progress, total, "Saving"))
         self._destination = self._cleanup.enter_context(contextlib.closing(self.target.open()))
-        self._writer = FileWriter(self._destination, meter)
+        self._writer = FileWriter(self._destination, meter, Workload(total, self.in_background))
         self._cleanup.callback(self._writer.close)
         self._spool = self._start_file()
 

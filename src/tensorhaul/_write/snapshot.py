@@ -7,13 +7,12 @@ from collections.abc import Callable, Generator, Sequence
 import numpy as np
 
 from tensorhaul._common.runtime import host_memory
-from tensorhaul._common.runtime.threads import for_each
+from tensorhaul._common.runtime.threads import cores, for_each
 from tensorhaul._common.text.errors import Error
 from tensorhaul._common.text.messages import quote
 from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._frameworks.base import GpuMemory
 from tensorhaul._gpu import pinned_pool
-from tensorhaul._storage.base import cores
 from tensorhaul._write.tensor_source import PIECE, TensorSource
 
 _WORTH_A_THREAD = 16 << 20

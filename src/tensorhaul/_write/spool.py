@@ -1,7 +1,7 @@
 """Holds one file's tensors, which are written as they come, until its header is known."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import msgspec
 import xxhash
@@ -13,7 +13,7 @@ from tensorhaul._formats.base import FormatWriter, Layout
 from tensorhaul._read.pieces import range_pieces
 from tensorhaul._storage.destination import Destination
 from tensorhaul._storage.local.atomic_file import AtomicFile
-from tensorhaul._storage.sinks import Sink
+from tensorhaul._storage.sinks import Sink, Workload
 from tensorhaul._write.piece_writer import PieceWriter
 from tensorhaul._write.plan import Alias
 from tensorhaul._write.tensor_source import TensorSource
@@ -40,8 +40,16 @@ class Spool:
     """The data of one file's tensors, in scratch files of the destination."""
 
     def __init__(
-        self, destination: Destination, format: FormatWriter, meter: Meter, *, checksums: bool
+        self,
+        destination: Destination,
+        format: FormatWriter,
+        meter: Meter,
+        workload_with: Callable[[int], Workload],
+        *,
+        checksums: bool,
     ) -> None:
+        """`workload_with` describes the save, given the bytes that are in this spool."""
+        self._workload_with = workload_with
         self.items: list[TensorSource | Alias] = []
         self.tensors: list[TensorSource] = []  # the items that have data, read from the spool
         self.nbytes = 0
@@ -94,6 +102,7 @@ class Spool:
 
         hasher = xxhash.xxh3_64()
         observe = None if self.checksums is None else hasher.update
+        file.expect(self._workload_with(self.nbytes + nbytes))
         file.reserve(nbytes)
         with PieceWriter(file, self._meter) as writer:
             writer.write_tensor(tensor, observe)
@@ -106,4 +115,4 @@ class Spool:
             return range_pieces(file.store(), start, nbytes)
 
         # A new source, since the functions of the given one keep the caller's tensor alive.
-        return TensorSource(tensor.name, tensor.dtype, tensor.shape, nbytes, pieces, computed=True)
+        return TensorSource(tensor.name, tensor.dtype, tensor.shape, nbytes, pieces)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -12,6 +12,8 @@ import xxhash
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.expression import Expression
+from tensorhaul._common.runtime.pipeline import Pipeline, Task, results_of
+from tensorhaul._common.runtime.recycling import scratch
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import quote
 from tensorhaul._common.values import packing
@@ -23,7 +25,8 @@ from tensorhaul._frameworks.base import Framework, GpuMemory, Spread
 from tensorhaul._gpu import pinned_pool
 from tensorhaul._kernels.cast import cast
 from tensorhaul._read.leaves import Stored, expression_of
-from tensorhaul._read.pieces import expression_pieces, tensor_pieces
+from tensorhaul._read.pieces import expression_tasks, tensor_tasks
+from tensorhaul._read.session import SMALL
 
 PIECE = 4 << 20
 
@@ -34,12 +37,11 @@ class TensorSource(msgspec.Struct, gc=False):
     shape: Shape
     nbytes: int
     pieces: Callable[[], Generator[Bytes, None, None]]
-    # Whether pieces take work to make, and stay valid while the next ones are made.
-    computed: bool = False
+    # The same pieces as tasks, if they take work to make. They then stay valid for good.
+    tasks: Callable[[], Iterator[Task[Bytes]]] | None = None
     any_thread: Callable[[], bool] = lambda: False  # whether a thread of ours may make them
-    on_gpu: Callable[[], GpuMemory | None] = lambda: (
-        None
-    )  # its very bytes, if a driver copy gets them
+    # Its very bytes, if a driver copy gets them.
+    on_gpu: Callable[[], GpuMemory | None] = lambda: None
     # For a tensor that is spread over ranks, in the place of `pieces`: the origins and the values
     # of the parts that this rank holds.
     parts: "list[tuple[Shape, TensorSource]] | None" = None
@@ -58,7 +60,7 @@ def from_tensor(
     staging = on_gpu if staged else lambda: None
     pieces = functools.partial(_pieces, name, tensor, framework, dtype, nbytes, staging)
     any_thread = functools.partial(_is_free_threaded, tensor, framework)
-    return TensorSource(name, dtype, shape, nbytes, pieces, False, any_thread, on_gpu)
+    return TensorSource(name, dtype, shape, nbytes, pieces, None, any_thread, on_gpu)
 
 
 def from_spread(name: str, spread: Spread, framework: Framework) -> TensorSource:
@@ -78,13 +80,13 @@ def _is_free_threaded(tensor: Tensor, framework: Framework) -> bool:
 
 
 def from_catalog(
-    name: str, catalog: Catalog, tensor: StoredTensor, io: str = "read"
+    name: str, catalog: Catalog, tensor: StoredTensor, io: str = "auto"
 ) -> TensorSource:
     """A stored tensor, read a piece at a time."""
     tensor.check()
     if tensor.expression is not None:
         return from_expression(name, expression_of(catalog, tensor), set())
-    pieces = functools.partial(tensor_pieces, catalog, tensor, io)
+    tasks = functools.partial(tensor_tasks, catalog, tensor, io)
 
     def any_thread() -> bool:
         stores = map(catalog.store_of, tensor.chunks)
@@ -95,8 +97,8 @@ def from_catalog(
         tensor.dtype,
         tensor.shape,
         tensor.nbytes,
-        pieces,
-        True,
+        _pieces_from(tasks, tensor.nbytes),
+        tasks,
         any_thread,
         expression=functools.partial(expression_of, catalog, tensor, io),
     )
@@ -110,9 +112,40 @@ def from_expression(name: str, expression: Expression, overflowed: set[str]) -> 
     dtype = expression.dtype
     shape = expression.shape
     _check_whole_bytes(dtype, shape)
-    pieces = functools.partial(expression_pieces, name, expression, overflowed)
+    tasks = functools.partial(expression_tasks, name, expression, overflowed)
     nbytes = byte_size(dtype, shape)
-    return TensorSource(name, dtype, shape, nbytes, pieces, True, expression=lambda: expression)
+    pieces = _pieces_from(tasks, nbytes)
+    return TensorSource(name, dtype, shape, nbytes, pieces, tasks, expression=lambda: expression)
+
+
+def _pieces_from(
+    tasks: Callable[[], Iterator[Task[Bytes]]], nbytes: int
+) -> Callable[[], Generator[Bytes, None, None]]:
+    if nbytes > SMALL:
+        return lambda: results_of(tasks())
+    return lambda: (piece for task in tasks() for piece in task.run())
+
+
+@contextlib.contextmanager
+def made_ahead(
+    tensors: Sequence[TensorSource], one_of: int = 1
+) -> Iterator[Iterator[TensorSource]]:
+    """The same tensors, to be read once and in order. Their pieces are made before they are due.
+
+    `one_of` is as for `Pipeline`.
+    """
+
+    def is_worth_it(tensor: TensorSource) -> bool:
+        return tensor.tasks is not None and tensor.nbytes > SMALL
+
+    def from_the_pipeline(tensor: TensorSource) -> TensorSource:
+        if not is_worth_it(tensor):
+            return tensor
+        return msgspec.structs.replace(tensor, pieces=pipeline.next_group)
+
+    groups = (tensor.tasks() for tensor in filter(is_worth_it, tensors) if tensor.tasks)
+    with contextlib.closing(Pipeline(groups, one_of=one_of)) as pipeline:
+        yield map(from_the_pipeline, tensors)
 
 
 def _check_whole_bytes(dtype: DType, shape: Shape) -> None:
@@ -160,13 +193,16 @@ def converted(tensor: TensorSource, dtype: DType, overflowed: set[str]) -> Tenso
     if expression is not None and not isinstance(source, Stored):
         return from_expression(tensor.name, expression, overflowed)
 
-    def pieces() -> Generator[Bytes, None, None]:
-        with contextlib.closing(tensor.pieces()) as source:
-            for piece in source:
-                out = np.empty(len(piece) * dtype.bits // tensor.dtype.bits, np.uint8)
-                if cast(piece, tensor.dtype, out, dtype):
-                    overflowed.add(tensor.name)
-                yield out
+    def cast_piece(piece: Bytes) -> Bytes:
+        out = scratch((len(piece) * dtype.bits // tensor.dtype.bits,), np.dtype(np.uint8))
+        if cast(piece, tensor.dtype, out, dtype):
+            overflowed.add(tensor.name)
+        return out
+
+    def tasks() -> Iterator[Task[Bytes]]:
+        # Pieces that are not tasks may be a framework's to make, on the caller's thread.
+        uncast = [Task(tensor.pieces)] if tensor.tasks is None else tensor.tasks()
+        return (task.then(cast_piece) for task in uncast)
 
     nbytes = byte_size(dtype, tensor.shape)
     parts = tensor.parts and [(at, converted(part, dtype, overflowed)) for at, part in tensor.parts]
@@ -175,8 +211,8 @@ def converted(tensor: TensorSource, dtype: DType, overflowed: set[str]) -> Tenso
         dtype,
         tensor.shape,
         nbytes,
-        pieces,
-        True,
+        _pieces_from(tasks, nbytes),
+        tasks,
         tensor.any_thread,
         parts=parts,
         expression=None if expression is None else lambda: expression,

@@ -3,6 +3,7 @@
 Python's `mmap` keeps a descriptor open before 3.13, so mappings come from libc.
 """
 
+import contextlib
 import ctypes
 import gc
 import mmap
@@ -28,6 +29,7 @@ _MADV_DONTFORK = 10
 _MADV_HUGEPAGE = 14
 _MADV_POPULATE_READ = 22
 _MADV_POPULATE_WRITE = 23
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def _load_libc() -> ctypes.CDLL | None:
@@ -75,6 +77,15 @@ class _Mapping(_Foreign):
         super().__init__(address, nbytes, Finalizer(libc.munmap, address, nbytes))
         self.origin: tuple[os.stat_result, int] | None = None  # the file, and the offset in it
         _mappings.add(self)
+
+
+def total() -> int:
+    """The bytes of memory that the machine has, or this container may use."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * PAGE] if hasattr(os, "sysconf") else [sys.maxsize]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            limits.append(int(file.read()))
+    return min(limits)
 
 
 def address_of(array: NDArray[Any]) -> int:

@@ -1,10 +1,20 @@
 """Locks and owners that survive a fork and a signal handler."""
 
+import functools
 import os
 import threading
 
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import printable
+
+_forks: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=functools.partial(_forks.append, None))
+
+
+def forks() -> int:
+    """How often this process has forked."""
+    return len(_forks)
 
 
 class ProcessLock:

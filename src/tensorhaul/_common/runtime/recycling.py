@@ -3,18 +3,20 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorhaul._common.runtime.host_memory import address_of, view
+from tensorhaul._common.runtime.host_memory import BLOCK, address_of, allocate, view
 from tensorhaul._common.runtime.interrupts import Finalizer
 from tensorhaul._common.values.tensors import Bytes, Shape
 
 _SMALLEST = 256 << 10
+_LARGEST = 32 << 20
 _MOST_IDLE = 40 << 20
+_SLACK = 3 * BLOCK  # to line a buffer up, and to round it to whole blocks
 
 
 class _Pool:
@@ -32,21 +34,42 @@ class _Pool:
         for nbytes, blocks in self.idle.items():
             del blocks[max(0, room) // nbytes :]
             room -= nbytes * len(blocks)
-        return np.empty(size, np.uint8) if found is None else found
+        return np.empty(size + _SLACK, np.uint8) if found is None else found
 
 
 _current: Callable[[], _Pool | None] = type(None)
 
 
-def scratch(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """As `np.empty`, for values that no caller gets to keep."""
+def _pool() -> _Pool:
     global _current
-    nbytes = math.prod(shape) * dtype.itemsize
-    if not _SMALLEST <= nbytes <= 1 << 25:
-        return np.empty(shape, dtype)
     pool = _current() or _Pool()
     _current = weakref.ref(pool)
-    size = 1 << (nbytes - 1).bit_length()
+    return pool
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[object]:
+    """Keep idle buffers until the block ends, even at moments when none is in use."""
+    pool = _pool()
+    yield pool
+
+
+def scratch(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """As `np.empty`, for values that no caller gets to keep."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not _SMALLEST <= nbytes <= _LARGEST:
+        return np.empty(shape, dtype)
+    return lined_up(0, nbytes).view(dtype).reshape(shape)
+
+
+def lined_up(offset: int, nbytes: int) -> Bytes:
+    """Such room for a range of a file, at an address where direct I/O needs no copy."""
+    lead = offset % BLOCK
+    if not _SMALLEST <= nbytes <= _LARGEST:
+        return allocate(lead + nbytes, BLOCK)[lead:]
+    pool = _pool()
+    size = 1 << (nbytes - 2 * BLOCK - 1).bit_length()
     block = pool.take(size)
     give_back = Finalizer(pool.idle[size].append, block, keeps=pool)
-    return view(address_of(block), nbytes, give_back).view(dtype).reshape(shape)
+    address = address_of(block)
+    return view(address + (lead - address) % BLOCK, nbytes, give_back)

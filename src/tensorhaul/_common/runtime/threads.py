@@ -17,6 +17,12 @@ from tensorhaul._common.text.errors import UnsupportedError
 T = TypeVar("T")
 
 
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def for_each(
     items: Sequence[T],
     worker: Callable[[], Callable[[T], None]],

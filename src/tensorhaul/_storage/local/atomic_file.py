@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 
 from tensorhaul._common.runtime import host_memory
 from tensorhaul._storage.base import with_filename
-from tensorhaul._storage.local import mounts
+from tensorhaul._storage.local import direct_writer, mounts
+from tensorhaul._storage.local.direct_writer import DirectWriter
 from tensorhaul._storage.local.disk import (
     copy_access,
     exists_error,
@@ -22,7 +23,7 @@ from tensorhaul._storage.local.disk import (
     write_at,
 )
 from tensorhaul._storage.local.local_store import O_BINARY, Descriptor, LocalStore
-from tensorhaul._storage.sinks import Sink
+from tensorhaul._storage.sinks import Sink, Workload
 
 _O_TMPFILE = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0
 _SEAL = 8  # a file's first bytes are written last, so that an unfinished one never loads
@@ -57,6 +58,7 @@ class AtomicFile(Sink):
         self._position = 0
         self._written_back = 0  # how far the disk has been told to start
         self._reserved = 0
+        self._direct: DirectWriter | None = None
         with self._naming_target():
             old = status_of(path)
             if old is not None and not overwrite:
@@ -74,11 +76,16 @@ class AtomicFile(Sink):
         assert self._descriptor is not None
         return self._descriptor.number
 
+    def expect(self, workload: Workload) -> None:
+        assert self._descriptor is not None
+        if self._direct is None and direct_writer.suits(workload, self.durable):
+            self._direct = DirectWriter.of(self._descriptor)
+
     def reserve(self, nbytes: int) -> None:
         # Not posix_fallocate, which writes every block where the file system cannot reserve.
         if host_memory.libc is None or not host_memory.LINUX or nbytes < 1 << 20:
             return
-        if self._replaces and not self.durable:
+        if self._replaces and not self.durable and self._direct is None:
             return  # ext4 flushes a file that replaces another, but only blocks not yet placed
         if host_memory.libc.fallocate(self._number, 0, self._position, nbytes) != 0:
             code = ctypes.get_errno()
@@ -96,17 +103,17 @@ class AtomicFile(Sink):
             self._seal += held
             self._position += len(held)
             data = data[len(held) :]
+        if self._direct is not None:
+            with self._naming_errors():
+                self._direct.write(self._position, data)
+            self._position += len(data)
+            return
         self._write_at(self._position, data)
         self._position += len(data)
         behind = self._position - self._written_back
-        if (
-            self.durable
-            and behind >= _WRITE_BACK
-            and host_memory.libc is not None
-            and host_memory.LINUX
-        ):
+        if self.durable and behind >= _WRITE_BACK:
             # The disk starts now, so the final sync has little left to wait for.
-            host_memory.libc.sync_file_range(self._number, self._written_back, behind, 2)
+            self._start_write_back(self._written_back, behind)
             self._written_back = self._position
 
     def defer(self, data: memoryview) -> Callable[[], None] | None:
@@ -116,7 +123,9 @@ class AtomicFile(Sink):
         """
         position = self._position
         descriptor = self._descriptor
-        if descriptor is None or position < _SEAL or position + len(data) > self._reserved:
+        if descriptor is None or self._direct is not None:
+            return None
+        if position < _SEAL or position + len(data) > self._reserved:
             return None
         self._position += len(data)
 
@@ -124,26 +133,29 @@ class AtomicFile(Sink):
             if host_memory.store_in_file(descriptor.number, position, data):
                 return
             done = 0
-            try:
+            with self._naming_errors():
                 while done < len(data):  # which gives the cause, if there is one
                     done += os.pwrite(descriptor.number, data[done:], position + done)
-            except OSError as error:
-                raise with_filename(error, self._shown) from None
 
         return write
 
     def store(self) -> LocalStore:
         """What was written so far, except the first bytes."""
         assert self._descriptor is not None
+        with self._naming_errors():
+            self._finish_direct_writes()
         return LocalStore(self._descriptor, self._shown, os.fstat(self._number))
 
     def commit(self) -> None:
         with self._naming_target():
+            self._finish_direct_writes()
             if self.durable and self._temporary is not None:
                 os.fsync(self._number)  # the long wait, while the leftover would not load
             self._write_at(0, memoryview(self._seal))
             if self.durable:
                 os.fsync(self._number)
+            elif self._replaces and self._direct is not None:
+                self._start_write_back(0, 0)  # as ext4 would, had the blocks not been reserved
             self._publish()
             if self.durable:
                 sync_folder(self._folder)
@@ -151,10 +163,29 @@ class AtomicFile(Sink):
     def commit_unsealed(self) -> bytes:
         """Publish the file without its first bytes, and return those for a later write."""
         with self._naming_target():
+            self._finish_direct_writes()
             self._publish()
         return bytes(self._seal)
 
     def close(self) -> None:
+        direct = self._direct
+        self._direct = None
+        try:
+            if direct is not None:
+                direct.close()
+        finally:
+            self._discard()
+
+    def _finish_direct_writes(self) -> None:
+        if self._direct is not None:
+            self._direct.finish()
+
+    def _start_write_back(self, offset: int, nbytes: int) -> None:
+        """A length of 0 means all the rest."""
+        if host_memory.libc is not None and host_memory.LINUX:
+            host_memory.libc.sync_file_range(self._number, offset, nbytes, 2)
+
+    def _discard(self) -> None:
         if sys.platform == "win32":
             self._descriptor = None
         temporary = self._temporary
@@ -216,13 +247,20 @@ class AtomicFile(Sink):
             raise with_filename(error, self._shown) from None
 
     @contextlib.contextmanager
-    def _naming_target(self) -> Iterator[None]:
+    def _naming_errors(self) -> Iterator[None]:
         try:
             yield
-        except BaseException as error:
+        except OSError as error:
+            raise with_filename(error, self._shown) from None
+
+    @contextlib.contextmanager
+    def _naming_target(self) -> Iterator[None]:
+        """As `_naming_errors`, and a failure closes the file."""
+        try:
+            with self._naming_errors():
+                yield
+        except BaseException:
             self.close()
-            if isinstance(error, OSError):
-                raise with_filename(error, self._shown) from None
             raise
 
 

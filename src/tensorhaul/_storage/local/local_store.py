@@ -10,14 +10,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorhaul._common.runtime import host_memory
+from tensorhaul._common.runtime import host_memory, process, recycling
 from tensorhaul._common.runtime.host_memory import BLOCK
 from tensorhaul._common.runtime.interrupts import Finalizer
+from tensorhaul._common.runtime.threads import cores
 from tensorhaul._common.text.errors import FormatError
 from tensorhaul._common.text.messages import printable
 from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._storage import depth
-from tensorhaul._storage.base import ReadTuning, Store, cores, with_filename
+from tensorhaul._storage.base import ReadTuning, Store, with_filename
 from tensorhaul._storage.local import mounts
 
 _POSITIONAL = hasattr(os, "preadv")
@@ -25,6 +26,7 @@ _ADVISES = hasattr(os, "posix_fadvise")
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 O_BINARY = getattr(os, "O_BINARY", 0)
 
+_WORTH_A_DIRECT_READ = 128 << 10
 _SAMPLED_PAGES = 8
 _CACHED_READ_SECONDS = 100e-6
 
@@ -62,6 +64,18 @@ def anchored(path: str) -> str:
 
 def open_descriptor(path: str) -> Descriptor:
     return Descriptor(os.open(path, os.O_RDONLY | O_BINARY))
+
+
+def reopen_directly(descriptor: Descriptor, access: int) -> Descriptor | None:
+    """The same file opened with `O_DIRECT`, where that can be done."""
+    if not (_O_DIRECT and _POSITIONAL):
+        return None
+    # The file's own path may name another file by now; the descriptor cannot.
+    path = f"/proc/self/fd/{descriptor.number}"
+    try:
+        return Descriptor(os.open(path, access | _O_DIRECT))
+    except OSError:
+        return None
 
 
 def _most_open_files() -> int:
@@ -241,15 +255,15 @@ class LocalStore(Store):
 
     def direct_descriptor(self) -> Descriptor | None:
         """The same file opened with `O_DIRECT`, where that can be done."""
+        return reopen_directly(self.descriptor(), os.O_RDONLY)
+
+    def for_one_pass(self, start: int, end: int) -> Store:
+        if end - start < _WORTH_A_DIRECT_READ:
+            return self
         descriptor = self.descriptor()
-        if not (_O_DIRECT and _POSITIONAL):
-            return None
-        # The file's own path may name another file by now; the descriptor cannot.
-        path = f"/proc/self/fd/{descriptor.number}"
-        try:
-            return Descriptor(os.open(path, os.O_RDONLY | _O_DIRECT))
-        except OSError:
-            return None
+        if mounts.gains_by_direct_io(descriptor.number) and not self.is_cached(start, end):
+            return self.direct()
+        return self
 
     def close(self) -> None:
         self._descriptor = None
@@ -286,12 +300,14 @@ class DirectStore(Store):
 
     def read_into(self, offset: int, out: Bytes) -> None:
         self._cached.descriptor()  # raises once closed
+        forks_before = process.forks()
         lines_up = (host_memory.address_of(out) - offset) % BLOCK == 0
         if lines_up and len(out) >= 4 * BLOCK:
             is_read = self._read_in_place(offset, out)
         else:
             is_read = self._read_and_copy(offset, out)
-        if not is_read:
+        # After a fork, an older kernel may move a page away while the disk is still filling it.
+        if not is_read or process.forks() != forks_before:
             self._cached.read_into(offset, out)
 
     def _read_in_place(self, offset: int, out: Bytes) -> bool:
@@ -314,7 +330,7 @@ class DirectStore(Store):
         """Read all the blocks into memory that lines up, and copy from there."""
         start = offset % BLOCK
         end = start + len(out)
-        scratch = host_memory.allocate(end + -end % BLOCK, BLOCK)
+        scratch = recycling.lined_up(0, end + -end % BLOCK)
         if not self._read_blocks(offset, len(out), [scratch]):
             return False
         np.copyto(out, scratch[start:end])

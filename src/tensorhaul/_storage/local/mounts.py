@@ -22,6 +22,7 @@ _NETWORKED = {
 _EXT4 = 0xEF53
 _XFS = 0x58465342
 _TMPFS = 0x01021994
+_OVERLAY = 0x794C7630  # a container's files, which pass through to one of the others
 
 
 def is_networked(descriptor: int) -> bool:
@@ -31,6 +32,11 @@ def is_networked(descriptor: int) -> bool:
 def keeps_reserved_blocks(descriptor: int) -> bool:
     """Whether a write into reserved room can never find the disk full, as it can with btrfs."""
     return _file_system(descriptor) in (_EXT4, _XFS, _TMPFS)
+
+
+def gains_by_direct_io(descriptor: int) -> bool:
+    """Others refuse it, have no disk, or compress, checksum or fetch ahead in their cache."""
+    return _file_system(descriptor) in (_EXT4, _XFS, _OVERLAY)
 
 
 def _file_system(descriptor: int) -> int:

@@ -74,6 +74,9 @@ class RemoteStore(Store):
     def tuning(self) -> ReadTuning:
         return ReadTuning(threads=16, piece=16 << 20, gap=256 << 10, turn=0)
 
+    def makes_wait(self, start: int, end: int) -> bool:
+        return True
+
     def read(self, offset: int, length: int) -> bytes:
         length = max(0, min(length, self.size - offset))
         start, data = self._cached

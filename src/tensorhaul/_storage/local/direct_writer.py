@@ -1,0 +1,121 @@
+"""Writes a large file past the page cache, several pieces at a time."""
+
+import contextlib
+import errno
+import itertools
+import os
+
+import numpy as np
+
+from tensorhaul._common.runtime import host_memory, recycling
+from tensorhaul._common.runtime.threads import Background
+from tensorhaul._common.values.tensors import Bytes
+from tensorhaul._storage.local import mounts
+from tensorhaul._storage.local.disk import write_at
+from tensorhaul._storage.local.local_store import Descriptor, reopen_directly
+from tensorhaul._storage.sinks import Workload
+
+# A multiple of every usual block and page size, so that none has to be asked for.
+_BLOCK = 64 << 10
+_PIECE = 4 << 20
+_AT_ONCE = 4
+_LARGE = 256 << 20
+# Linux holds a writer to the disk's pace once about this share of memory waits to be written.
+_SHARE_THAT_THE_CACHE_TAKES = 1 / 8
+
+
+def suits(workload: Workload, is_durable: bool) -> bool:
+    """Whether a save is better off without the page cache.
+
+    A caller who waits only until the cache has the data is served sooner by it, as long as it fits.
+    """
+    if workload.nbytes < _LARGE:
+        return False
+    if is_durable or workload.in_background:
+        return True
+    return workload.nbytes > host_memory.total() * _SHARE_THAT_THE_CACHE_TAKES
+
+
+class DirectWriter:
+    """Gathers what it is given into pieces, and writes their whole blocks on threads of its own.
+
+    The partial blocks at the ends of a run of writes go through the page cache, once nothing else
+    is under way. An error may come from a later call than the one that gave the data.
+    """
+
+    def __init__(self, cached: Descriptor, direct: Descriptor) -> None:
+        self._cached = cached
+        self._direct = direct
+        self._threads = [Background(self._write_blocks, depth=0) for _ in range(_AT_ONCE)]
+        self._turns = itertools.cycle(self._threads)
+        self._piece: Bytes | None = None  # the room for the piece that is being gathered
+        self._start = 0  # where that lies in the file
+        self._end = 0  # and how far it is filled
+        self._partial_blocks: list[tuple[int, bytes]] = []
+
+    @classmethod
+    def of(cls, cached: Descriptor) -> "DirectWriter | None":
+        """None where the file system refuses direct writes, or is not known to gain by them."""
+        if not mounts.gains_by_direct_io(cached.number):
+            return None
+        direct = reopen_directly(cached, os.O_WRONLY)
+        return None if direct is None else cls(cached, direct)
+
+    def write(self, position: int, data: memoryview) -> None:
+        """The data is copied, so the caller may reuse it."""
+        if position != self._end:
+            self.finish()
+            self._start = position
+            self._end = position
+        rest = np.frombuffer(data, np.uint8)
+        while len(rest):
+            if self._piece is None:
+                self._piece = recycling.lined_up(self._start, _PIECE - self._start % _PIECE)
+            room = self._piece[self._end - self._start :]
+            count = min(len(room), len(rest))
+            np.copyto(room[:count], rest[:count])
+            rest = rest[count:]
+            self._end += count
+            if count == len(room):
+                self._send_piece()
+
+    def finish(self) -> None:
+        """Return once the file has all that was given. More may follow."""
+        self._send_piece()
+        for thread in self._threads:
+            thread.finish()
+        while self._partial_blocks:
+            position, data = self._partial_blocks.pop()
+            write_at(self._cached.number, position, memoryview(data))
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as threads:
+            for thread in self._threads:
+                threads.callback(thread.abandon)
+
+    def _send_piece(self) -> None:
+        if self._piece is None:
+            return
+        start = self._start
+        data = self._piece[: self._end - start]
+        self._piece = None
+        self._start = self._end
+        head = min(-start % _BLOCK, len(data))
+        tail = head + (len(data) - head) // _BLOCK * _BLOCK
+        if head:
+            self._partial_blocks.append((start, data[:head].tobytes()))
+        if tail < len(data):
+            self._partial_blocks.append((start + tail, data[tail:].tobytes()))
+        if tail > head:
+            next(self._turns).submit((start + head, data[head:tail]))
+
+    def _write_blocks(self, blocks: tuple[int, Bytes]) -> None:
+        position, data = blocks
+        try:
+            done = os.pwrite(self._direct.number, data.data, position)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # which means: not with this alignment, or not here
+                raise
+            done = 0
+        while done < len(data):  # which also gives the cause of a short write, if there is one
+            done += os.pwrite(self._cached.number, data[done:].data, position + done)
