@@ -464,6 +464,55 @@ def test_second_moments_in_float16_are_warned_of(runs, tmp_path, writer):
     tensorhaul.convert(runs / writer, f"{tmp_path}/", dtype={"*_sq": "bfloat16", "*": "float16"})
 
 
+def square_run(kind):
+    model = torch.nn.ModuleDict({key: torch.nn.Linear(2, 2) for key in "ab"})
+    optimizer = getattr(torch.optim, kind)(model.parameters())
+    sum(parameter.sum() for parameter in model.parameters()).backward()
+    optimizer.step()
+    return {"net": model, "optim": optimizer}
+
+
+@pytest.mark.parametrize(
+    "kind", ["Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop"]
+)
+def test_whatever_an_optimizer_divides_by_is_warned_of_in_float16(tmp_path, kind):
+    tensorhaul.save_state(square_run(kind), tmp_path / "a")
+    with pytest.warns(RuntimeWarning, match="too small for float16"):
+        tensorhaul.convert(tmp_path / "a", tmp_path / "b", dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("kind", "transpose", "warning"),
+    [
+        ("Adafactor", "net.a.weight", "by row and by column"),
+        ("Adafactor", "*", "by row and by column"),
+        ("Adam", "optim.*", "may belong to 'net.a.weight', 'net.b.weight', which are not"),
+        ("Adam", ["optim.*", "net.a.weight"], "may belong to 'net.b.weight', which are not"),
+    ],
+)
+def test_moments_that_no_longer_fit_their_weights(tmp_path, kind, transpose, warning):
+    tensorhaul.save_state(square_run(kind), tmp_path / "a")
+    with pytest.warns(RuntimeWarning, match=warning):
+        tensorhaul.convert(tmp_path / "a", tmp_path / "b", transpose=transpose)
+
+
+def test_a_mapping_beside_a_ported_model_is_warned_of(tmp_path):
+    saved = torch.nn.Linear(4, 4)
+    ema = {name: tensor.clone() for name, tensor in saved.state_dict().items()}
+    tensorhaul.save_state({"net": saved, "ema": ema}, tmp_path)
+    layer = paddle.nn.Linear(4, 4)
+    into = {"net": layer, "ema": {name: t.clone() for name, t in layer.state_dict().items()}}
+    with pytest.warns(Warning, match="'ema.weight' would be transposed"):
+        tensorhaul.load_state(tmp_path, into, convention="torch")
+
+
+def test_numbers_as_keys_of_a_distributed_checkpoint(tmp_path):
+    saved = torch.Generator().manual_seed(3)
+    dcp.save({"rng": {0: saved.get_state()}}, checkpoint_id=tmp_path)
+    tensorhaul.load_state(tmp_path, {"rng": {0: (restored := torch.Generator())}})
+    assert torch.equal(restored.get_state(), saved.get_state())
+
+
 def test_optaxs_moments_are_known_too(tmp_path):
     w = np.ones((2, 2), "f4")
     adam = collections.namedtuple("ScaleByAdamState", "mu nu")({"w": w + 1}, {"w": w + 2})

@@ -28,6 +28,26 @@ def within(layer, parts):
     return {f"{layer}.{name}": part for name, part in parts.items()}
 
 
+def test_each_source_of_a_list_is_decoded_by_its_own_config(tmp_path):
+    """GPTQ's two formats store the same zero point as different codes."""
+    for name, kind, zeros in (("a", "gptq", 0x66666666), ("b", "gptq_v2", 0x77777777)):
+        (tmp_path / name).mkdir()
+        parts = {
+            "qweight": torch.full((4, 8), 0x77777777).int(),
+            "qzeros": torch.full((1, 1), zeros).int(),
+            "scales": torch.ones(1, 8).half(),
+        }
+        safetensors.torch.save_file(within(name, parts), tmp_path / name / "model.safetensors")
+        settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": kind}
+        config = {"quantization_config": settings | {"sym": False}}
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    tensorhaul.save({"head": torch.zeros(2)}, tmp_path / "head.safetensors")
+    sources = [tmp_path / "head.safetensors", tmp_path / "b", tmp_path / "a"]
+    loaded = tensorhaul.load(sources, "torch", dequantize=True)
+    assert list(loaded) == ["head", "b.weight", "a.weight"]
+    assert not any(tensor.any() for tensor in loaded.values())
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", CASES)
 def test_every_route_casts_every_scheme(name, tmp_path):

@@ -16,6 +16,7 @@ import tensorhaul
 from tensorhaul._common.runtime import cancellation, threads
 from tensorhaul._distributed.coordinator import Coordinator
 from tensorhaul._storage import pending
+from tensorhaul._storage.local import disk
 from tensorhaul._storage.local.local_store import LocalStore
 from tensorhaul.safetensors import safe_open
 
@@ -200,3 +201,16 @@ def test_an_interrupt_of_a_background_save_that_has_no_thread(path, monkeypatch)
     monkeypatch.setattr(pending, "announce", lambda saving: None)  # or later saves would warn
     with pytest.raises(KeyboardInterrupt):
         tensorhaul.save(TENSORS, path, background=True, progress=interrupt)
+
+
+def test_ctrl_c_as_a_folder_is_unlocked_leaves_it_unlocked(tmp_path, monkeypatch):
+    unlock = disk._unlock
+
+    def interrupted(descriptor):
+        monkeypatch.setattr(disk, "_unlock", unlock)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(disk, "_unlock", interrupted)
+    with pytest.raises(KeyboardInterrupt) as caught, disk.locked_folder(str(tmp_path)):
+        pass
+    assert caught.tb is not None and disk.hold_folder(str(tmp_path)) is not None

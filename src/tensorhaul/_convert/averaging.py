@@ -81,11 +81,16 @@ def _check(first: tuple[str, LazyTensors], other: tuple[str, LazyTensors]) -> No
     if odd := sorted(known.keys() ^ tensors.keys()):
         raise NoMatchError(f"only one of {both} has {listing(odd)}; average models of one kind")
     dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+    if scale := next((name for name in tensors if is_scale(name, dtypes.get)), None):
+        cause = f"{quote(scale)} belongs to a quantised weight; pass "
+        cure = Advice("dequantize=True", "--dequantize")
+        raise UnsupportedError(f"{printable(source)}: {cause}" + cure)
     for name, tensor in tensors.items():
-        if is_scale(name, dtypes.get) or tensor.dtype.startswith(("F8", "F6", "F4")):
-            cause = f"{quote(name)} belongs to a quantised weight; pass "
-            cure = Advice("dequantize=True", "--dequantize")
-            raise UnsupportedError(f"{printable(source)}: {cause}" + cure)
+        if tensor.dtype.startswith(("F8", "F6", "F4")):
+            raise UnsupportedError(
+                f"{printable(source)}: {quote(name)} is {tensor.dtype} with no scale, and only "
+                "wide floats are averaged; cast it in your framework first"
+            )
         kinds = [f"{t.dtype} {t.shape}" for t in (known[name], tensor)]
         are_floats = {known[name].dtype, tensor.dtype} <= CASTABLE
         if known[name].shape != tensor.shape or not (are_floats or kinds[0] == kinds[1]):

@@ -11,7 +11,6 @@ import msgspec
 
 from tensorhaul._catalog.model_folder import folder_of
 from tensorhaul._common.text.messages import Advice, option, printable, quote, warn
-from tensorhaul._convert import runs
 from tensorhaul._convert.adapters import lora, peft
 from tensorhaul._convert.averaging import average
 from tensorhaul._convert.edits import Edits
@@ -132,6 +131,6 @@ def _may_order_unlike(first: Weights, other: Weights) -> bool:
     """An optimizer that names no parameters took them in its model's order."""
     if first.facts.names_its_parameters() and other.facts.names_its_parameters():
         return False
-    is_by_position = any(_OF_A_POSITION.search(name) for name in runs.optimizers_tensors(first))
+    is_by_position = any(_OF_A_POSITION.search(name) for name in first.facts.optimizers_tensors())
     same_names = first.tensors.keys() == other.tensors.keys()
     return is_by_position and same_names and list(first.tensors) != list(other.tensors)

@@ -1,17 +1,22 @@
 """What a conversion's edits mean for a training run."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from tensorhaul._common.text.messages import listing, printable, warn
+from tensorhaul._common.values.tensors import Shape
 from tensorhaul._convert.weights import Weights
 from tensorhaul._formats import restructuring, structure
 from tensorhaul._formats.structure import Converted
 
 _EXTRA_STATE = "_extra_state"  # how the keys end of what a torch module keeps beside its tensors
-_OF_OPTAX = ("opt_state", "mu", "nu", "trace", "sum_of_squares")  # its states are plain trees
+# Adafactor's, as torch, transformers and optax name them.
+_FACTORED_MOMENT = re.compile(
+    r"\.(?:(?:row|col)_var$|exp_avg_sq_(?:row|col)$|v_(?:row|col)(?:\.|$))"
+)
 
 
 def as_a_model_if_taken_out(before: Weights, after: Weights) -> Weights:
@@ -63,27 +68,29 @@ def warn_of_stale_moments(weights: Weights, transposed: list[str]) -> None:
     if not transposed or weights.facts.state is None:
         return
     done = set(transposed)
-    shapes = {weights.tensors[name].shape[::-1] for name in done}
-    others = (name for name in optimizers_tensors(weights) if name not in done)
-    if stale := [name for name in others if weights.tensors[name].shape in shapes]:
+    of_optimizers = weights.facts.optimizers_tensors()
+    source = printable(weights.name)
+
+    def shape_before(name: str) -> Shape:
+        shape = weights.tensors[name].shape
+        return shape[::-1] if name in done else shape
+
+    moments = [name for name in of_optimizers if name in weights.tensors]
+    others = [name for name in weights.tensors if name not in of_optimizers]
+    turned = {shape_before(name) for name in done}
+    if stale := [n for n in moments if n not in done and shape_before(n) in turned]:
         warn(
-            f"{printable(weights.name)}: {listing(stale)} may belong to weights that are "
-            "transposed, and are not; to resume the run, transpose those that do"
+            f"{source}: {listing(stale)} may belong to weights that are transposed, and are not; "
+            "to resume the run, transpose those that do"
         )
-
-
-def optimizers_tensors(weights: Weights) -> list[str]:
-    """The names of the tensors that optimizers and their like keep."""
-    state = weights.facts.state
-    return [] if state is None else list(_objects_tensors(state.root))
-
-
-def _objects_tensors(node: Any) -> Iterator[str]:
-    if restructuring.is_object(node):
-        yield from structure.tensor_names(node)
-        return
-    for key, item in (structure.parts(structure.without_notes(node)[0]) or {}).items():
-        if key in _OF_OPTAX:
-            yield from structure.tensor_names(item)
-        else:
-            yield from _objects_tensors(item)
+    turned_moments = {shape_before(name) for name in moments if name in done}
+    if stale := [n for n in others if n not in done and shape_before(n) in turned_moments]:
+        warn(
+            f"{source}: moments that are transposed may belong to {listing(stale)}, which are not; "
+            "to resume the run, transpose each weight together with its moments"
+        )
+    if factored := [name for name in moments if _FACTORED_MOMENT.search(name)]:
+        warn(
+            f"{source}: {listing(factored, 3)} are kept by row and by column, so a run cannot "
+            "resume with transposed weights; leave the optimizer out"
+        )

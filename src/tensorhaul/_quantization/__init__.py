@@ -32,7 +32,7 @@ def dequantized(catalog: Catalog, wanted: bool | None, io: str = "auto") -> Cata
 
     catalog.spool_streams()
     if not has_blocks:
-        return view.of_scheme(catalog, config.read(catalog), io)
+        return view.of_schemes(catalog, config.by_file(catalog), io)
     catalog = view.of_blocks(catalog, io)
     # No config describes such files, but codes that they also hold must not pass as values.
     return view.of_scheme(catalog, config.Model(), io) if wanted else catalog

@@ -40,13 +40,20 @@ class Model(NamedTuple):
     architecture: Tower = Tower()
 
 
-def read(catalog: Catalog) -> Model:
-    """What lies beside a checkpoint's files."""
-    place = next((file.place for file in catalog.files if file.place), None)
-    if place is None:
-        return Model()
-    folder, name = place
-    return in_folder(folder, prefers_params=is_mistrals(name))
+def by_file(catalog: Catalog) -> dict[str, Model]:
+    """What lies beside each of a checkpoint's files. A list of sources may have several folders."""
+    by_place: dict[tuple[str, bool], Model] = {}
+    models: dict[str, Model] = {}
+    for file in catalog.files:
+        model = Model()
+        if file.place is not None:
+            folder, name = file.place
+            place = (folder.name, is_mistrals(name))
+            if place not in by_place:
+                by_place[place] = in_folder(folder, prefers_params=is_mistrals(name))
+            model = by_place[place]
+        models |= {store.name: model for store in (file.store, *file.parts)}
+    return models
 
 
 def is_mistrals(weights: str) -> bool:

@@ -1,5 +1,6 @@
 """Transposes the matrices of a checkpoint that may be quantised."""
 
+import functools
 import math
 from collections.abc import Collection
 
@@ -34,7 +35,7 @@ def _with_their_scales(tensors: LazyTensors, names: Collection[str], source: str
             raise _refusal(source, name, "its bytes are blocks that run along its rows")
         if scale := fused_scales.scale_of(name, tensors):
             raise _refusal(source, name, f"it shares {quote(scale)} with other experts")
-    model = None
+    models_of = functools.cache(config.by_file)
     for plain, layer in layers.find(tensors, has_config=False).items():
         asked = [name for name in layer.values() if name in chosen]
         if not asked or _is_a_plain_matrix(layer):
@@ -44,7 +45,8 @@ def _with_their_scales(tensors: LazyTensors, names: Collection[str], source: str
                 raise MisfitError(f"it is only a part of the quantised weight {quote(plain)}")
             if not _has_one_scale(layer, tensors):
                 catalog = _catalog_of(tensors[plain])
-                model = model or config.read(catalog)
+                file = catalog.tensors[plain].file
+                model = models_of(catalog).get(file, config.Model())
                 _check_square_blocks(catalog, model, plain, layer)
         except MisfitError as error:
             raise _refusal(source, asked[0], str(error)) from None

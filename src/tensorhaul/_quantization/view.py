@@ -11,7 +11,7 @@ from tensorhaul._catalog.catalog import Catalog, Quantized
 from tensorhaul._common.expression import Expression
 from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._common.text.errors import UnsupportedError
-from tensorhaul._common.text.messages import Advice, printable, quote, warn
+from tensorhaul._common.text.messages import Advice, listing, printable, quote, warn
 from tensorhaul._common.values.dtypes import DType
 from tensorhaul._compute.arithmetic import rounded
 from tensorhaul._compute.decoding import Blocks
@@ -46,6 +46,40 @@ def of_blocks(catalog: Catalog, io: str) -> Catalog:
                 listed = msgspec.structs.replace(stored, shape=values.shape)
                 tensors[name] = _refused(listed, f"it is {kind.name}, which is not decoded")
     view = catalog.showing(tensors, catalog.ties)
+    view.quantized = quantized
+    view.is_dequantized = True
+    return view
+
+
+def of_schemes(catalog: Catalog, models: Mapping[str, config.Model], io: str) -> Catalog:
+    """As `of_scheme`, with each tensor decoded by the model that goes with its file."""
+    distinct: list[config.Model] = []
+    for model in models.values():
+        if model not in distinct:
+            distinct.append(model)
+    if len(distinct) <= 1:
+        return of_scheme(catalog, distinct[0] if distinct else config.Model(), io)
+    tensors: dict[str, StoredTensor] = {}
+    ties: dict[str, str] = {}
+    quantized: dict[str, Quantized] = {}
+    for model in distinct:
+        own = {
+            name: tensor
+            for name, tensor in catalog.tensors.items()
+            if models.get(tensor.file, distinct[0]) == model
+        }
+        part = of_scheme(catalog.showing(own, catalog.ties), model, io)
+        if both := sorted(tensors.keys() & part.tensors.keys()):
+            raise UnsupportedError(
+                f"{printable(catalog.name)}: parts of {listing(both)} lie in folders whose configs "
+                "differ; put the files in one folder"
+            )
+        tensors |= part.tensors
+        ties |= part.ties
+        quantized |= part.quantized
+    places = {file: place for place, file in enumerate(models)}
+    in_order = sorted(tensors.items(), key=lambda item: places.get(item[1].file, 0))
+    view = catalog.showing(dict(in_order), ties)
     view.quantized = quantized
     view.is_dequantized = True
     return view

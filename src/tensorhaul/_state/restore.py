@@ -79,13 +79,14 @@ class Restore:
             is_model = isinstance(self._role_of(target, ""), Model)
             if self._is_foreign and (is_model or containers.parts(target)):
                 saved = conforming.without_unwanted_wrapper(saved, containers.parts(target))
+                saved = conforming.with_own_keys(saved, target)
             self._result = self._node(saved, target, "", is_private=False)
             while self._postponed:
                 self._postponed.popleft()()
             for framework, tensors in self._loose.items():
                 holder = frameworks.mapping_holder(framework, tensors, tensors)
                 session = self._new.session(framework)
-                layout = self._catalog.convention() if self._convention is None else None
+                layout = self._convention or self._catalog.convention()
                 self._fills.append(Fill(holder, session, self._loose_sources, convention=layout))
         if self._convention is not None and not self._has_model:
             raise TypeError("convention looks at a model's layers; put the model in `into`")

@@ -24,11 +24,14 @@ _PADDLES_COUNTER = re.compile(
     r"(?s).*[_./](beta[12]_pow(_acc)?(_\d+)?|(momentum_decay_pow|mu_product|\d+_rho)_\d+)"
 )
 _COUNTS_STEPS = re.compile(r"(?is)(.*[._])?(steps?|count|counter|epoch|iter|iteration|updates)")
-# What torch's, Paddle's and optax's optimizers call their running means of squared gradients.
+# What torch's, Paddle's and optax's optimizers call the sizes of gradients that they divide by.
 _SECOND_MOMENT = re.compile(
-    r"(?:^|\.)(?:(?:max_)?exp_avg_sq|square_avg|acc_delta|row_var|col_var)$"
-    r"|[_/](?:moment2|moment2_max|mean_square|avg_squared_\w+)_\d+$|\.\d+\.(?:nu|v_row|v_col)(?:\.|$)"
+    r"(?:^|\.)(?:(?:max_)?exp_avg_sq(?:_row|_col)?|square_avg|acc_delta|row_var|col_var|exp_inf)$"
+    r"|(?:^|\.)state\..*\.(?:sum|variance)$"
+    r"|[_/](?:moment|moment2|moment2_max|inf_norm|mean_square|avg_squared_\w+)_\d+$"
+    r"|\.\d+\.(?:nu|v_row|v_col|sum_of_squares)(?:\.|$)"
 )
+_OF_OPTAX = ("opt_state", "mu", "nu", "trace", "sum_of_squares")  # its states are plain trees
 _OF_A_LAYER = ("weight", "bias")
 _LARGEST_FOREIGN_STATE = 32 << 20  # of JSON, so that the header stays well within its limit
 
@@ -68,6 +71,10 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
         ours = list(_parameter_names(self.state.root))
         theirs = list(_parameter_names(other.state.root))
         return len(ours) == len(theirs) and not all(map(_is_same_order, ours, theirs))
+
+    def optimizers_tensors(self) -> Collection[str]:
+        """The names of the tensors that optimizers and their like keep, in order."""
+        return {} if self.state is None else dict.fromkeys(_objects_tensors(self.state.root))
 
     def names_its_parameters(self) -> bool:
         """Whether an optimizer of its state records which parameter is which."""
@@ -199,6 +206,17 @@ def _models_tensors(node: Any) -> Iterator[str]:
         yield from (tensor.name for tensor in tensors.values())
     for item in items.values():
         yield from _models_tensors(item)
+
+
+def _objects_tensors(node: Any) -> Iterator[str]:
+    if restructuring.is_object(node):
+        yield from structure.tensor_names(node)
+        return
+    for key, item in (structure.parts(structure.without_notes(node)[0]) or {}).items():
+        if key in _OF_OPTAX:
+            yield from structure.tensor_names(item)
+        else:
+            yield from _objects_tensors(item)
 
 
 def _is_same_order(ours: list[list[str]], theirs: list[list[str]]) -> bool:

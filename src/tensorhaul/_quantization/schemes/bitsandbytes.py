@@ -42,6 +42,10 @@ class Bitsandbytes(Scheme, frozen=True):
         return next((kind for kind in ("nf4", "fp4") if _STATE + kind in parts), None)
 
     def decode(self, parts: Parts) -> Decoded:
+        if "SCB" in parts:
+            raise MisfitError(
+                "it is in bitsandbytes' 8 bits, of which only the 4-bit kinds are read"
+            )
         kind = self.kind_of(parts) or "nf4"
         state = _state(parts, kind)
         packed = parts.take("weight")

@@ -120,6 +120,10 @@ def locked_folder(path: str) -> Iterator[bool]:
         if descriptor is not None and not nested:
             try:
                 _unlock(descriptor.number)  # a forked child may hold a copy of it
+            except BaseException:
+                # Ctrl-C came first. Its traceback would keep the descriptor, and so the lock.
+                _unlock(descriptor.number)
+                raise
             finally:
                 _turns.pop(key, None)
 
