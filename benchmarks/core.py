@@ -101,27 +101,23 @@ def cases(folder, model):
         "safetensors + clone": lambda _: touch({k: v.clone() for k, v in load_file(model).items()}),
         "fastsafetensors": lambda _: touch(_fastsafetensors(model)),
     }
-    yield Case(
-        "Warm, into owned memory",
-        lambda _: touch(tensorhaul.load(model, "torch", io="read")),
-        owned,
-        {"memory copy": lambda _: harness.raw_read(model)},
-        setup=warm_up,
-        memory=size,
-        **warm,
-    )
-    yield Case(
-        "Float32 as float16, into NumPy",
-        lambda _: touch(tensorhaul.load(model, dtype="float16")),
-        {
-            "safetensors + .half()": lambda _: touch(
-                {k: v.half() for k, v in load_file(model).items()}
-            )
-        },
-        {"zeroing the result's pages": lambda _: _zero(size // 2)},
-        setup=warm_up,
-        memory=size,
-    )
+    halved = lambda _: touch({k: v.half() for k, v in load_file(model).items()})  # noqa: E731
+    for process, is_long_lived in (("a fresh process", False), ("a long-lived one", True)):
+        common = {"setup": warm_up, "memory": size, "is_long_lived": is_long_lived, **warm}
+        yield Case(
+            f"Warm, into owned memory, in {process}",
+            lambda _: touch(tensorhaul.load(model, "torch", io="read")),
+            owned,
+            {"memory copy": lambda _: harness.raw_read(model)},
+            **common,
+        )
+        yield Case(
+            f"Warm, float32 as float16, in {process}",
+            lambda _: touch(tensorhaul.load(model, "torch", dtype="float16")),
+            {"safetensors + .half()": halved},
+            {"zeroing the result's pages": lambda _: _zero(size // 2)},
+            **common,
+        )
 
     disk = {"limits": {"direct read": lambda _: harness.raw_read(model, direct=True)}}
     disk |= {"setup": cold, "memory": 2 * size}

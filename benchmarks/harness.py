@@ -1,8 +1,10 @@
 """Runs contestants against each other: shuffled, each sample in a fresh process, checked."""
 
 import dataclasses
+import functools
 import gc
 import mmap
+import operator
 import os
 import pickle
 import random
@@ -10,6 +12,7 @@ import statistics
 import threading
 import time
 import traceback
+import typing
 from collections.abc import Callable
 from pathlib import Path
 
@@ -35,6 +38,15 @@ class Case:
     memory: int = 0  # about how many bytes a sample allocates
     loops: int = 1  # for work too short to time once: the median of this many
     most_repeats: int = 1000
+    is_long_lived: bool = False  # whether all samples share one process, and its allocator
+    checks: int = 1000  # how many of each contestant's samples are checked
+
+
+class Sample(typing.NamedTuple):
+    seconds: float
+    peak: int
+    busy: float  # how many cores, on average
+    answer: object
 
 
 def in_child(function):
@@ -72,33 +84,48 @@ def _sample(case, contestant, checked):
     gc.collect()
     gc.freeze()
     Path("/proc/self/clear_refs").write_text("5")
-    before, times = resident(), []
+    before, times, processor = resident(), [], time.process_time()
     for _ in range(case.loops):
         result = None
         start = time.perf_counter()
         result = contestant(state)
         times.append(time.perf_counter() - start)
     peak = resident("VmHWM") - before
-    return statistics.median(times), peak, case.check(result) if checked else None
+    busy = (time.process_time() - processor) / sum(times)
+    return Sample(statistics.median(times), peak, busy, case.check(result) if checked else None)
+
+
+def _samples(case, repeats):
+    contestants = {"tensorhaul": case.ours, **case.peers, **case.limits}
+    samples = {label: [] for label in contestants}
+    run = operator.call if case.is_long_lived else in_child
+    for repeat in range(min(repeats, case.most_repeats)):
+        for label in random.sample(list(contestants), len(contestants)):
+            checked = label not in case.limits and repeat < case.checks
+            samples[label].append(
+                run(functools.partial(_sample, case, contestants[label], checked))
+            )
+    return samples
 
 
 def measure(case, repeats):
     """One row of results: median seconds and peak memory for each contestant."""
-    contestants = {"tensorhaul": case.ours, **case.peers, **case.limits}
-    samples = {label: [] for label in contestants}
     in_child(case.once)
-    for _ in range(min(repeats, case.most_repeats)):
-        for label in random.sample(list(contestants), len(contestants)):
-            checked = label not in case.limits
-            samples[label].append(in_child(lambda: _sample(case, contestants[label], checked)))  # noqa: B023
-    answers = {label: {s[2] for s in samples[label]} for label in ("tensorhaul", *case.peers)}
+    run = in_child if case.is_long_lived else operator.call
+    samples = run(lambda: _samples(case, repeats))
+    answers = {
+        label: {sample.answer for sample in samples[label][: case.checks]}
+        for label in ("tensorhaul", *case.peers)
+    }
     if len(set().union(*answers.values())) != 1:
         raise RuntimeError(f"{case.title}: the contestants disagree: {answers}")
-    seconds = {label: statistics.median(s[0] for s in got) for label, got in samples.items()}
+    seconds = {label: statistics.median(s.seconds for s in got) for label, got in samples.items()}
     return {
         "title": case.title,
         "ours": seconds["tensorhaul"],
-        "peak": max(s[1] for s in samples["tensorhaul"]),
+        "peak": max(s.peak for s in samples["tensorhaul"]),
+        "busy": statistics.median(s.busy for s in samples["tensorhaul"]),
+        "samples": {label: [s.seconds for s in got] for label, got in samples.items()},
         "peers": {label: seconds[label] for label in case.peers},
         "limits": {label: seconds[label] for label in case.limits},
     }
@@ -111,8 +138,8 @@ def duration(seconds):
 
 
 HEADER = (
-    "| Work | tensorhaul | Best safetensors route | Ratio | Others | Limit | Peak MiB |\n"
-    "|---|---|---|---|---|---|---|"
+    "| Work | tensorhaul | Best safetensors route | Ratio | Others | Limit | Peak MiB | Cores |\n"
+    "|---|---|---|---|---|---|---|---|"
 )
 
 
@@ -129,7 +156,8 @@ def table_row(row):
         ratio = f"**{rivals[label] / row['ours']:.2f}**"
     others = {label: seconds for label, seconds in row["peers"].items() if label not in best}
     cells = [row["title"], duration(row["ours"]), cell(best), ratio, cell(others)]
-    return f"| {' | '.join([*cells, cell(row['limits']), str(row['peak'] >> 20)])} |"
+    cells += [cell(row["limits"]), str(row["peak"] >> 20), f"{row.get('busy', 0):.2f}"]
+    return f"| {' | '.join(cells)} |"
 
 
 def as_array(tensor):

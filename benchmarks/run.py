@@ -13,6 +13,7 @@ import models
 
 FRAMEWORKS = ["numpy", "torch", "paddle", "flax", "tensorflow", "mlx"]
 SUITES = [
+    "large",
     "programs",
     "core",
     *(f"dropin:{name}" for name in FRAMEWORKS),

@@ -14,7 +14,7 @@ from tensorhaul._kernels.cast import cast
 
 Values = NDArray[Any]
 Doubles = NDArray[np.float64]
-BLOCK = 1 << 16
+BLOCK = 1 << 18
 
 
 def values_of(piece: Bytes, dtype: DType) -> Values:

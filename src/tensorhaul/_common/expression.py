@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,19 +22,14 @@ TILE = 1 << 20  # the most values of one tensor that a thread holds at once
 class Workspace:
     """What a step may use, and where it reports."""
 
-    def __init__(self, bypasses_cache: bool = False) -> None:
-        self.bypasses_cache = bypasses_cache  # whether what it reads from a disk is needed once
+    def __init__(self, cold: Container["Expression"] = ()) -> None:
+        self.cold = cold  # those that are not in the page cache, and need not get there
         self.offered: Values | None = None  # the result's final place, if it is known
         self.overflowed = False
 
-    @property
-    def has_room(self) -> bool:
-        """Whether the result can be made in its final place."""
-        return self.offered is not None and self.offered.flags.c_contiguous
-
     def room(self, shape: Shape, dtype: DType) -> Values:
         """Contiguous memory for the step's result."""
-        if self.offered is not None and self.has_room:
+        if self.offered is not None and self.offered.flags.c_contiguous:
             return self.offered
         return scratch(shape, CARRIERS[dtype])
 

@@ -21,11 +21,12 @@ from tensorhaul._common.values.tensors import Box, Bytes, blocks, box_of, flat_b
 from tensorhaul._compute.reordering import Reordering
 from tensorhaul._compute.staging import Staged, Staging
 from tensorhaul._compute.tiling import Tiler
-from tensorhaul._compute.unfolding import joint_reads, key_of, unfold, with_joint_reads
+from tensorhaul._compute.unfolding import Nodes, joint_reads, key_of, unfold, with_joint_reads
 from tensorhaul._kernels.copying import copy_values
 
 _BAND = 16 << 20  # bytes of a piece
 _WORTH_TASKS = 1 << 15  # values
+_EVEN_HEIGHT = 64
 _KEPT_BYTES = 48 << 20
 _KEPT_OPERANDS = 256
 _TILES_IN_A_BLOCK = 4  # of a staged product
@@ -36,9 +37,11 @@ Job = Callable[[], None]
 
 class Evaluation:
     def __init__(
-        self, expression: Expression, staged: Staged | None = None, *, bypasses_cache: bool = False
+        self, expression: Expression, staged: Staged | None = None, *, is_one_pass: bool = False
     ) -> None:
-        self._bypasses_cache = bypasses_cache
+        """With `is_one_pass`, its `jobs` read as its `tasks` do: for data that is needed once."""
+        self._is_one_pass = is_one_pass
+        self._cold: set[Expression] = set()
         self._expression = expression
         self._item = CARRIERS[expression.dtype]
         self._whole: Box = tuple(map(range, expression.shape))
@@ -53,6 +56,8 @@ class Evaluation:
         if self._expression.dtype.bits < 8:
             return [functools.partial(self._fill_packed, out, done)]
         values = np.ndarray(self._expression.shape, self._item, out)
+        if self._is_one_pass:
+            self._find_cold_sources(unfold(self._expression, self._whole, self._staged.step_of))
         limit = TILE * self._expression.stretch
         return [*self._jobs(self._whole, values, done, limit), self._kept.clear]
 
@@ -67,9 +72,8 @@ class Evaluation:
         if self._staged.lacks_any(nodes):  # staged products take memory, so none is made ahead
             yield Task(self.pieces)
             return
-        sources = {id(node.expression): node.expression for node in nodes.values()}
-        self._bypasses_cache = any(source.makes_wait() for source in sources.values())
-        pace = Pace.WAITS if self._bypasses_cache else Pace.COMPUTES
+        self._find_cold_sources(nodes)
+        pace = Pace.WAITS if self._cold else Pace.COMPUTES
         yield from self._band_tasks(self._bands(), self._values_alone, pace)
 
     def pieces(self) -> Generator[Bytes, None, None]:
@@ -89,6 +93,10 @@ class Evaluation:
         run(self._jobs(box, out, lambda count: None, TILE), [self._expression])
         return out
 
+    def _find_cold_sources(self, nodes: Nodes) -> None:
+        sources = {node.expression for node in nodes.values()}
+        self._cold = {source for source in sources if source.makes_wait()}
+
     def _values_alone(self, box: Box) -> Values:
         """On this thread only, as others are making other boxes."""
         out = scratch(shape_of(box), self._item)
@@ -98,7 +106,12 @@ class Evaluation:
 
     def _bands(self) -> list[Box]:
         shape = self._expression.shape
-        return [box_of(index, shape) for index in blocks(shape, _BAND // self._item.itemsize)]
+        limit = _BAND // self._item.itemsize
+        # Products and quantised blocks are quickest in tiles of an even height.
+        even_rows = _EVEN_HEIGHT * math.prod(shape[-1:])
+        if even_rows <= limit:
+            limit -= limit % even_rows
+        return [box_of(index, shape) for index in blocks(shape, limit)]
 
     def _band_tasks(
         self, bands: list[Box], values: Callable[[Box], Values], pace: Pace
@@ -118,7 +131,7 @@ class Evaluation:
 
     def _tiles_to_reorder(self, bands: list[Box]) -> list[Box]:
         """Tiles that are much cheaper to make than the bands, if there are such."""
-        tolerated = _TOLERATED_FROM_A_DISK if self._bypasses_cache else _TOLERATED
+        tolerated = _TOLERATED_FROM_A_DISK if self._cold else _TOLERATED
         if len(bands) <= tolerated:
             return []
         tiler = self._tiler(self._whole, self._staged, _BAND // self._item.itemsize)
@@ -185,7 +198,7 @@ class Evaluation:
         made_in_out = [root]
         if nodes[root].step.in_place and uses[nodes[root].inputs[0]] == 1:
             made_in_out.append(nodes[root].inputs[0])
-        workspace = Workspace(self._bypasses_cache)
+        workspace = Workspace(self._cold)
         with np.errstate(all="ignore"):
             for key, (_, _, step, inputs) in nodes.items():
                 workspace.offered = out if key in made_in_out else None

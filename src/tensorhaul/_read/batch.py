@@ -87,7 +87,7 @@ class ReadBatch:
         for transfer in self._transfers:
             transfer.run(meter, between)
         if self._computed:
-            compute(self._computed, meter, between, bypasses_cache=self._io == ONE_PASS)
+            compute(self._computed, meter, between, is_one_pass=self._io == ONE_PASS)
 
     def tensors(self) -> list[Tensor]:
         """The results, one for each request; None for those that were read `into` something."""

@@ -11,7 +11,7 @@ Computed = tuple[TensorRequest, Expression, Bytes]  # the last is the memory to 
 
 
 def compute(
-    wanted: list[Computed], meter: Meter, between: Callable[[], None], *, bypasses_cache: bool
+    wanted: list[Computed], meter: Meter, between: Callable[[], None], *, is_one_pass: bool
 ) -> None:
     from tensorhaul._compute.arithmetic import converted
     from tensorhaul._compute.evaluation import Evaluation, Job, run
@@ -29,7 +29,7 @@ def compute(
         bits = expression.dtype.bits
         if is_cast:
             expression = converted(expression, request.dtype)
-        evaluation = Evaluation(expression, bypasses_cache=bypasses_cache)
+        evaluation = Evaluation(expression, is_one_pass=is_one_pass)
         jobs = evaluation.jobs(out, lambda count: meter.add((count * bits + 7) // 8))
         return [noting(job, evaluation, request.tensor.name) for job in jobs]
 

@@ -1,10 +1,12 @@
 """Runs requests: all at once, or in bounded batches, each read while the one before is used."""
 
 import abc
+import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.runtime import cancellation
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 Requests = Sequence[TensorRequest]
 _MOST_BYTES = 256 << 20
+_MOST_OVERLAPPED = 64 << 20
 _MOST_TENSORS = 4096
 _IN_TRANSIT = 256 << 20  # host memory for tensors that the framework moves itself
 
@@ -46,6 +49,12 @@ class Executor(abc.ABC):
         """The tensors in order. What is read and not yet yielded stays within `budget`."""
 
 
+class _Begun(NamedTuple):
+    batch: ReadBatch
+    size: int
+    thread: Background[ReadBatch]  # which reads it, if another thread than the caller's may
+
+
 class LocalExecutor(Executor):
     """Reads everything in this process."""
 
@@ -64,33 +73,46 @@ class LocalExecutor(Executor):
     def stream(
         self, requests: Requests, budget: int, meter: Meter
     ) -> Generator[Tensor, None, None]:
-        parts = list(in_batches(requests, min(budget // 2, _MOST_BYTES)))
-        behind = Background[ReadBatch](lambda batch: batch.run(meter, cancellation.check), depth=1)
+        # A disk would idle while one batch ends and the next begins, so two are read at once.
+        stores = self.catalog.stores.values()
+        overlaps = self.options.is_one_pass and all(s.gains_by_direct_reads() for s in stores)
+        most_bytes = (
+            min(budget // 3, _MOST_OVERLAPPED) if overlaps else min(budget // 2, _MOST_BYTES)
+        )
+        parts = collections.deque(in_batches(requests, most_bytes))
+        threads = [
+            Background[ReadBatch](lambda batch: batch.run(meter, cancellation.check), depth=1)
+            for _ in range(2 if overlaps else 1)
+        ]
+        turns = itertools.cycle(threads)
+        begun = collections.deque[_Begun]()
 
-        def begin(part: Requests) -> ReadBatch:
-            batch = self.prepare(part)
-            if batch.any_thread:
-                behind.submit(batch)
-            return batch
+        def begin_more(bytes_in_hand: int) -> None:
+            while parts and len(begun) < len(threads):
+                part, size = parts[0]
+                held = bytes_in_hand + sum(entry.size for entry in begun)
+                if held and held + size > budget:
+                    return
+                parts.popleft()
+                entry = _Begun(self.prepare(part), size, next(turns))
+                if entry.batch.any_thread:
+                    entry.thread.submit(entry.batch)
+                begun.append(entry)
 
-        ahead = None
-        try:
-            for number, (part, size) in enumerate(parts):
-                batch = ahead or begin(part)
-                ahead = None
-                behind.wait()
+        with contextlib.ExitStack() as cleanup:
+            for thread in threads:
+                cleanup.callback(thread.abandon)
+            while parts or begun:
+                begin_more(bytes_in_hand=0)
+                batch, size, thread = begun.popleft()
+                thread.wait()
                 if not batch.any_thread:
                     batch.run(meter)
                 meter.report()
-                if number + 1 < len(parts):
-                    next_part, next_size = parts[number + 1]
-                    if size + next_size <= budget:
-                        ahead = begin(next_part)
+                begin_more(bytes_in_hand=size)
                 tensors = batch.tensors()
                 del batch
                 yield from handed_over(tensors)
-        finally:
-            behind.abandon()
 
 
 class Ranks:

@@ -29,7 +29,7 @@ from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks.base import Framework
 from tensorhaul._read.request import Ranges, TensorRequest
 from tensorhaul._read.selection import select, select_grid
-from tensorhaul._read.transfer import ONE_PASS, Transfer, route
+from tensorhaul._read.transfer import COLD, Transfer, route
 from tensorhaul._storage.buffer import BufferStore
 
 _SMALL = 128 << 10
@@ -116,7 +116,7 @@ class Stored(Expression):
         catalog.check_open()
         io = self.io
         if io == "auto":
-            io = ONE_PASS if workspace.bypasses_cache else "read"
+            io = COLD if self in workspace.cold else "read"
         shape = shape_of(grid)
         if tensor.dtype.bits < 8:
             selection = select(tensor, index_of(grid))
@@ -130,7 +130,7 @@ class Stored(Expression):
         request = TensorRequest(tensor, tensor.dtype, selection=select_grid(tensor, grid))
         offset = request.plain_offset
         item = CARRIERS[self.dtype]
-        if io == "read" or offset is None or offset % item.itemsize or workspace.has_room:
+        if io == "read" or offset is None or offset % item.itemsize:
             out = workspace.room(shape, self.dtype)
         else:  # where the disk can put it with no copy
             out = lined_up(offset, request.stored).view(item).reshape(shape)
@@ -145,7 +145,7 @@ class Stored(Expression):
             Transfer(ranges, [out], io).run(Meter())
         else:
             store = self.catalog.stores[self.tensor.file]
-            route(store, io, offset, offset + len(out)).read_into(offset, out)
+            route(store, io, len(out)).read_into(offset, out)
 
 
 class InMemory(Expression):

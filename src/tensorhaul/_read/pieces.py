@@ -5,7 +5,7 @@ is read past it: nobody will ask for it again, and it would only push other data
 """
 
 import functools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.expression import Expression
@@ -18,7 +18,7 @@ from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._read.leaves import expression_of
 from tensorhaul._read.planner import RangeRequest
 from tensorhaul._read.session import SMALL
-from tensorhaul._read.transfer import ONE_PASS, Transfer, route
+from tensorhaul._read.transfer import COLD, Transfer, route
 from tensorhaul._storage.base import Store
 
 PIECE = 6 << 20  # whole values of every width
@@ -30,19 +30,28 @@ def range_tasks(store: Store, offset: int, nbytes: int, io: str = "auto") -> Ite
     if nbytes > SMALL and store.any_thread and store.tuning().threads > 1:
         pace = Pace.WAITS if store.makes_wait(offset, end) or io == "direct" else Pace.COMPUTES
     if io == "auto":
-        io = ONE_PASS if pace is Pace.WAITS else "read"
+        io = COLD if pace is Pace.WAITS else "read"
+    read_into: Callable[[int, Bytes], None]
+    if nbytes <= SMALL and io == "read":
+        read_into = store.read_into
+    elif nbytes > SMALL and store.is_local():
+        read_into = route(store, io, nbytes).read_into  # which may hold a descriptor
+    else:
+        read_into = functools.partial(_transfer, store, io)
     for start in range(offset, end, PIECE):
         length = min(PIECE, end - start)
-        yield Task.of(functools.partial(_read, store, start, length, io), pace, length)
+        yield Task.of(functools.partial(_read, read_into, start, length), pace, length)
 
 
-def _read(store: Store, start: int, length: int, io: str) -> Bytes:
+def _read(read_into: Callable[[int, Bytes], None], start: int, length: int) -> Bytes:
     out = recycling.lined_up(start, length)
-    if length <= SMALL or store.is_local():
-        route(store, io, start, start + length).read_into(start, out)
-    else:  # a mount has to be read as its tuner says
-        Transfer({store: [RangeRequest("", start, length, 0, 0)]}, [out], io).run(Meter())
+    read_into(start, out)
     return out
+
+
+def _transfer(store: Store, io: str, start: int, out: Bytes) -> None:
+    """A mount or a server is best read in several parts at once."""
+    Transfer({store: [RangeRequest("", start, len(out), 0, 0)]}, [out], io).run(Meter())
 
 
 def tensor_tasks(catalog: Catalog, tensor: StoredTensor, io: str = "auto") -> Iterator[Task[Bytes]]:

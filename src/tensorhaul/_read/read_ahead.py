@@ -4,7 +4,6 @@ import abc
 import collections
 import contextlib
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -192,8 +191,9 @@ class PagesAhead(ReadAhead):
         self._queued: set[Key] = set()
         self._to_queue: list[StoredTensor] = []
         self._until_refill = 0
-        # Views cost nothing, so a caller may be far ahead of its own use of them.
-        self._allowance = os.sysconf("SC_PHYS_PAGES") * host_memory.PAGE // 4
+        # Views cost nothing, so a caller may be far ahead of its own use of them. Pages
+        # beyond what memory holds would only push out the first ones.
+        self._allowance = host_memory.total() * 2 // 3
         self._pieces = collections.deque[_PageRange]()
         self._threads: list[threading.Thread] = []
 

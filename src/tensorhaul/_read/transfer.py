@@ -21,8 +21,11 @@ from tensorhaul._read.request import Ranges
 from tensorhaul._storage import depth
 from tensorhaul._storage.base import ReadTuning, Store
 
-# As `io`: what is not cached is read past the page cache, where that is known to be a gain.
+# Two more kinds of `io`, for data that will not be asked for again. Such data is read past the page
+# cache, where that is known to be a gain, unless it is already in there.
 ONE_PASS = "one pass"
+COLD = "cold"  # the same, once it is known not to be in there
+_WORTH_A_DIRECT_READ = 128 << 10
 _WORTH_A_THREAD = 2 << 20
 _WORTH_A_MAPPING = 256 << 10
 
@@ -48,13 +51,13 @@ class Transfer:
         self._threads = 1
         self._turn_bytes = 0
         for store, requests in ranges.items():
-            may_be_mount = io in ("auto", "read", ONE_PASS) and not store.is_local()
+            may_be_mount = io in ("auto", "read", ONE_PASS, COLD) and not store.is_local()
             if may_be_mount and self._plan_for_tuner(store, requests):
                 continue
             if io == "direct":
                 store = store.direct()
-            elif io == ONE_PASS:
-                store = _for_one_pass(store, requests)
+            elif io in (ONE_PASS, COLD):
+                store = _for_one_pass(store, requests, is_cold=io == COLD)
             elif io == "map":
                 self._mapped.add(store)
             elif io == "auto" and store in mappable:
@@ -150,21 +153,25 @@ class Transfer:
         return data
 
 
-def route(store: Store, io: str, start: int, end: int) -> Store:
-    """The store through which to read one range."""
+def route(store: Store, io: str, nbytes: int) -> Store:
+    """The store through which to read so many bytes in a row."""
     if io == "direct":
         return store.direct()
-    return store.for_one_pass(start, end) if io == ONE_PASS else store
+    if io == COLD and nbytes >= _WORTH_A_DIRECT_READ and store.gains_by_direct_reads():
+        return store.direct()
+    return store
 
 
-def _for_one_pass(store: Store, requests: list[RangeRequest]) -> Store:
+def _for_one_pass(store: Store, requests: list[RangeRequest], is_cold: bool) -> Store:
     """Values that lie among others go through the cache, since those may be asked for next."""
     wanted = sum(request.wanted for request in requests)
     if 2 * wanted <= sum(request.span for request in requests):
         return store
     start = min(request.offset for request in requests)
     end = max(request.offset + request.span for request in requests)
-    return store.for_one_pass(start, end)
+    if not is_cold and (wanted < _WORTH_A_DIRECT_READ or store.is_cached(start, end)):
+        return store
+    return route(store, COLD, wanted)
 
 
 def _run_in_stages(

@@ -68,9 +68,9 @@ class Store(abc.ABC):
         """The same bytes, read past the page cache where there is one."""
         return self
 
-    def for_one_pass(self, start: int, end: int) -> "Store":
-        """The store that best gives a range which nobody will ask for again."""
-        return self
+    def gains_by_direct_reads(self) -> bool:
+        """Whether `direct` is known to be the quicker way to what is not cached."""
+        return False
 
     def is_current(self) -> bool:
         """Whether the name still means these very bytes, as far as can be told."""

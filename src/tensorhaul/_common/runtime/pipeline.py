@@ -3,10 +3,11 @@
 import collections
 import contextlib
 import enum
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-from tensorhaul._common.runtime import recycling
+from tensorhaul._common.runtime import cancellation, recycling
 from tensorhaul._common.runtime.threads import Background, cores
 
 T = TypeVar("T")
@@ -15,6 +16,7 @@ U = TypeVar("U")
 _WINDOW = 96 << 20  # bytes of results that are under way or not yet taken
 _WAITING_AT_ONCE = 8
 _MOST_THREADS = 16
+_TASKS_FOR_A_THREAD = 2  # so that it goes on without waiting for the caller
 _MOST_QUEUED = 256  # tasks and ends of groups
 _WORTH_A_THREAD = 128 << 10
 
@@ -55,15 +57,27 @@ class Task(NamedTuple, Generic[T]):
 
 
 class _Started(Generic[T]):
-    """A task on a thread."""
+    """A task that has been handed to a thread."""
 
-    def __init__(self, task: Task[T], thread: "Background[_Started[T]]") -> None:
+    def __init__(self, task: Task[T]) -> None:
         self.task = task
-        self.thread = thread
-        self.results: list[T] = []
+        self._results: list[T] = []
+        self._errors: list[BaseException] = []
+        self._done = threading.Event()
 
     def run(self) -> None:
-        self.results = list(self.task.run())
+        try:
+            self._results = list(self.task.run())
+        except Exception as error:
+            self._errors.append(error)
+        finally:
+            self._done.set()
+
+    def results(self) -> list[T]:
+        cancellation.wait(self._done)
+        if self._errors:
+            raise self._errors.pop()
+        return self._results
 
 
 class Pipeline(Generic[T]):
@@ -78,13 +92,13 @@ class Pipeline(Generic[T]):
         self._upcoming = _with_ends(groups)
         self._queue = collections.deque[Task[T] | _Started[T] | None]()  # None ends a group
         self._window = _WINDOW // one_of
-        computing = max(1, min(cores(), _MOST_THREADS) // one_of) + 1
+        computing = max(1, min(cores(), _MOST_THREADS) // one_of)
         waiting = max(computing, _WAITING_AT_ONCE // one_of)
         self._depths = {Pace.COMPUTES: computing, Pace.WAITS: waiting}
         self._depth = computing  # as suits the latest task
         self._started = 0
         self._started_bytes = 0
-        self._idle_threads: list[Background[_Started[T]]] = []
+        self._threads: list[Background[_Started[T]]] = []
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(recycling.kept())
 
@@ -98,12 +112,11 @@ class Pipeline(Generic[T]):
             if isinstance(entry, Task):
                 yield from entry.run()
                 continue
-            entry.thread.wait()
-            self._idle_threads.append(entry.thread)
+            results = entry.results()
             self._started -= 1
             self._started_bytes -= entry.task.nbytes
             self._look_ahead()
-            yield from entry.results
+            yield from results
 
     def close(self) -> None:
         """Stop what is under way, and end the threads."""
@@ -123,20 +136,20 @@ class Pipeline(Generic[T]):
 
     def _has_room(self) -> bool:
         return (
-            self._started < self._depth
+            self._started < _TASKS_FOR_A_THREAD * self._depth
             and self._started_bytes < self._window
             and len(self._queue) < _MOST_QUEUED
         )
 
     def _start(self, task: Task[T]) -> None:
-        if self._idle_threads:
-            thread = self._idle_threads.pop()
-        else:
-            thread = Background(_Started.run, depth=0)
-            self._cleanup.callback(thread.abandon)
-        started = _Started(task, thread)
-        self._queue.append(started)
         self._depth = self._depths[task.pace]
+        thread = min(self._threads[: self._depth], key=Background.unfinished, default=None)
+        if thread is None or (thread.unfinished() and len(self._threads) < self._depth):
+            thread = Background(_Started.run, depth=2 * _TASKS_FOR_A_THREAD)
+            self._threads.append(thread)
+            self._cleanup.callback(thread.abandon)
+        started = _Started(task)
+        self._queue.append(started)
         self._started += 1
         self._started_bytes += task.nbytes
         thread.submit(started)

@@ -1,5 +1,6 @@
 """Buffers that are used again, since faulting in fresh pages costs more than filling them."""
 
+import bisect
 import contextlib
 import math
 import weakref
@@ -13,9 +14,11 @@ from tensorhaul._common.runtime.host_memory import BLOCK, address_of, allocate, 
 from tensorhaul._common.runtime.interrupts import Finalizer
 from tensorhaul._common.values.tensors import Bytes, Shape
 
-_SMALLEST = 256 << 10
-_LARGEST = 32 << 20
+_SIZES = [halves << power for power in range(17, 25) for halves in (2, 3)]  # 256 KiB to 48 MiB
+_SMALLEST = _SIZES[0]
+_LARGEST = _SIZES[-1]
 _MOST_IDLE = 40 << 20
+_MOST_IDLE_WHEN_KEPT = 96 << 20
 _SLACK = 3 * BLOCK  # to line a buffer up, and to round it to whole blocks
 
 
@@ -23,18 +26,19 @@ class _Pool:
     """It lives for as long as one of its buffers is in use. Single list operations need no lock."""
 
     def __init__(self) -> None:
-        self.idle: dict[int, list[Bytes]] = {1 << power: [] for power in range(18, 26)}
+        self.idle: dict[int, list[Bytes]] = {size: [] for size in _SIZES}
+        self.keepers: list[None] = []
 
     def take(self, size: int) -> Bytes:
         """An idle block or a new one. What is idle beyond the limit is freed first."""
         found = None
         with contextlib.suppress(IndexError):
             found = self.idle[size].pop()
-        room = _MOST_IDLE
+        room = _MOST_IDLE_WHEN_KEPT if self.keepers else _MOST_IDLE
         for nbytes, blocks in self.idle.items():
             del blocks[max(0, room) // nbytes :]
             room -= nbytes * len(blocks)
-        return np.empty(size + _SLACK, np.uint8) if found is None else found
+        return allocate(size + _SLACK, BLOCK) if found is None else found
 
 
 _current: Callable[[], _Pool | None] = type(None)
@@ -48,10 +52,14 @@ def _pool() -> _Pool:
 
 
 @contextlib.contextmanager
-def kept() -> Iterator[object]:
-    """Keep idle buffers until the block ends, even at moments when none is in use."""
+def kept() -> Iterator[None]:
+    """Keep more idle buffers until the block ends, even at moments when none is in use."""
     pool = _pool()
-    yield pool
+    pool.keepers.append(None)
+    try:
+        yield
+    finally:
+        pool.keepers.pop()
 
 
 def scratch(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -68,7 +76,7 @@ def lined_up(offset: int, nbytes: int) -> Bytes:
     if not _SMALLEST <= nbytes <= _LARGEST:
         return allocate(lead + nbytes, BLOCK)[lead:]
     pool = _pool()
-    size = 1 << (nbytes - 2 * BLOCK - 1).bit_length()
+    size = _SIZES[bisect.bisect_left(_SIZES, nbytes - 2 * BLOCK)]
     block = pool.take(size)
     give_back = Finalizer(pool.idle[size].append, block, keeps=pool)
     address = address_of(block)

@@ -26,7 +26,6 @@ _ADVISES = hasattr(os, "posix_fadvise")
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 O_BINARY = getattr(os, "O_BINARY", 0)
 
-_WORTH_A_DIRECT_READ = 128 << 10
 _SAMPLED_PAGES = 8
 _CACHED_READ_SECONDS = 100e-6
 
@@ -104,6 +103,7 @@ class LocalStore(Store):
         self._descriptor: Descriptor | None = descriptor
         self._status = status
         self._is_local: bool | None = None
+        self._gains_by_direct_reads: bool | None = None
         self._path_to_reopen: str | None = None  # set once the descriptor is given up
         self._is_read_ahead_off = False
 
@@ -257,13 +257,11 @@ class LocalStore(Store):
         """The same file opened with `O_DIRECT`, where that can be done."""
         return reopen_directly(self.descriptor(), os.O_RDONLY)
 
-    def for_one_pass(self, start: int, end: int) -> Store:
-        if end - start < _WORTH_A_DIRECT_READ:
-            return self
-        descriptor = self.descriptor()
-        if mounts.gains_by_direct_io(descriptor.number) and not self.is_cached(start, end):
-            return self.direct()
-        return self
+    def gains_by_direct_reads(self) -> bool:
+        if self._gains_by_direct_reads is None:
+            descriptor = self.descriptor()
+            self._gains_by_direct_reads = mounts.gains_by_direct_io(descriptor.number)
+        return self._gains_by_direct_reads
 
     def close(self) -> None:
         self._descriptor = None
