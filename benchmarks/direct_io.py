@@ -65,3 +65,12 @@ def write(target, tensors):
     starts = [(start,) for start in range(0, nbytes, PIECE)]
     _with_buffers(lambda _, start: os.pwrite(out, values, start), starts)
     os.fsync(out)
+
+
+def write_buffer(target, buffer):
+    """Write memory that is already aligned, and sync."""
+    out = _create(target, len(buffer))
+    for start in range(0, len(buffer), 4 * PIECE):
+        os.pwrite(out, buffer[start : start + 4 * PIECE], start)
+    os.fsync(out)
+    os.close(out)

@@ -1,5 +1,6 @@
 """Runs contestants against each other: shuffled, each sample in a fresh process, checked."""
 
+import ctypes
 import dataclasses
 import functools
 import gc
@@ -95,10 +96,21 @@ def _sample(case, contestant, checked):
     return Sample(statistics.median(times), peak, busy, case.check(result) if checked else None)
 
 
+def _keep_freed_memory():
+    """As malloc may in a process that has run for a while. The peers are then at their best."""
+    trim_threshold, most_mappings = -1, -4  # glibc's numbers for these settings
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(most_mappings, 0)
+
+
 def _samples(case, repeats):
     contestants = {"tensorhaul": case.ours, **case.peers, **case.limits}
     samples = {label: [] for label in contestants}
-    run = operator.call if case.is_long_lived else in_child
+    run = in_child
+    if case.is_long_lived:
+        run = operator.call
+        _keep_freed_memory()
     for repeat in range(min(repeats, case.most_repeats)):
         for label in random.sample(list(contestants), len(contestants)):
             checked = label not in case.limits and repeat < case.checks

@@ -4,11 +4,9 @@ import concurrent.futures
 import multiprocessing
 import os
 import shutil
-import sys
-import time
 import urllib.request
-from pathlib import Path
 
+import light_http
 import safetensors.numpy
 
 import tensorhaul
@@ -16,16 +14,11 @@ import tensorhaul
 import harness
 from harness import Case, touch
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from support import servers
-
 
 def _serve(folder, answer):
-    with servers.Server(
-        {file.name: file.read_bytes() for file in folder.iterdir()}, 0.03
-    ) as server:
-        answer.put(server.url)
-        time.sleep(3600)
+    server = light_http.Server(folder)
+    answer.put(server.url)
+    server.serve_forever()
 
 
 def cases(folder, model):
@@ -39,6 +32,8 @@ def cases(folder, model):
     def setup():
         import tensorhaul._storage.remote.remote_folder  # noqa: F401
 
+        for name in names:
+            harness.raw_map(shards / name)  # so that the server waits for no disk
         shutil.rmtree(copies, ignore_errors=True)
         copies.mkdir()
 
@@ -48,6 +43,7 @@ def cases(folder, model):
         return copies / name
 
     def download_first(load):
+        download("model.safetensors.index.json")  # which names the shards
         with concurrent.futures.ThreadPoolExecutor(8) as pool:
             files = list(pool.map(download, names))
         return touch({name: array for file in files for name, array in load(file).items()})

@@ -1,5 +1,6 @@
 """Saves 1 GB of DTensors from two ranks beside torch's checkpointer, and plans for 1 TB."""
 
+import concurrent.futures
 import math
 import random
 import shutil
@@ -11,6 +12,7 @@ import warnings
 from collections import defaultdict
 from pathlib import Path
 
+import direct_io
 import msgspec
 import numpy as np
 
@@ -55,6 +57,19 @@ def one_rank(folder):
         target.mkdir(exist_ok=True)
         harness.raw_write(target / str(world.rank()), local, sync=True)
 
+    snapshot = harness.fresh(sum(tensor.nbytes for tensor in local.values()))
+    behind = concurrent.futures.ThreadPoolExecutor(1)
+
+    def raw_in_background():
+        target.mkdir(exist_ok=True)
+        np.concatenate([t.numpy().ravel().view("u1") for t in local.values()], out=snapshot)
+        return behind.submit(direct_io.write_buffer, target / str(world.rank()), snapshot)
+
+    def each_alone():
+        return tensorhaul.save_state(
+            local, target / str(world.rank()), background=True, durable=True
+        )
+
     ours = {"group": world, "durable": True}
     routes = {
         "tensorhaul": lambda: tensorhaul.save_state(state, target, **ours),
@@ -67,6 +82,8 @@ def one_rank(folder):
         "dcp.async_save": lambda: dcp.async_save(
             state, checkpoint_id=target, process_group=its_own
         ),
+        "tensorhaul, background, each rank by itself": each_alone,
+        "a copy of each rank's bytes, written directly": raw_in_background,
         "training alone": train,
     }
     pauses, totals, peaks, order = defaultdict(list), defaultdict(list), {}, random.Random(0)
@@ -85,7 +102,7 @@ def one_rank(folder):
                 totals[label].append(time.perf_counter() - start)
                 future.result()
             peaks[label] = max(peaks.get(label, 0), harness.resident("VmHWM") - before)
-            if label not in ("training alone", "each rank's bytes, synced"):
+            if label != "training alone" and "each rank" not in label:
                 rank = tensorhaul.Rank(world.rank(), 2)
                 check = lambda rank=rank: tensorhaul.load(target, split=0, group=rank)  # noqa: E731
                 assert harness.digest(check()) == expected

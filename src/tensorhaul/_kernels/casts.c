@@ -65,19 +65,47 @@ INLINE uint32_t f64_odd(double x, int *over) {
 
 typedef struct { loop to_f32[KINDS], from_f32[KINDS], f64_odd; } kernels;
 
-#define KERNELS(set)                                                 \
+#define KERNELS(set, f32_bf16)                                       \
     {{set##_f64_f32, NULL, set##_f16_f32, set##_bf16_f32},           \
-     {set##_f32_f64, NULL, set##_f32_f16, set##_f32_bf16},           \
+     {set##_f32_f64, NULL, set##_f32_f16, f32_bf16},                 \
      set##_f64_odd}
 
 #define PLAIN
 SHARED_LOOPS(PLAIN, portable)
 LOOP(PLAIN, portable_f16_f32, f16_f32, uint16_t, uint32_t)
 LOOP(PLAIN, portable_f32_f16, f32_f16, uint32_t, uint16_t)
-static const kernels PORTABLE = KERNELS(portable);
+static const kernels PORTABLE = KERNELS(portable, portable_f32_bf16);
 
 #ifdef HAVE_AVX2
 SHARED_LOOPS(AVX2, avx2)
+
+/* The processor's own prefetching stops at the end of each page. */
+enum { AHEAD = 2048 };
+
+/* Sixteens without a NaN need only the rounding, and most sixteens have none. */
+AVX2 static int avx2_f32_bf16_packed(const char *in, char *out, size_t n) {
+    const __m256i size = _mm256_set1_epi32(0x7FFFFFFF), one = _mm256_set1_epi32(1);
+    int over = 0;
+    size_t i = 0;
+    for (; i + 16 <= n; i += 16) {
+        __m256i x[2];
+        _mm_prefetch(in + 4 * i + AHEAD, _MM_HINT_T0);
+        for (int k = 0; k < 2; k++) x[k] = _mm256_loadu_si256((const __m256i *)(in + 4 * i) + k);
+        __m256i largest = _mm256_max_epi32(_mm256_and_si256(x[0], size), _mm256_and_si256(x[1], size));
+        if (_mm256_movemask_epi8(_mm256_cmpgt_epi32(largest, _mm256_set1_epi32(0x7F7F8000 - 1)))) {
+            over |= avx2_f32_bf16(in + 4 * i, out + 2 * i, 16);
+            continue;
+        }
+        for (int k = 0; k < 2; k++) {
+            __m256i odd = _mm256_and_si256(_mm256_srli_epi32(x[k], 16), one);
+            __m256i half = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF));
+            x[k] = _mm256_srli_epi32(_mm256_add_epi32(x[k], half), 16);
+        }
+        __m256i both = _mm256_permute4x64_epi64(_mm256_packus_epi32(x[0], x[1]), 0xD8);
+        _mm256_storeu_si256((__m256i *)(out + 2 * i), both);
+    }
+    return over | avx2_f32_bf16(in + 4 * i, out + 2 * i, n - i);
+}
 
 AVX2 static int avx2_f16_f32(const char *in, char *out, size_t n) {
     size_t i = 0;
@@ -92,6 +120,7 @@ AVX2 static int avx2_f32_f16(const char *in, char *out, size_t n) {
     __m256i over = _mm256_setzero_si256();
     size_t i = 0;
     for (; i + 8 <= n; i += 8) {
+        _mm_prefetch(in + 4 * i + AHEAD, _MM_HINT_T0);
         __m256i x = _mm256_loadu_si256((const __m256i *)(in + 4 * i));
         __m256i size = _mm256_and_si256(x, _mm256_set1_epi32(0x7FFFFFFF));
         __m256i large = _mm256_cmpgt_epi32(size, _mm256_set1_epi32(0x477FF000 - 1));
@@ -103,7 +132,7 @@ AVX2 static int avx2_f32_f16(const char *in, char *out, size_t n) {
     return portable_f32_f16(in + 4 * i, out + 2 * i, n - i) | !_mm256_testz_si256(over, over);
 }
 
-static const kernels WITH_AVX2 = KERNELS(avx2);
+static const kernels WITH_AVX2 = KERNELS(avx2, avx2_f32_bf16_packed);
 #endif
 
 int cast_values(int fast, const char *in, int from, char *out, int to, size_t n) {

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from tensorhaul._gpu.gds import GdsSession
 
 _LARGE = 64 << 10  # from here on, a tensor's pages are worth freeing on their own
+_WORTH_RECLAIMING = 1 << 20
+_MOST_MISSES = 4  # in a row, after which malloc is taken to have nothing spare
 _NOTHING: Bytes = np.empty(0, np.uint8)
 
 
@@ -261,6 +263,8 @@ class ReadBatch:
         may_read_directly = self._io in ("direct", ONE_PASS) or is_remote
 
         numbers.sort(key=lambda n: (requests[n].tensor.file, requests[n].tensor.offset))
+        if not may_read_directly:
+            numbers = self._reclaim_memory(numbers)
         size, large = self._lay_out(numbers, may_read_directly)
         block = host_memory.allocate(size, BLOCK if may_read_directly else 64)
         self._targets.append(block)
@@ -273,6 +277,25 @@ class ReadBatch:
                 nbytes = requests[number].produced
                 self._memories[number] = host_memory.lease(block, positions[number], nbytes)
                 positions[number] = 0
+
+    def _reclaim_memory(self, numbers: list[int]) -> list[int]:
+        """Give large requests the pages that a long-lived process has spare; return the others."""
+        others = []
+        misses = 0
+        for number in numbers:
+            memory = None
+            nbytes = self._requests[number].produced
+            if nbytes >= _WORTH_RECLAIMING and misses < _MOST_MISSES:
+                memory = host_memory.reclaimed(nbytes)
+                misses = misses + 1 if memory is None else 0
+            if memory is None:
+                others.append(number)
+            else:
+                self._targets.append(memory)
+                self._memories[number] = memory
+                self._positions[number] = 0
+                self._ask(number, 0, None)
+        return others
 
     def _lay_out(self, numbers: list[int], may_read_directly: bool) -> tuple[int, list[int]]:
         """Give requests positions that mirror the file, so that neighbours share a read.

@@ -45,11 +45,13 @@ class Transfer:
     ) -> None:
         self._targets = targets
         self._mapped: set[Store] = set()  # the stores that are read through a mapping
+        self._cached: set[Store] = set()  # those of them whose pages are known to be in memory
         self._jobs: list[ReadJob] = []  # of the stores that take many reads at a time
         self._serial_jobs: list[ReadJob] = []  # of those that take one
         self._tuned_jobs: dict[depth.DepthTuner, list[ReadJob]] = {}  # of network mounts
         self._threads = 1
         self._turn_bytes = 0
+        self._ranges = ranges
         for store, requests in ranges.items():
             may_be_mount = io in ("auto", "read", ONE_PASS, COLD) and not store.is_local()
             if may_be_mount and self._plan_for_tuner(store, requests):
@@ -65,16 +67,22 @@ class Transfer:
                 is_strided = any(request.repeats for request in requests)
                 if is_strided and store.is_local():
                     self._mapped.add(store)
+                elif store.is_local() and _are_cached_casts(store, requests):
+                    self._mapped.add(store)
+                    self._cached.add(store)
             tuning = self._tuning(store, requests, files=len(ranges))
             self._threads = max(self._threads, tuning.threads)
             self._turn_bytes = max(self._turn_bytes, tuning.turn)
             jobs = self._jobs if tuning.threads > 1 else self._serial_jobs
             jobs.extend(plan(store, requests, tuning))
 
+    @functools.cached_property
+    def _total(self) -> int:
+        return sum(request.span for requests in self._ranges.values() for request in requests)
+
     def _plan_for_tuner(self, store: Store, requests: list[RangeRequest]) -> bool:
         """Plan for a store whose best depth has to be found out. Returns whether this is one."""
-        start = min(request.offset for request in requests)
-        end = max(request.offset + request.span for request in requests)
+        start, end = _extent(requests)
         tuner = store.depth_tuner(start, end) if end > start else None
         if tuner is None:
             return False
@@ -90,6 +98,10 @@ class Transfer:
         if store in self._mapped:
             # A gap in a mapping is never touched, so it costs nothing.
             tuning = msgspec.structs.replace(tuning, batch=tuning.piece, gap=1 << 20)
+        if tuning.longest_piece:
+            share = self._total // (2 * tuning.threads)
+            piece = min(tuning.longest_piece, share - share % _WORTH_A_THREAD)
+            tuning = msgspec.structs.replace(tuning, piece=max(tuning.piece, piece))
         if len(requests) > tuning.threads * 4 or files > 1:
             return tuning
         # Few requests: cut them finer, so that there is work for more than one thread.
@@ -145,8 +157,9 @@ class Transfer:
         data = store.peek(job.start, job.end)
         if data is None and store in self._mapped and length >= _WORTH_A_MAPPING:
             data = store.map(job.start, job.end)
-            if data is not None and 4 * sum(part.wanted for part in job.parts) >= length:
-                host_memory.populate(data)  # a quarter or more of it is wanted
+            is_dense = 4 * sum(part.wanted for part in job.parts) >= length
+            if data is not None and is_dense and store not in self._cached:
+                host_memory.populate(data)
         if data is None:
             data = scratch.take(job.start, length)
             store.read_into(job.start, data)
@@ -162,14 +175,24 @@ def route(store: Store, io: str, nbytes: int) -> Store:
     return store
 
 
+def _extent(requests: list[RangeRequest]) -> tuple[int, int]:
+    start = min(request.offset for request in requests)
+    end = max(request.offset + request.span for request in requests)
+    return start, end
+
+
+def _are_cached_casts(store: Store, requests: list[RangeRequest]) -> bool:
+    """A cast straight from the page cache saves the copy that a read would make first."""
+    is_large = sum(request.run for request in requests if request.cast) >= _WORTH_A_THREAD
+    return is_large and store.is_cached(*_extent(requests))
+
+
 def _for_one_pass(store: Store, requests: list[RangeRequest], is_cold: bool) -> Store:
     """Values that lie among others go through the cache, since those may be asked for next."""
     wanted = sum(request.wanted for request in requests)
     if 2 * wanted <= sum(request.span for request in requests):
         return store
-    start = min(request.offset for request in requests)
-    end = max(request.offset + request.span for request in requests)
-    if not is_cold and (wanted < _WORTH_A_DIRECT_READ or store.is_cached(start, end)):
+    if not is_cold and (wanted < _WORTH_A_DIRECT_READ or store.is_cached(*_extent(requests))):
         return store
     return route(store, COLD, wanted)
 

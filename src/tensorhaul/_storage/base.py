@@ -15,6 +15,7 @@ class ReadTuning(msgspec.Struct, frozen=True):
 
     threads: int  # 1 means one read at a time, in the order of the file
     piece: int = 8 << 20  # the most bytes in one read
+    longest_piece: int = 0  # if more, that for a load which still has several for each thread
     batch: int = 4 << 20  # the most in a read that is copied again; this much stays in cache
     gap: int = 16 << 10  # unwanted bytes that cost less to read than a second read
     turn: int = 16 << 20  # about how much a thread takes on at once, in neighbouring reads

@@ -167,6 +167,20 @@ def allocate(nbytes: int, alignment: int = 64) -> Bytes:
     return spare[start : start + nbytes]
 
 
+def reclaimed(nbytes: int) -> Bytes | None:
+    """Memory that malloc has kept from earlier use, which needs no clearing; or None.
+
+    It goes back to malloc, so the process never holds more than it already did.
+    """
+    if libc is None or not LINUX:
+        return None
+    spare = np.empty(nbytes + 64, np.uint8)
+    if not (is_resident(spare[nbytes // 2 :]) and is_resident(spare[nbytes - PAGE :])):
+        return None
+    start = -address_of(spare) % 64
+    return spare[start : start + nbytes]
+
+
 def lease(block: Bytes, start: int, nbytes: int) -> Bytes:
     """Part of an allocated block, whose pages are given back as soon as the part dies."""
     if libc is None or not LINUX:
@@ -180,7 +194,7 @@ def lease(block: Bytes, start: int, nbytes: int) -> Bytes:
 
 
 def is_resident(mapped: Bytes) -> bool:
-    """Whether the first page of a file's mapping is in the page cache, as far as can be told."""
+    """Whether its first page is in memory, or in the page cache, as far as can be told."""
     flags = ctypes.c_ubyte(1)
     libc.mincore(address_of(mapped) // PAGE * PAGE, 1, ctypes.byref(flags))
     return bool(flags.value & 1)

@@ -16,13 +16,14 @@ import shutil
 import sys
 import tempfile
 import threading
+import urllib.request
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorhaul._common.runtime.interrupts import LiveSet
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import quote
-from tensorhaul._storage.remote import faults, replies
+from tensorhaul._storage.remote import faults, plain, replies
 from tensorhaul._storage.remote.settings import Settings
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ _UPLOAD_RETRIES = {
     },
 }
 _PF_FORKNOEXEC = 0x40
+_BULK = 1 << 20
 
 
 def _is_forked() -> bool:
@@ -85,9 +87,20 @@ class Client:
         self._stores: dict[_Use, Any] = {}
         self._bucket: Bucket | None = None
         self._unreadable: set[str] = set()  # paths whose replies obstore refuses
+        self._takes_bulk_plainly = (
+            self._scheme == "http" and not settings.connection and not urllib.request.getproxies()
+        )
 
     def get(self, path: str, span: tuple[int, int] | None = None) -> Any:
         """The reply to a request for an object, or for the bytes of `span`."""
+        if self._takes_bulk_plainly and span and span[1] - span[0] >= _BULK:
+            send = plain.opener_for_one_server().open
+            try:
+                return plain.PlainReply(
+                    self._url(path), self._headers, span, self._stall_seconds, send
+                )
+            except plain.RedirectedError:  # perhaps to HTTPS, and with rules for the login
+                self._takes_bulk_plainly = False
         if path not in self._unreadable:
             options = {"range": span} if span else None
             try:
@@ -99,15 +112,14 @@ class Client:
         return self._get_without_obstore(path, span)
 
     def _get_without_obstore(self, path: str, span: tuple[int, int] | None) -> Any:
-        from tensorhaul._storage.remote.plain import PlainReply
-
         if self._scheme in _STORE_CLASSES:
             url = self._call("sign", "GET", path, datetime.timedelta(hours=1))
-        elif path:
-            url = f"{self._base}/{path}"
         else:
-            url = self._base
-        return PlainReply(url, self._headers, span, self._stall_seconds)
+            url = self._url(path)
+        return plain.PlainReply(url, self._headers, span, self._stall_seconds)
+
+    def _url(self, path: str) -> str:
+        return f"{self._base}/{path}" if path else self._base
 
     def paths(self, prefix: str, folders: bool = False) -> list[str]:
         """The objects directly under a prefix, or its subfolders."""

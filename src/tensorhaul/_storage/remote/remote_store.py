@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import socket
 import tempfile
 import threading
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._storage.base import ReadTuning, Store
 from tensorhaul._storage.local.local_store import Descriptor, LocalStore
 from tensorhaul._storage.remote import faults
+from tensorhaul._storage.remote.plain import PlainReply
 from tensorhaul._storage.remote.requesting import Location, request_once, retried
 
 _BLOCK = 64 << 10  # the least that is fetched for a header
@@ -28,9 +30,12 @@ class _LentBuffer:
     def __init__(self, out: Bytes) -> None:
         self._out: Bytes | None = out
         self._lock = threading.Lock()
+        self._connection: socket.socket | None = None  # while a read goes straight into it
 
     def receive(self, reply: Any) -> int:
         """Copy a reply in. Returns the number of bytes that came, or -1 for too many."""
+        if isinstance(reply, PlainReply):
+            return self._receive_in_place(reply)
         count = 0
         for chunk in reply.stream(min_chunk_size=256 << 10):
             data = np.frombuffer(chunk, np.uint8)
@@ -42,8 +47,20 @@ class _LentBuffer:
     def close(self) -> None:
         """Take the memory back. Once this returns, nothing more is written."""
         self._out = None
+        if (connection := self._connection) is not None:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
         with self._lock:  # a copy may be under way
             pass
+
+    def _receive_in_place(self, reply: PlainReply) -> int:
+        self._connection = reply.connection()
+        with self._connection or contextlib.nullcontext(), self._lock:
+            out = self._out
+            if out is None:
+                reply.close()
+                return -1
+            return reply.read_into(out.data)
 
     def _put(self, position: int, data: Bytes) -> bool:
         with self._lock:
@@ -72,7 +89,7 @@ class RemoteStore(Store):
         self._cached = (0, first[:count].tobytes())
 
     def tuning(self) -> ReadTuning:
-        return ReadTuning(threads=16, piece=16 << 20, gap=256 << 10, turn=0)
+        return ReadTuning(threads=16, piece=16 << 20, longest_piece=64 << 20, gap=256 << 10, turn=0)
 
     def makes_wait(self, start: int, end: int) -> bool:
         return True
