@@ -195,7 +195,13 @@ FAULTS = """
     from tensorhaul._storage.local import atomic_file
 
     root, fault, sizes, links = sys.argv[1], sys.argv[2], eval(sys.argv[3]), eval(sys.argv[4])
-    version = lambda v: {name: np.full(100, v, "f4") for name in "abcdef"}
+    scale = 1
+    if block := int(sys.argv[5]):
+        from support import direct
+        direct.force(block=block)
+        scale = block // 128
+        sizes = [size and size * scale for size in sizes]
+    version = lambda v: {name: np.full(100 * scale, v, "f4") for name in "abcdef"}
     if not links:
         def refuse(*arguments, **options):
             raise OSError(errno.EPERM, "no hard links here")
@@ -211,7 +217,7 @@ FAULTS = """
                     raise OSError(errno.ENOSPC, "full") if fault == "error" else KeyboardInterrupt
                 return real(*arguments, **options)
             return call
-        for name in ("write", "fsync", "link", "replace", "unlink", "mkdir", "rmdir"):
+        for name in ("write", "pwritev", "fsync", "link", "replace", "unlink", "mkdir", "rmdir"):
             setattr(os, name, guarded(getattr(os, name)))
         try:
             tensorhaul.save(version(2), folder, max_shard_size=sizes[1])
@@ -236,7 +242,7 @@ FAULTS = """
         values = set()
         for loaded in (tensorhaul.load(folder), as_transformers_reads(folder)):
             assert sorted(loaded) == list("abcdef")
-            values |= {float(x) for array in loaded.values() for x in array}
+            values |= {float(x) for array in loaded.values() for x in np.unique(array)}
         assert len(values) == 1, (step, values)
         # A fault in a step that was not needed lets the save finish.
         seen += [values.pop()] if os.waitstatus_to_exitcode(status) != 8 else []
@@ -252,7 +258,16 @@ FAULTS = """
 @pytest.mark.parametrize("sizes", [(800, 800), (800, 1200), (None, 800), (800, None), (None, None)])
 @pytest.mark.parametrize("fault", ["kill", "error", "interrupt"])
 def test_a_fault_at_any_step_leaves_one_whole_version(tmp_path, fault, sizes, links):
-    assert run_python(FAULTS, tmp_path, fault, sizes, links) == "True 1.0 2.0 True"
+    assert run_python(FAULTS, tmp_path, fault, sizes, links, 0) == "True 1.0 2.0 True"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "block"), [((800, 1200), 4096), ((None, None), 512), ((None, 800), 65536)]
+)
+@pytest.mark.parametrize("fault", ["kill", "error", "interrupt"])
+def test_the_same_faults_in_direct_writes(tmp_path, fault, sizes, block):
+    arguments = tmp_path, fault, sizes, True, block
+    assert run_python(FAULTS, *arguments, env=os.environ | FIND_SUPPORT) == "True 1.0 2.0 True"
 
 
 @pytest.mark.heavy

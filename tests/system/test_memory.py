@@ -69,3 +69,17 @@ def test_keeping_one_tensor_does_not_keep_the_rest(large):
     """
     held, *values = run_python(code, large).split()
     assert int(held) < 16 and values == ["999.0", "143.0"]
+
+
+def test_a_load_takes_the_pages_that_malloc_has_kept(large):
+    code = """
+        import ctypes
+        ctypes.CDLL(None).mallopt(-1, -1), ctypes.CDLL(None).mallopt(-4, 0)  # keep what is freed
+        np.ones(500 << 20, "u1")
+        loaded = {}
+        print(growth(lambda: loaded.update(tensorhaul.load(sys.argv[1], io="read"))))
+        mapped = tensorhaul.load(sys.argv[1])
+        print(all(np.array_equal(mapped[name], array) for name, array in loaded.items()))
+    """
+    grown, is_right = run_python(code, large).split()
+    assert int(grown) < 32 and is_right == "True"

@@ -66,7 +66,7 @@ def run(
                 return None
             else:  # each is copied before the next is made
                 buffers = Buffers(pins=False) if turn is None or has_group else turn.buffers
-                items = [_copied([session.inputs.take(*pair)], buffers)[0] for pair in pairs]
+                items = [_copied([session.inputs.take(*pair)], buffers, {})[0] for pair in pairs]
 
         write: Callable[[], None]
         needs_copies = not (contents.is_unchanging and all(map(_is_free_threaded, items)))
@@ -79,9 +79,11 @@ def run(
             write = functools.partial(shared.write, afterwards)
         else:
             if turn is not None:
-                session.planner.plan(items).index_maker()  # what would not load is refused at once
+                plan = session.planner.plan(items)
+                plan.index_maker()  # what would not load is refused at once
                 if is_at_hand and needs_copies:
-                    items = _copied(items, turn.buffers)
+                    offsets = plan.offsets({item.name: item.nbytes for item in items})
+                    items = _copied(items, turn.buffers, offsets)
                 session.inputs.report()
             write = functools.partial(_save_all, session, items, afterwards)
         if turn is not None:
@@ -104,9 +106,9 @@ def _target(target: Any, options: SaveOptions, prefers_folder: bool) -> SaveTarg
     return where
 
 
-def _copied(items: list[Item], buffers: Buffers) -> list[Item]:
+def _copied(items: list[Item], buffers: Buffers, offsets: dict[str, int]) -> list[Item]:
     tensors = [item for item in items if not isinstance(item, Alias) and item.parts is None]
-    copies = {copy.name: copy for copy in buffers.copy(tensors)}
+    copies = {copy.name: copy for copy in buffers.copy(tensors, offsets)}
     return [copies.get(item.name, item) for item in items]
 
 

@@ -73,7 +73,7 @@ class GroupSave:
             if not self._data_channel.group.sends_data_beside:
                 self._gather_now(buffers)
             elif copies:
-                copied = buffers.copy(list(self._parts.values()))
+                copied = buffers.copy(list(self._parts.values()), self._offsets())
                 self._parts = dict(zip(self._parts, copied, strict=True))
             self._session.inputs.report()
         self._data_channel = self._data_channel.beside("background")
@@ -144,11 +144,16 @@ class GroupSave:
                     parts[number, origin] = part
         return parts
 
+    def _offsets(self) -> dict[str, int]:
+        return self._plan.save.offsets(
+            {tensor.name: tensor.nbytes for tensor in self._plan.outlines}
+        )
+
     def _gather_now(self, buffers: Buffers) -> None:
         """Bring in all that this rank writes, for a group that cannot send from another thread."""
         gathering = self._start_gathering()
         sources = self._sources(gathering)
-        copied = buffers.copy(list(sources.values()))
+        copied = buffers.copy(list(sources.values()), self._offsets())
         self._gathered = dict(zip(sources, copied, strict=True))
         gathering.finish()
         self._parts = {}

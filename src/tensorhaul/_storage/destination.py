@@ -14,7 +14,7 @@ from tensorhaul._storage.folder import Folder
 from tensorhaul._storage.local import disk
 from tensorhaul._storage.local.atomic_file import AtomicFile
 from tensorhaul._storage.local.local_store import anchored
-from tensorhaul._storage.sinks import Sink
+from tensorhaul._storage.sinks import Sink, Workload
 
 # Gives the bytes of an index, for the names that the files have.
 IndexMaker = Callable[[Sequence[str]], bytes]
@@ -49,7 +49,7 @@ class Destination(abc.ABC):
     # Otherwise it takes one, which has to stay open until `publish`.
     takes_many = False
 
-    def writers(self, files: int) -> int:
+    def writers(self, files: int, workload: Workload) -> int:
         """How many of so many large files to write at once."""
         return min(max(cores(), 2), 8, files)
 

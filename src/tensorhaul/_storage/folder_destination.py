@@ -19,10 +19,10 @@ from typing import NamedTuple
 from tensorhaul._storage.base import with_filename
 from tensorhaul._storage.destination import CheckpointFiles, Destination, IndexMaker
 from tensorhaul._storage.folder import LocalFolder
-from tensorhaul._storage.local import atomic_file, disk
+from tensorhaul._storage.local import atomic_file, direct_writer, disk, mounts
 from tensorhaul._storage.local.atomic_file import AtomicFile
 from tensorhaul._storage.local.local_store import O_BINARY, Descriptor
-from tensorhaul._storage.sinks import Sink
+from tensorhaul._storage.sinks import Sink, Workload
 
 # The saves that are changing a folder now, by process, thread, folder and checkpoint.
 _committing: dict[tuple[int, int, str, str], "FolderDestination"] = {}
@@ -79,6 +79,13 @@ class FolderDestination(Destination):
                     self._sweep()
                 os.mkdir(self._path(self._name), 0o700)
                 self._alive = disk.hold_folder(self._path(self._name))
+
+    def writers(self, files: int, workload: Workload) -> int:
+        writers = super().writers(files, workload)
+        is_local = self._alive is not None and mounts.gains_by_direct_io(self._alive.number)
+        if is_local and direct_writer.suits(workload, self._durable):
+            return max(1, writers // 2)  # each has several writes under way, and only copies
+        return writers
 
     def create(self, name: str | None, number: int = 0) -> Sink:
         if self._checkpoint is None and name is not None and self._existing([name]):

@@ -30,6 +30,10 @@ class Sink:
     def write(self, data: memoryview) -> None:
         raise NotImplementedError
 
+    def lend(self, data: memoryview) -> None:
+        """As `write`, for data that stays as it is for as long as the sink refers to it."""
+        self.write(data)
+
     def defer(self, data: memoryview) -> Callable[[], None] | None:
         """Skip over `data`, and give what writes it on another thread, if that is a gain."""
         return None

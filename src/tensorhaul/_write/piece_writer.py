@@ -26,7 +26,7 @@ class PieceWriter:
         # A caller's progress function could change a tensor that is still being written.
         self._has_second_writer = has_spare_core and not meter.is_watched
         self._second_writer = Background[Callable[[], None]](operator.call, depth=2)
-        self._write_behind = Background(sink.write, depth=2)
+        self._write_behind = Background(sink.lend, depth=2)
         self._small_pieces = bytearray()
 
     def __enter__(self) -> "PieceWriter":
@@ -46,6 +46,7 @@ class PieceWriter:
     ) -> None:
         """Write a tensor's data. `observe` sees each piece, in order."""
         is_computed = tensor.tasks is not None
+        write = self._sink.lend if tensor.is_snapshot else self._sink.write
         may_share = (
             self._has_second_writer
             and tensor.nbytes >= _WORTH_A_SECOND_WRITER
@@ -60,7 +61,7 @@ class PieceWriter:
                     break
                 is_taken = may_share and self._offer_to_second_writer(piece.data)
                 if not is_taken:
-                    self.write_bytes(piece.data, stays_valid=is_computed)
+                    self._write(piece.data, write, may_wait=is_computed)
                 if observe is not None:
                     observe(piece.data)
                 self._meter.add(len(piece))
@@ -69,19 +70,24 @@ class PieceWriter:
         if written != tensor.nbytes:
             raise Error(f"tensor {quote(tensor.name)} changed size during the save; save it again")
 
-    def write_bytes(self, data: memoryview, *, stays_valid: bool = False) -> None:
-        """Write the next bytes. If they stay valid, that may go on after this returns."""
+    def write_bytes(self, data: memoryview) -> None:
+        self._write(data, self._sink.write, may_wait=False)
+
+    def _write(
+        self, data: memoryview, write: Callable[[memoryview], None], *, may_wait: bool
+    ) -> None:
+        """Write the next bytes. Those that `may_wait` are written while the caller goes on."""
         if len(data) < _SMALL:
             self._small_pieces += data
             if len(self._small_pieces) >= _BATCH:
                 self._flush()
             return
         self._flush()
-        if stays_valid and self._sink.any_thread:
+        if may_wait and self._sink.any_thread:
             self._write_behind.submit(data)
         else:
             self._write_behind.wait()
-            self._sink.write(data)
+            write(data)
 
     def _offer_to_second_writer(self, data: memoryview) -> bool:
         """Give a piece to the second writer unless that has enough to do; say if it took it."""

@@ -40,6 +40,17 @@ class SavePlan(msgspec.Struct, frozen=True):
     names: list[str]
     has_index: bool
 
+    def offsets(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Where each tensor's data begins in its file."""
+        found = {}
+        for file in self.files:
+            offset = 0
+            for part in file.layout:
+                if isinstance(part, int):
+                    found[file.tensors[part]] = offset
+                offset += sizes[file.tensors[part]] if isinstance(part, int) else len(part)
+        return found
+
     def index_maker(self) -> Callable[[Sequence[str]], bytes] | None:
         """What `Destination.publish` makes the index with. Raises if readers would refuse it."""
         if not self.has_index:

@@ -47,7 +47,7 @@ def run_plan(
         # Writes to one file take turns on its lock; writes to different files do not.
         threads = 1
         if is_large and not is_only_file and all(t.any_thread() for t in by_name.values()):
-            threads = destination.writers(len(plan.files))
+            threads = destination.writers(len(plan.files), workload)
         has_spare_core = is_large and 2 * threads <= cores()
 
         def write_file(number: int) -> None:

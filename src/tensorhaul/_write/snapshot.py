@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 
 import numpy as np
 
@@ -18,7 +18,10 @@ from tensorhaul._write.tensor_source import PIECE, TensorSource
 _WORTH_A_THREAD = 16 << 20
 _MOST_THREADS = 8
 _ALIGNMENT = 64
+_WORTH_LINING_UP = 1 << 20
 _LARGEST_BLOCK = 256 << 20
+
+_UNKNOWN: Mapping[str, int] = {}
 
 Room = list[Bytes]  # the stretches of memory that hold one tensor, in order
 
@@ -39,8 +42,15 @@ class _Blocks:
         self._begun = 0
         self._rest = np.empty(0, np.uint8)
 
-    def take(self, nbytes: int, allocate: Callable[[int], Bytes]) -> Room:
+    def take(self, nbytes: int, allocate: Callable[[int], Bytes], offset: int | None) -> Room:
+        """Room that lines up with the `offset` in a file, so that it is written with no copy."""
         room = []
+        if offset is not None and nbytes >= _WORTH_LINING_UP:
+            if len(self._rest) < host_memory.BLOCK:
+                self._rest = self._next_block(allocate)
+            self._rest = self._rest[
+                (offset - host_memory.address_of(self._rest)) % host_memory.BLOCK :
+            ]
         while nbytes:
             if not len(self._rest):
                 self._rest = self._next_block(allocate)
@@ -85,18 +95,25 @@ class Buffers:
         self._copies_before = self._copies
         self._copies = 0
 
-    def copy(self, tensors: Sequence[TensorSource]) -> list[TensorSource]:
-        """Tensors that only the caller's thread may read are read there, in this order."""
+    def copy(
+        self, tensors: Sequence[TensorSource], offsets: Mapping[str, int] = _UNKNOWN
+    ) -> list[TensorSource]:
+        """Tensors that only the caller's thread may read are read there, in this order.
+
+        `offsets` says where they will lie in their files.
+        """
         copies = []
         shared = []
         for tensor in tensors:
             on_gpu = tensor.on_gpu() if tensor.nbytes and self._pins else None
             if on_gpu is not None:
                 self._gpu = on_gpu.index
-                room = self._pinned.take(tensor.nbytes, self._allocate_pinned)
+                room = self._pinned.take(
+                    tensor.nbytes, self._allocate_pinned, offsets.get(tensor.name)
+                )
                 _download(on_gpu, room)
             else:
-                room = self._plain.take(tensor.nbytes, _allocate)
+                room = self._plain.take(tensor.nbytes, _allocate, offsets.get(tensor.name))
                 if tensor.any_thread():
                     shared.append((tensor, room))
                 else:
@@ -173,5 +190,11 @@ def _held(tensor: TensorSource, room: Room) -> TensorSource:
                 yield stretch[start : start + PIECE]
 
     return TensorSource(
-        tensor.name, tensor.dtype, tensor.shape, tensor.nbytes, pieces, any_thread=lambda: True
+        tensor.name,
+        tensor.dtype,
+        tensor.shape,
+        tensor.nbytes,
+        pieces,
+        any_thread=lambda: True,
+        is_snapshot=True,
     )

@@ -46,6 +46,7 @@ class TensorSource(msgspec.Struct, gc=False):
     # of the parts that this rank holds.
     parts: "list[tuple[Shape, TensorSource]] | None" = None
     expression: Callable[[], Expression] | None = None  # for one that is not in memory
+    is_snapshot: bool = False  # whether its pieces are our own copy, which lasts as the save does
 
 
 def from_tensor(

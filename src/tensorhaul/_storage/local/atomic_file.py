@@ -98,6 +98,12 @@ class AtomicFile(Sink):
         self._position = position
 
     def write(self, data: memoryview) -> None:
+        self._write(data, is_lent=False)
+
+    def lend(self, data: memoryview) -> None:
+        self._write(data, is_lent=True)
+
+    def _write(self, data: memoryview, *, is_lent: bool) -> None:
         if self._position < _SEAL:
             held = data[: _SEAL - self._position]
             self._seal += held
@@ -105,7 +111,7 @@ class AtomicFile(Sink):
             data = data[len(held) :]
         if self._direct is not None:
             with self._naming_errors():
-                self._direct.write(self._position, data)
+                self._direct.write(self._position, data, is_lent=is_lent)
             self._position += len(data)
             return
         self._write_at(self._position, data)

@@ -19,6 +19,8 @@ from tensorhaul._storage.sinks import Workload
 _BLOCK = 64 << 10
 _PIECE = 4 << 20
 _AT_ONCE = 4
+_WORTH_NO_COPY = 1 << 20
+_NOTHING: Bytes = np.empty(0, np.uint8)
 _LARGE = 256 << 20
 # Linux holds a writer to the disk's pace once about this share of memory waits to be written.
 _SHARE_THAT_THE_CACHE_TAKES = 1 / 8
@@ -61,27 +63,27 @@ class DirectWriter:
         direct = reopen_directly(cached, os.O_WRONLY)
         return None if direct is None else cls(cached, direct)
 
-    def write(self, position: int, data: memoryview) -> None:
-        """The data is copied, so the caller may reuse it."""
+    def write(self, position: int, data: memoryview, *, is_lent: bool = False) -> None:
+        """The data is copied, unless it `is_lent` until `finish` and lines up with the file."""
         if position != self._end:
             self.finish()
             self._start = position
             self._end = position
         rest = np.frombuffer(data, np.uint8)
-        while len(rest):
-            if self._piece is None:
-                self._piece = recycling.lined_up(self._start, _PIECE - self._start % _PIECE)
-            room = self._piece[self._end - self._start :]
-            count = min(len(room), len(rest))
-            np.copyto(room[:count], rest[:count])
-            rest = rest[count:]
-            self._end += count
-            if count == len(room):
-                self._send_piece()
+        lines_up = (host_memory.address_of(rest) - position) % host_memory.BLOCK == 0
+        if is_lent and lines_up and len(rest) >= _WORTH_NO_COPY:
+            head = -position % _BLOCK
+            self._gather(rest[:head])
+            rest = rest[head:]
+            while len(rest) >= _BLOCK:
+                count = min(len(rest) // _BLOCK * _BLOCK, 4 * _PIECE)
+                self._send(then=rest[:count])
+                rest = rest[count:]
+        self._gather(rest)
 
     def finish(self) -> None:
         """Return once the file has all that was given. More may follow."""
-        self._send_piece()
+        self._send()
         for thread in self._threads:
             thread.finish()
         while self._partial_blocks:
@@ -93,29 +95,45 @@ class DirectWriter:
             for thread in self._threads:
                 threads.callback(thread.abandon)
 
-    def _send_piece(self) -> None:
-        if self._piece is None:
-            return
-        start = self._start
-        data = self._piece[: self._end - start]
-        self._piece = None
-        self._start = self._end
-        head = min(-start % _BLOCK, len(data))
-        tail = head + (len(data) - head) // _BLOCK * _BLOCK
-        if head:
-            self._partial_blocks.append((start, data[:head].tobytes()))
-        if tail < len(data):
-            self._partial_blocks.append((start + tail, data[tail:].tobytes()))
-        if tail > head:
-            next(self._turns).submit((start + head, data[head:tail]))
+    def _gather(self, data: Bytes) -> None:
+        while len(data):
+            if self._piece is None:
+                self._piece = recycling.lined_up(self._start, _PIECE - self._start % _PIECE)
+            room = self._piece[self._end - self._start :]
+            count = min(len(room), len(data))
+            np.copyto(room[:count], data[:count])
+            data = data[count:]
+            self._end += count
+            if count == len(room):
+                self._send()
 
-    def _write_blocks(self, blocks: tuple[int, Bytes]) -> None:
-        position, data = blocks
+    def _send(self, then: Bytes = _NOTHING) -> None:
+        """Hand what was gathered to a thread, and `then` the whole blocks that follow it."""
+        start = self._start
+        gathered = _NOTHING if self._piece is None else self._piece[: self._end - start]
+        self._piece = None
+        self._end += len(then)
+        self._start = self._end
+        head = min(-start % _BLOCK, len(gathered))
+        tail = head + (len(gathered) - head) // _BLOCK * _BLOCK
+        if head:
+            self._partial_blocks.append((start, gathered[:head].tobytes()))
+        if tail < len(gathered):
+            self._partial_blocks.append((start + tail, gathered[tail:].tobytes()))
+        if buffers := [blocks.data for blocks in (gathered[head:tail], then) if len(blocks)]:
+            next(self._turns).submit((start + head, buffers))
+
+    def _write_blocks(self, blocks: tuple[int, list[memoryview]]) -> None:
+        position, buffers = blocks
         try:
-            done = os.pwrite(self._direct.number, data.data, position)
+            done = os.pwritev(self._direct.number, buffers, position)
         except OSError as error:
             if error.errno != errno.EINVAL:  # which means: not with this alignment, or not here
                 raise
             done = 0
-        while done < len(data):  # which also gives the cause of a short write, if there is one
-            done += os.pwrite(self._cached.number, data[done:].data, position + done)
+        # The rest goes through the cache, which also gives the cause of a short write.
+        for data in buffers:
+            while done < len(data):
+                done += os.pwrite(self._cached.number, data[done:], position + done)
+            done -= len(data)
+            position += len(data)

@@ -26,7 +26,7 @@ from tensorhaul._storage.remote import faults, upload
 from tensorhaul._storage.remote.object_sink import ObjectSink
 from tensorhaul._storage.remote.remote_folder import RemoteFolder
 from tensorhaul._storage.remote.requesting import request, request_once
-from tensorhaul._storage.sinks import BytesSink, Sink
+from tensorhaul._storage.sinks import BytesSink, Sink, Workload
 from tensorhaul._storage.unique_names import single_of, unique_name
 
 _ROOM = 192 << 20  # for the parts that are under way, of all files
@@ -48,7 +48,7 @@ class _Uploading(Destination):
         self._client, self._prefix = folder.location("")
         self._shards: dict[int, str] = {}
 
-    def writers(self, files: int) -> int:
+    def writers(self, files: int, workload: Workload) -> int:
         count = min(files, _MOST_WRITERS)
         self._room = _ROOM // count
         return count
