@@ -1,6 +1,7 @@
 """Loading onto one CUDA device, and saving from it. Needs torch and no network."""
 
 import argparse
+import functools
 import importlib.util
 import random
 import statistics
@@ -89,6 +90,14 @@ def with_fastsafetensors(files):
     return Closing({name: buffer.get_tensor(name) for name in loader.get_keys()})
 
 
+def with_prefetch(files):
+    tensors = {}
+    for file in files:
+        with safetensors.safe_open(file, "pt", "cuda:0") as handle, handle.prefetch() as loader:
+            tensors.update(loader)
+    return tensors
+
+
 def measure(title, shapes, folder, repeats, slow_rows):
     files = generate(shapes, folder / "model")
     nbytes = 2 * sum(int(np.prod(shape)) for shape in shapes.values())
@@ -107,6 +116,8 @@ def measure(title, shapes, folder, repeats, slow_rows):
             room[: nbytes - start].copy_(pinned[: nbytes - start], non_blocking=True)
 
     peers = {"safetensors": theirs("mmap"), "safetensors pread": theirs("pread")}
+    if hasattr(safetensors.safe_open, "prefetch"):
+        peers["safetensors prefetch"] = lambda: with_prefetch(files)
     if importlib.util.find_spec("fastsafetensors"):
         peers["fastsafetensors"] = lambda: with_fastsafetensors(files)
     harness.warm(*files)
@@ -118,9 +129,14 @@ def measure(title, shapes, folder, repeats, slow_rows):
     )
     if slow_rows:
         modes = {f"tensorhaul {io}": ours(io) for io in ("auto", "direct", "gds")}
+        modes["tensorhaul stream"] = lambda: dict(tensorhaul.stream(files, "torch", "cuda"))
         race(f"{title}, cold", nbytes, modes | peers, 1, lambda: harness.evict(*files))
         tensors, out = tensorhaul.load(files[0], "torch", "cuda"), folder / "saved.safetensors"
-        savers = {"tensorhaul": tensorhaul.save, "safetensors": safetensors.torch.save_file}
+        savers = {
+            "tensorhaul": tensorhaul.save,
+            "tensorhaul, durable": functools.partial(tensorhaul.save, durable=True),
+            "safetensors": safetensors.torch.save_file,
+        }
         race(
             f"{title}, saving one shard",
             sum(tensor.nbytes for tensor in tensors.values()),
@@ -135,10 +151,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--folder", default=".", help="for scratch files")
+    parser.add_argument("--quick", action="store_true", help="only a warm load of 2.4 GB")
     options = parser.parse_args()
     warnings.simplefilter("once")
     print(torch.cuda.get_device_name(), f"{harness.CORES} cores", f"torch {torch.__version__}")
-    for title, shapes in (("Llama-shaped", llama(16)), ("3,840 experts' tensors", experts(10))):
+    models = {"Llama-shaped": llama(16), "3,840 experts' tensors": experts(10)}
+    if options.quick:
+        models = {"Three layers of a Llama": llama(3)}
+    for title, shapes in models.items():
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             measure(title, shapes, Path(folder), options.repeats, title.startswith("Llama"))
 

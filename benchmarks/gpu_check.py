@@ -22,12 +22,16 @@ if not torch.cuda.is_available():
 print(*map(torch.cuda.get_device_name, range(torch.cuda.device_count())), sep="\\n")
 """
 TESTS = ["-m", "pytest", "-q", "-rP", "--tb=short", "-m", "cuda", "tests/gpu/test_gpu.py"]
-# Each step's title, arguments and seconds. Together they stay under eight minutes.
+ESSENTIAL = "test_loads or test_saves_wait or test_direct_writes"
+# Each step's title, arguments and seconds. Together they stay under nine minutes.
 BUILD = ("Kernels", ["setup.py", "--quiet", "build_ext", "--inplace"], 30)
 PROBE = ("Machine", ["-c", MACHINE], 40)
 STEPS = [
-    ("Tests", [*TESTS, "tests/distributed/test_ranks.py"], 180),
-    ("Benchmark", ["benchmarks/gpu.py", "--repeats", "3"], 210),
+    # What matters most comes first, in case the machine is not to be had for long.
+    ("Loads and saves", [*TESTS, "-k", f"torch and ({ESSENTIAL})"], 45),
+    ("A first load's speed", ["benchmarks/gpu.py", "--quick", "--repeats", "2"], 50),
+    ("All tests", [*TESTS, "tests/distributed/test_ranks.py"], 160),
+    ("Benchmark", ["benchmarks/gpu.py", "--repeats", "3"], 200),
 ]
 
 

@@ -1,14 +1,18 @@
-"""Save, inspect, load and cast a checkpoint: a generated one, or the file that you name."""
+"""Save, load and cast a checkpoint, beside safetensors: a generated one, or a file you name."""
 
 import collections
+import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
 import tensorhaul
+
+FLOATS = ("float64", "float32", "bfloat16")
 
 
 def gpt2_shaped():
@@ -22,11 +26,27 @@ def gpt2_shaped():
     return {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
 
 
-def timed(label, nbytes, work):
-    start = time.perf_counter()
-    result = work()
-    seconds = time.perf_counter() - start
-    print(f"{label:<28}{seconds * 1e3:8.1f} ms {nbytes / seconds / 1e9:7.1f} GB/s")
+def timed(work, before):
+    """The median of three runs in milliseconds, and the last one's result."""
+    times = []
+    for _ in range(3):
+        result = before()
+        start = time.perf_counter()
+        result = work()
+        times.append((time.perf_counter() - start) * 1e3)
+    return statistics.median(times), result
+
+
+def race(label, ours, theirs, before=lambda: None):
+    """Time both, and give our result."""
+    try:
+        their_time, _ = timed(theirs, before)
+    except (TypeError, AttributeError, safetensors.SafetensorError):  # a dtype that it lacks
+        their_time = None
+    our_time, result = timed(ours, before)
+    beside = "cannot" if their_time is None else f"{their_time:.1f} ms"
+    ratio = "" if their_time is None else f"{their_time / our_time:.1f}x"
+    print(f"{label:<26}{our_time:9.1f} ms{beside:>14}{ratio:>8}")
     return result
 
 
@@ -40,18 +60,29 @@ def touched(tensors):
 def main(folder, source=None):
     weights = gpt2_shaped() if source is None else tensorhaul.load(source, io="read")
     size, path = sum(array.nbytes for array in weights.values()), folder / "model.safetensors"
-    timed("save", size, lambda: tensorhaul.save(weights, path))
-    for label, options in [
-        ("load, mapped", {}),
-        ("load, into owned memory", {"io": "read"}),
-        ("load as float16", {"dtype": "float16"}),
-    ]:
-        loaded = timed(label, size, lambda: touched(tensorhaul.load(path, **options)))  # noqa: B023
-        if "dtype" not in options and any(
-            loaded[k].tobytes() != weights[k].tobytes() for k in weights
-        ):
+    print(f"{'':<26}{'tensorhaul':>12}{'safetensors':>14}")
+
+    def our_load(**options):
+        return lambda: touched(tensorhaul.load(path, **options))
+
+    def their_load():
+        return touched(safetensors.numpy.load_file(path))
+
+    def their_cast():
+        tensors = safetensors.numpy.load_file(path)
+        return {k: v.astype("f2") if v.dtype.name in FLOATS else v for k, v in tensors.items()}
+
+    race(
+        "save",
+        lambda: tensorhaul.save(weights, path),
+        lambda: safetensors.numpy.save_file(weights, path),
+        before=lambda: path.unlink(missing_ok=True),
+    )
+    for label, ours in (("mapped", our_load()), ("into owned memory", our_load(io="read"))):
+        loaded = race(f"load, {label}", ours, their_load)
+        if any(loaded[name].tobytes() != array.tobytes() for name, array in weights.items()):
             sys.exit("the loaded tensors differ from the saved ones")
-        del loaded
+    race("load as float16", our_load(dtype="float16"), their_cast)
     with tensorhaul.open(path) as checkpoint:
         dtypes = collections.Counter(str(info.dtype) for info in checkpoint.info.values())
         print(f"\n{len(checkpoint)} tensors, {size / 1e6:.0f} MB, by dtype: {dict(dtypes)}")

@@ -13,7 +13,7 @@ import pytest
 import tensorhaul
 from tensorhaul import FormatError
 
-from support import assert_same, floats, run_python, sample
+from support import FIND_SUPPORT, assert_same, floats, run_python, sample
 
 INDEX = "model.safetensors.index.json"
 ARRAYS = {

@@ -24,7 +24,7 @@ from tensorhaul._write import background, tensor_source
 from tensorhaul._write.snapshot import Buffers
 
 import support
-from support import assert_same, floats, handmade, sample, simulated_gpu
+from support import assert_same, direct, floats, handmade, sample, simulated_gpu
 
 ARRAYS = {
     "odd": sample("U8", (3,)),
@@ -197,6 +197,27 @@ def test_a_background_save_has_its_snapshot_when_it_returns(gpu, saved, path, dt
         assert path.read_bytes() == tensorhaul.dumps(ARRAYS | {"big": changed}, dtype=dtype)
         pinned.append(dict(gpu.driver.registered) if gpu.name == "simulated" else None)
     assert pinned[0] == pinned[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "f16"}, {"checksums": True}])
+def test_direct_writes_from_a_gpu_and_from_its_snapshot(
+    gpu, saved, path, snapshots, monkeypatch, options
+):
+    loaded = tensorhaul.load(saved, gpu.name, "cuda")
+    tensorhaul.save(ARRAYS, path, **options)
+    expected = path.read_bytes()
+    direct.force(monkeypatch.setattr, block=64 << 10)
+    for save in (tensorhaul.save, snapshots):
+        path.unlink()
+        save(loaded, path, **options)
+        assert path.read_bytes() == expected
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_cold_stream(gpu, saved, dtype):
+    direct.evict(saved)
+    streamed = dict(tensorhaul.stream(saved, gpu.name, "cuda", dtype=dtype, max_memory="3MiB"))
+    assert_same(on_host(gpu, streamed), tensorhaul.load(saved, dtype=dtype))
 
 
 def test_pinned_snapshots_follow_the_states_size(gpu, path, snapshots, monkeypatch):

@@ -22,12 +22,6 @@ GB = 1 << 30
 TENSORS = {"a": floats(1100, 2048), "odd": floats(3), "b": floats(700, 1001, seed=1)}
 
 
-def evict(path):
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def cached_share(path):
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())
@@ -48,7 +42,7 @@ def on_a_disk(tmp_path):
 @pytest.fixture
 def cold(path, on_a_disk):
     tensorhaul.save(TENSORS | {"c": floats(2100, 4096, seed=2)}, path, checksums=True)
-    evict(path)
+    direct.evict(path)
     return path
 
 
@@ -105,7 +99,7 @@ def test_what_is_cached_is_read_from_there(cold, tmp_path, job, monkeypatch):
 def test_what_may_be_asked_for_again_is_cached(cold):
     tensorhaul.open(cold).lazy()["c"].read()
     assert cached_share(cold) > 0.6
-    evict(cold)
+    direct.evict(cold)
     list(tensorhaul.stream(cold, group=tensorhaul.Rank(0, 2), split={"c": 1}))
     assert cached_share(cold) > 0.9
 

@@ -286,3 +286,14 @@ def test_the_hubs_own_forms(hub):
         assert run_python(code, *places, env=hub.environment) == "0 1 2 3"
     else:
         assert run_python(code, [*places][-1], env=hub.environment) == "3"
+
+
+def test_large_ranges_of_plain_http_skip_obstore_unless_they_are_redirected(server):
+    assert_same(tensorhaul.load(server.file), ARRAYS)
+    agents = [headers["user-agent"] for _, headers in server.requests]
+    assert "urllib" not in agents[0] and any("urllib" in agent for agent in agents)
+    server.requests.clear()
+    server.fault = lambda request: server.file if request.path == "/moved.safetensors" else None
+    url = server.url.replace("//", "//user:word@") + "/moved.safetensors"
+    assert_same(tensorhaul.load(url), ARRAYS)
+    assert all("authorization" in headers for _, headers in server.requests)

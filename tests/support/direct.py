@@ -1,4 +1,6 @@
-"""Sends small saves down the route of large ones."""
+"""Sends small files down the routes of large ones."""
+
+import os
 
 from tensorhaul._storage.local import direct_writer, mounts
 
@@ -10,3 +12,9 @@ def force(set_attribute=setattr, block=4096):
     set_attribute(direct_writer, "_BLOCK", block)
     set_attribute(direct_writer, "_PIECE", 4 * block)
     set_attribute(direct_writer, "_WORTH_NO_COPY", 2 * block)
+
+
+def evict(path):
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

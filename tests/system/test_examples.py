@@ -30,4 +30,5 @@ def test_bad_adapters_are_refused():
 
 def test_demo_on_a_named_file(path):
     tensorhaul.save({"w": floats(3)}, path)
-    assert "1 tensors" in run_example("demo.py", path)
+    shown = run_example("demo.py", path)
+    assert "1 tensors" in shown and shown.count(" ms") == 8

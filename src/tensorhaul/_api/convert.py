@@ -107,7 +107,8 @@ def convert(
         source_format: The source's format, where neither its suffix nor its content tells. This
             is what `load` calls `format`.
         names: For a Paddle tensor stream, which stores none: one name for each record.
-        io: "direct" reads past the page cache. A conversion never maps a file.
+        io: "auto" reads what is not cached past the page cache, "read" all through it, and "direct"
+            all past it. A conversion never maps a file.
         metadata: Strings to strings. By default the source's.
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
             `{pattern: dtype}`. The config's dtype follows.

@@ -275,8 +275,8 @@ def stream(
             new ones.
         split: `{pattern: dimension}`: read only this rank's part of these tensors.
         group: A `Rank`, or a torch or Paddle process group, all of whose ranks make this call.
-        io: As for `load`, except that "auto" reads, since a mapping is not read ahead.
-            "gds" reads through GPUDirect Storage.
+        io: As for `load`, except that "auto" reads, since a mapping is not read ahead. Without a
+            group, it reads what is not cached past the page cache; "read" goes through it.
         dequantize: Whether a quantised weight comes as its values, under its plain name, or as
             it is stored. By default GGUF's come as values, and others as stored.
         variant: Such as "fp16". That variant of a folder's checkpoint is read, if it has one.
