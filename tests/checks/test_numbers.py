@@ -1,5 +1,7 @@
 """The quick routes of `verify`, `diff` and `inspect --stats`, against plain NumPy."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -49,3 +51,21 @@ def test_statistics(path, monkeypatch, dtype, kept):
     assert (found["nan"], found["inf"], found["mean"]) == (1, 3, pytest.approx(finite.mean()))
     assert found["histogram"] == np.histogram(finite, 8)[0].tolist()
     assert (flat["histogram"][0], none["mean"], sum(none["histogram"])) == (3, None, 0)
+
+
+def test_a_histogram_of_the_narrowest_range(path):
+    tensorhaul.save({"w": np.array([0.9600753565835246, 0.9600753565835247])}, path)
+    (found,) = run("inspect", "--stats", "--json", path)["tensors"]
+    assert min(found["histogram"]) == 0 and sum(found["histogram"]) == 2
+
+
+@pytest.mark.heavy
+def test_a_transposed_tensor_that_is_cut_off_meanwhile(tmp_path):
+    import torch
+
+    torch.save({"w": torch.ones(8192, 4096).T}, source := tmp_path / "m.pt")
+    with tensorhaul.open(source) as checkpoint:
+        os.truncate(source, source.stat().st_size // 2)
+        with pytest.raises(tensorhaul.FormatError, match="cut off"):
+            tensorhaul.diff(checkpoint, checkpoint)
+        assert tensorhaul.verify(checkpoint, finite=True).damaged == ["w"]

@@ -46,11 +46,15 @@ def test_a_task_in_turn_runs_on_the_callers_thread():
     assert list(results_of([task.then(str)])) == [str(threading.get_ident())]
 
 
-def test_an_error_comes_in_its_turn_and_stops_the_tasks_that_wait():
+@pytest.mark.parametrize("error", [ValueError, BaseException])
+def test_an_error_comes_in_its_turn_and_stops_the_tasks_that_wait(error):
+    def fail():
+        raise error("it failed")
+
     never, before = threading.Event(), threading.active_count()
-    work = [int, lambda: 1 / 0, lambda: cancellation.wait(never)]
+    work = [int, fail, lambda: cancellation.wait(never)]
     results = results_of(Task.of(make, Pace.WAITS, MIB) for make in work)
     assert next(results) == 0
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(error, match="it failed"):
         next(results)
     assert threading.active_count() <= before

@@ -297,3 +297,14 @@ def test_large_ranges_of_plain_http_skip_obstore_unless_they_are_redirected(serv
     url = server.url.replace("//", "//user:word@") + "/moved.safetensors"
     assert_same(tensorhaul.load(url), ARRAYS)
     assert all("authorization" in headers for _, headers in server.requests)
+
+
+@pytest.mark.parametrize("name", ["my m", "modèle", "a/../m"])
+def test_urls_that_obstore_normalises(server, name):
+    server.files[f"{name}.safetensors".removeprefix("a/../")] = DATA
+    assert_same(tensorhaul.load(f"{server.url}/{name}.safetensors"), ARRAYS)
+
+
+def test_a_server_that_refuses_urllib(server):
+    server.fault = lambda request: 403 if "urllib" in request.headers["User-Agent"] else None
+    assert_same(tensorhaul.load(server.file), ARRAYS)

@@ -98,6 +98,8 @@ def _histogram(pieces: Iterable[Task[Bytes]], dtype: DType, summary: Summary) ->
         return [summary.finite, *[0] * (BINS - 1)]
     # Weighted, since the range itself may be too wide for a float.
     edges = [summary.low * (1 - n / BINS) + summary.high * (n / BINS) for n in range(1, BINS)]
+    # In a very narrow range, rounding may put them out of order.
+    edges = sorted(min(max(edge, summary.low), summary.high) for edge in edges)
     if summary.inf:
         edges.append(math.inf)
     count = functools.partial(_count_from, edges, dtype)

@@ -5,7 +5,9 @@ Python's `mmap` keeps a descriptor open before 3.13, so mappings come from libc.
 
 import contextlib
 import ctypes
+import functools
 import gc
+import itertools
 import mmap
 import os
 import sys
@@ -29,7 +31,6 @@ _MADV_DONTFORK = 10
 _MADV_HUGEPAGE = 14
 _MADV_POPULATE_READ = 22
 _MADV_POPULATE_WRITE = 23
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def _load_libc() -> ctypes.CDLL | None:
@@ -79,13 +80,27 @@ class _Mapping(_Foreign):
         _mappings.add(self)
 
 
+@functools.cache
 def total() -> int:
     """The bytes of memory that the machine has, or this container may use."""
     limits = [os.sysconf("SC_PHYS_PAGES") * PAGE] if hasattr(os, "sysconf") else [sys.maxsize]
-    for path in _CONTAINER_LIMITS:
+    for path in _limit_files():
         with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
             limits.append(int(file.read()))
     return min(limits)
+
+
+def _limit_files() -> list[str]:
+    """Where the memory limits of this process's control groups, and their parents', may be."""
+    files = []
+    with contextlib.suppress(OSError), open("/proc/self/cgroup") as groups:
+        for line in groups:
+            _, controllers, group = line.strip().split(":", 2)
+            if controllers in ("", "memory"):  # of the second version, and of the first
+                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                steps = itertools.accumulate(f"{step}/" for step in group.split("/"))
+                files += [f"/sys/fs/cgroup/{controllers}{step}{name}" for step in steps]
+    return files
 
 
 def address_of(array: NDArray[Any]) -> int:

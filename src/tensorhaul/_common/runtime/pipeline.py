@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from tensorhaul._common.runtime import cancellation, recycling
+from tensorhaul._common.runtime.process import OneProcess
 from tensorhaul._common.runtime.threads import Background, cores
 
 T = TypeVar("T")
@@ -68,7 +69,7 @@ class _Started(Generic[T]):
     def run(self) -> None:
         try:
             self._results = list(self.task.run())
-        except Exception as error:
+        except BaseException as error:
             self._errors.append(error)
         finally:
             self._done.set()
@@ -96,6 +97,7 @@ class Pipeline(Generic[T]):
         waiting = max(computing, _WAITING_AT_ONCE // one_of)
         self._depths = {Pace.COMPUTES: computing, Pace.WAITS: waiting}
         self._depth = computing  # as suits the latest task
+        self._process = OneProcess()
         self._started = 0
         self._started_bytes = 0
         self._threads: list[Background[_Started[T]]] = []
@@ -112,6 +114,7 @@ class Pipeline(Generic[T]):
             if isinstance(entry, Task):
                 yield from entry.run()
                 continue
+            self._process.check("A source")
             results = entry.results()
             self._started -= 1
             self._started_bytes -= entry.task.nbytes

@@ -50,6 +50,8 @@ _UPLOAD_RETRIES = {
 }
 _PF_FORKNOEXEC = 0x40
 _BULK = 1 << 20
+_NEEDS_NORMALISING = re.compile(r"(?i)[^\w:/.~%?&=+,@-]|/(\.|%2e){1,2}(/|$)|[^:]//", re.ASCII)
+_MAY_MEAN_THE_CLIENT = (400, 401, 403, 404, 406)
 
 
 def _is_forked() -> bool:
@@ -88,19 +90,16 @@ class Client:
         self._bucket: Bucket | None = None
         self._unreadable: set[str] = set()  # paths whose replies obstore refuses
         self._takes_bulk_plainly = (
-            self._scheme == "http" and not settings.connection and not urllib.request.getproxies()
+            self._scheme == "http"
+            and not settings.connection
+            and not urllib.request.getproxies_environment()
         )
 
     def get(self, path: str, span: tuple[int, int] | None = None) -> Any:
         """The reply to a request for an object, or for the bytes of `span`."""
-        if self._takes_bulk_plainly and span and span[1] - span[0] >= _BULK:
-            send = plain.opener_for_one_server().open
-            try:
-                return plain.PlainReply(
-                    self._url(path), self._headers, span, self._stall_seconds, send
-                )
-            except plain.RedirectedError:  # perhaps to HTTPS, and with rules for the login
-                self._takes_bulk_plainly = False
+        is_bulk = span is not None and span[1] - span[0] >= _BULK
+        if is_bulk and (reply := self._get_plainly(path, span)) is not None:
+            return reply
         if path not in self._unreadable:
             options = {"range": span} if span else None
             try:
@@ -110,6 +109,22 @@ class Client:
                     raise
                 self._unreadable.add(path)
         return self._get_without_obstore(path, span)
+
+    def _get_plainly(self, path: str, span: tuple[int, int] | None) -> Any:
+        """A reply to receive in place; None where urllib might not act as obstore does."""
+        url = self._url(path)
+        if not self._takes_bulk_plainly or _NEEDS_NORMALISING.search(url):
+            return None
+        send = plain.opener_for_one_server().open
+        try:
+            return plain.PlainReply(url, self._headers, span, self._stall_seconds, send)
+        except plain.RedirectedError:  # perhaps to HTTPS, and with rules for the login
+            pass
+        except faults.StatusError as error:
+            if error.refusal.status not in _MAY_MEAN_THE_CLIENT:
+                raise
+        self._takes_bulk_plainly = False
+        return None
 
     def _get_without_obstore(self, path: str, span: tuple[int, int] | None) -> Any:
         if self._scheme in _STORE_CLASSES:

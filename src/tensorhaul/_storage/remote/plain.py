@@ -29,7 +29,8 @@ def _refusal_of(reply: urllib.error.HTTPError) -> Refusal:
 def _date_of(headers: http.client.HTTPMessage) -> datetime.datetime:
     """As obstore gives it, since its replies and these are compared."""
     with contextlib.suppress(ValueError):
-        return email.utils.parsedate_to_datetime(headers.get("Last-Modified", ""))
+        date = email.utils.parsedate_to_datetime(headers.get("Last-Modified", ""))
+        return date if date.tzinfo else date.replace(tzinfo=datetime.UTC)
     return datetime.datetime.fromtimestamp(0, datetime.UTC)
 
 
