@@ -28,19 +28,38 @@ def within(layer, parts):
     return {f"{layer}.{name}": part for name, part in parts.items()}
 
 
+def write_gptq(folder, kind, zeros, **settings):
+    folder.mkdir()
+    parts = {
+        "qweight": torch.full((8, 8), 0x77777777).int(),
+        "qzeros": torch.full((2, 1), zeros).int(),
+        "scales": torch.ones(2, 8).half(),
+    }
+    safetensors.torch.save_file(within(folder.name, parts), folder / "model.safetensors")
+    settings |= {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": kind}
+    config = {"quantization_config": settings | {"sym": False}}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_groups_in_the_order_of_activations_need_their_index(tmp_path):
+    write_gptq(tmp_path / "a", "gptq_v2", 0x77777777, desc_act=True)
+    with pytest.raises(UnsupportedError, match="but no g_idx"):
+        values_of(tmp_path / "a")
+    write_gptq(tmp_path / "b", "gptq_v2", 0x77777777, desc_act=True, static_groups=True)
+    assert not values_of(tmp_path / "b")["b.weight"].any()
+
+
+def test_a_file_that_lands_beside_another_schemes_config(tmp_path):
+    write_gptq(tmp_path / "a", "gptq", 0x66666666)
+    write_gptq(tmp_path / "b", "gptq_v2", 0x77777777)
+    with pytest.warns(RuntimeWarning, match="has another quantisation"):
+        tensorhaul.convert(tmp_path / "a/model.safetensors", tmp_path / "b")
+
+
 def test_each_source_of_a_list_is_decoded_by_its_own_config(tmp_path):
     """GPTQ's two formats store the same zero point as different codes."""
-    for name, kind, zeros in (("a", "gptq", 0x66666666), ("b", "gptq_v2", 0x77777777)):
-        (tmp_path / name).mkdir()
-        parts = {
-            "qweight": torch.full((4, 8), 0x77777777).int(),
-            "qzeros": torch.full((1, 1), zeros).int(),
-            "scales": torch.ones(1, 8).half(),
-        }
-        safetensors.torch.save_file(within(name, parts), tmp_path / name / "model.safetensors")
-        settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": kind}
-        config = {"quantization_config": settings | {"sym": False}}
-        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    write_gptq(tmp_path / "a", "gptq", 0x66666666)
+    write_gptq(tmp_path / "b", "gptq_v2", 0x77777777)
     tensorhaul.save({"head": torch.zeros(2)}, tmp_path / "head.safetensors")
     sources = [tmp_path / "head.safetensors", tmp_path / "b", tmp_path / "a"]
     loaded = tensorhaul.load(sources, "torch", dequantize=True)

@@ -584,3 +584,15 @@ def test_the_second_version_of_the_record_is_read():
     state = load_state(path, into=run, group=Rank(0, 2))
     assert owners(run) == {"a": "a", "b": "b"} and state["seen"] == {0: 10}
     assert {key: state[key] for key in VALUES | OBJECTS} == VALUES | OBJECTS
+
+
+def test_entries_that_share_memory_and_were_saved_apart_are_refused(tmp_path):
+    saved, best, model = (torch.nn.Linear(2, 2) for _ in range(3))
+    before = model.weight.clone()
+    tensorhaul.save_state({"model": saved, "best": best.state_dict()}, tmp_path)
+    with pytest.raises(ValueError, match=r"'model\.weight', 'best\.weight' differ, but are tied"):
+        tensorhaul.load_state(tmp_path, {"model": model, "best": model.state_dict()})
+    assert torch.equal(model.weight, before)
+    tensorhaul.save_state({"model": saved, "best": saved.state_dict()}, tmp_path, dedupe=False)
+    tensorhaul.load_state(tmp_path, {"model": model, "best": model.state_dict()})
+    assert torch.equal(model.weight, saved.weight)

@@ -1,6 +1,7 @@
 """Reading and writing past the page cache: the same bytes, and nothing left in the cache."""
 
 import errno
+import gc
 import os
 import random
 
@@ -250,3 +251,14 @@ def test_a_failed_direct_write_keeps_the_old_file(path, monkeypatch, direct_writ
         save(path, metadata={"new": "yes"})
     assert (caught.value.errno, caught.value.filename) == (errno.EIO, str(path))
     assert path.read_bytes() == old and os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("save", SAVES.values(), ids=SAVES)
+def test_files_are_let_go_without_the_cycle_collector(tmp_path, monkeypatch, save):
+    direct.force(monkeypatch.setattr, block=64 << 10)
+    gc.collect()
+    with host_memory.paused_collector(worthwhile=True):
+        before = len(os.listdir("/proc/self/fd"))
+        for _ in range(3):
+            save(tmp_path, max_shard_size="9MB")
+        assert len(os.listdir("/proc/self/fd")) <= before

@@ -26,6 +26,7 @@ from tensorhaul._convert.weights import Weights
 from tensorhaul._formats import registry as formats
 from tensorhaul._kernels.cast import cast_target
 from tensorhaul._lazy.tensor import catalog_of
+from tensorhaul._quantization import stored_scales
 from tensorhaul._read.cast_rule import CastRule
 from tensorhaul._read.executor import Ranks
 from tensorhaul._storage import opening, pending
@@ -107,6 +108,8 @@ def plan(
         quantized_warnings.of_lost_scales(catalog, before.tensors, after.tensors)
         if catalog.is_dequantized and not parts:
             quantized_warnings.of_stale_config(where)
+        elif not parts and stored_scales(catalog):
+            quantized_warnings.of_another_scheme(catalog, where)
         own_target = target
         if where.is_folder:
             own_target = _target_of(before.path, catalog, where, variant, is_in_place)

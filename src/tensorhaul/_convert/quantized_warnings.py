@@ -46,6 +46,19 @@ def of_stale_config(target: SaveTarget) -> None:
             )
 
 
+def of_another_scheme(source: Catalog, target: SaveTarget) -> None:
+    """For weights that are written as they are stored, with no side files."""
+    with contextlib.suppress(FormatError, OSError):
+        theirs = None if target.folder is None else config.in_folder(target.as_listed()).settings
+        if theirs is None:
+            return
+        if any(model.settings not in (None, theirs) for model in config.by_file(source).values()):
+            warn(
+                f"{printable(target.name)}: the config beside it has another quantisation than "
+                "that of these weights; convert the model's folder to a folder, which brings theirs"
+            )
+
+
 def of_config_left_as_it_is(target: SaveTarget, path: str) -> None:
     """For plain weights that go to `path` in a folder whose config.json is not written."""
     shown, folder, _ = locate(target.inside(path + config.CONFIG))

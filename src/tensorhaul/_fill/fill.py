@@ -66,7 +66,7 @@ class Fill:
         self._names: list[list[str]] = []  # that each request fills
         for names in tied.values():
             if requests := [self._request(name, stored[name]) for name in names if name in stored]:
-                self._check_tie(requests)
+                self.check_tie(requests)
                 self.requests.append(requests[0])
                 self._names.append(names)
             else:
@@ -131,7 +131,8 @@ class Fill:
         straight = view.flags.c_contiguous and view.dtype.isnative and not unpacked
         return flat_bytes(view) if straight else None
 
-    def _check_tie(self, requests: list[TensorRequest]) -> None:
+    def check_tie(self, requests: list[TensorRequest]) -> None:
+        """Raise unless these requests, which fill the same memory, have the same values."""
         catalog = self._session.catalog
         names = [request.tensor.name for request in requests]
         distinct = {catalog.ties.get(r.tensor.name, r.tensor.name): r.tensor for r in requests}
@@ -197,8 +198,22 @@ class Fill:
                 holder.end([name for names in self._names for name in names])
 
 
+def _check_ties_between(fills: Sequence[Fill]) -> None:
+    """A model shares its memory with its own `state_dict()`, and perhaps with other models."""
+    by_memory: dict[object, list[TensorRequest]] = defaultdict(list)
+    for fill in fills:
+        for request, span in zip(fill.requests, fill.spans(), strict=True):
+            if span is not None and span != overlap.ANYWHERE:
+                by_memory[span, request.dtype, request.shape].append(request)
+    for requests in by_memory.values():
+        if len(requests) > 1:
+            fills[0].check_tie(requests)
+
+
 def prepare_all(fills: Sequence[Fill]) -> None:
     """The last step before any of them runs: give their warnings, and make their order harmless."""
+    if len(fills) > 1:
+        _check_ties_between(fills)
     for fill in fills:
         fill.warn()
     if any(fill.reads_callers_memory() for fill in fills):

@@ -25,7 +25,7 @@ class Span(NamedTuple):
     end: int
 
 
-_ANYWHERE = Span(0, 1 << 64)
+ANYWHERE = Span(0, 1 << 64)
 
 
 def span_of(framework: Framework, tensor: Tensor) -> Span | None:
@@ -35,7 +35,7 @@ def span_of(framework: Framework, tensor: Tensor) -> Span | None:
     if not isinstance(framework, GpuFramework):
         return None
     if (memory := framework.gpu_memory(tensor)) is None:
-        return _ANYWHERE
+        return ANYWHERE
     return Span(memory.address, memory.address + byte_size(*framework.describe(tensor)))
 
 

@@ -117,12 +117,17 @@ class Parts:
         return MisfitError(f"its {self.found()} do not fit the config's scheme")
 
     def scaled(
-        self, codes: Codes, factors: Sequence[Expression], tile: Shape | None, index: str = ""
+        self,
+        codes: Codes,
+        factors: Sequence[Expression],
+        tile: Shape | None,
+        index: str = "",
+        is_permuted: bool = False,
     ) -> Expression:
         """The codes' values, less the second factor if there is one, times the first.
 
         `tile` is what one factor covers of the last axes; None means a whole row or tensor.
-        `index` names a part that may give each column's group.
+        `index` names a part that may give each column's group, and has to if `is_permuted`.
         """
         shape = codes.shape
         if len(shape) < len(tile or (1,)):
@@ -138,7 +143,7 @@ class Parts:
         if outline != expected or counts != {math.prod(expected)}:
             raise self.misfit()
         factors = [reshape(factor, expected) for factor in factors]
-        if index in self:
+        if index in self or (is_permuted and expected[-1] > 1):
             groups = self._groups(index, shape, expected[-1])
             in_order = np.arange(shape[1]) // sizes[1]
             if groups[0] >= 0 and (groups != in_order).any():

@@ -45,7 +45,6 @@ class Transfer:
     ) -> None:
         self._targets = targets
         self._mapped: set[Store] = set()  # the stores that are read through a mapping
-        self._cached: set[Store] = set()  # those of them whose pages are known to be in memory
         self._jobs: list[ReadJob] = []  # of the stores that take many reads at a time
         self._serial_jobs: list[ReadJob] = []  # of those that take one
         self._tuned_jobs: dict[depth.DepthTuner, list[ReadJob]] = {}  # of network mounts
@@ -67,9 +66,6 @@ class Transfer:
                 is_strided = any(request.repeats for request in requests)
                 if is_strided and store.is_local():
                     self._mapped.add(store)
-                elif store.is_local() and _are_cached_casts(store, requests):
-                    self._mapped.add(store)
-                    self._cached.add(store)
             tuning = self._tuning(store, requests, files=len(ranges))
             self._threads = max(self._threads, tuning.threads)
             self._turn_bytes = max(self._turn_bytes, tuning.turn)
@@ -157,9 +153,8 @@ class Transfer:
         data = store.peek(job.start, job.end)
         if data is None and store in self._mapped and length >= _WORTH_A_MAPPING:
             data = store.map(job.start, job.end)
-            is_dense = 4 * sum(part.wanted for part in job.parts) >= length
-            if data is not None and is_dense and store not in self._cached:
-                host_memory.populate(data)
+            if data is not None and 4 * sum(part.wanted for part in job.parts) >= length:
+                host_memory.populate(data)  # a quarter or more of it is wanted
         if data is None:
             data = scratch.take(job.start, length)
             store.read_into(job.start, data)
@@ -179,12 +174,6 @@ def _extent(requests: list[RangeRequest]) -> tuple[int, int]:
     start = min(request.offset for request in requests)
     end = max(request.offset + request.span for request in requests)
     return start, end
-
-
-def _are_cached_casts(store: Store, requests: list[RangeRequest]) -> bool:
-    """A cast straight from the page cache saves the copy that a read would make first."""
-    is_large = sum(request.run for request in requests if request.cast) >= _WORTH_A_THREAD
-    return is_large and store.is_cached(*_extent(requests))
 
 
 def _for_one_pass(store: Store, requests: list[RangeRequest], is_cold: bool) -> Store:

@@ -48,12 +48,13 @@ _OF_ATTENTION = KV_CACHE_SCALES | names("q_scale q_zero_point")
 
 
 class _Weights(Understood, frozen=True):
-    # `weight_g_idx` shows any order of columns, and the tensors their dtypes.
-    HARMLESS = names("actorder observer observer_kwargs scale_dtype zp_dtype")
+    # The tensors show their own dtypes.
+    HARMLESS = names("observer observer_kwargs scale_dtype zp_dtype")
 
     num_bits: Annotated[int, msgspec.Meta(ge=1, le=8)] = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
+    actorder: Literal["group", "dynamic", "weight", "static"] | bool | None = None
     strategy: Literal["tensor", "channel", "group", "tensor_group", "block"] | None = None
     group_size: Size | Literal[-1] | None = None
     block_structure: tuple[Size, Size] | None = None
@@ -183,7 +184,9 @@ def _decode(parts: Parts, weights: _Weights) -> Decoded:
     factors = [scale]
     if not weights.symmetric or "weight_zero_point" in parts:
         factors.append(_zeros(parts, bits, scale))
-    return Decoded(label, parts.scaled(codes, factors, weights.tile(), index="weight_g_idx"))
+    is_permuted = weights.actorder in ("group", "dynamic", True)
+    values = parts.scaled(codes, factors, weights.tile(), "weight_g_idx", is_permuted)
+    return Decoded(label, values)
 
 
 def _integers(parts: Parts, bits: int) -> Codes:

@@ -29,9 +29,9 @@ from tensorhaul._quantization.schemes.codes import (
 _Bits = Literal[2, 3, 4, 8]
 _Format = Literal["gptq", "gptq_v2"]
 
-# What AutoGPTQ, Optimum and GPTQModel record of their search. `g_idx` shows any order of columns.
+# What AutoGPTQ, Optimum and GPTQModel record of their search.
 _OF_THE_SEARCH = names(
-    "damp_percent damp_auto_increment desc_act act_group_aware static_groups true_sequential mse"
+    "damp_percent damp_auto_increment act_group_aware true_sequential mse"
     " dataset tokenizer batch_size pad_token_id model_seqlen cache_block_outputs lm_head"
     " block_name_to_quantize modules_in_block_to_quantize module_name_preceding_first_block"
     " model_name_or_path model_file_base_name gptaq foem hessian fallback v2 v2_alpha"
@@ -46,7 +46,8 @@ OF_AUTO_ROUND = names(
     " use_quant_input gradient_accumulate_steps low_gpu_mem_usage quant_block_list"
     " to_quant_block_names static_kv_granularity static_attention_granularity"
 )
-OF_THE_FAMILY = Scheme.HARMLESS | _OF_THE_SEARCH | _OF_KERNELS | OF_AUTO_ROUND | {"method"}
+OF_THE_FAMILY = Scheme.HARMLESS | _OF_THE_SEARCH | _OF_KERNELS | OF_AUTO_ROUND
+OF_THE_FAMILY |= names("method desc_act static_groups")
 
 
 class Zeros(enum.Enum):
@@ -66,18 +67,22 @@ class _Override(Understood, frozen=True):
     bits: _Bits | Literal[16] | None = None
     group_size: GroupSize | None = None
     sym: bool | None = None
+    desc_act: bool | None = None
+    static_groups: bool | None = None
     pack_dtype: Literal["int32"] | None = None
     data_type: Literal["int", "float", "fp"] | None = None
     act_bits: Literal[16, 32] | None = None
 
 
 class Gptq(Scheme, frozen=True):
-    HARMLESS = OF_THE_FAMILY
+    HARMLESS = OF_THE_FAMILY - names("desc_act static_groups")
     TRANSPOSES_CONV1D = True
 
     bits: _Bits
     group_size: GroupSize = 128
     sym: bool | None = None
+    desc_act: bool | None = None
+    static_groups: bool | None = None
     checkpoint_format: _Format | None = None
     format: _Format | None = None
     pack_dtype: Literal["int32"] | None = None
@@ -90,12 +95,14 @@ class Gptq(Scheme, frozen=True):
         bits = own.bits or self.bits
         if bits == 16:
             raise MisfitError("the config's dynamic says that it is not quantised")
+        is_by_activation = self.desc_act if own.desc_act is None else own.desc_act
         return decode(
             parts,
             bits=bits,
             group_size=own.group_size or self.group_size,
             zeros=self._zeros(bits),
             is_symmetric=bool(self.sym if own.sym is None else own.sym),
+            is_permuted=bool(is_by_activation and not (self.static_groups or own.static_groups)),
         )
 
     def _override(self, layer: str) -> _Override:
@@ -133,7 +140,13 @@ class Gptq(Scheme, frozen=True):
 
 
 def decode(
-    parts: Parts, *, bits: int, group_size: int, zeros: Zeros, is_symmetric: bool
+    parts: Parts,
+    *,
+    bits: int,
+    group_size: int,
+    zeros: Zeros,
+    is_symmetric: bool,
+    is_permuted: bool = False,
 ) -> Decoded:
     """A weight in GPTQ's packing, whichever library wrote it."""
     words = swapped(parts.take("qweight", WORDS, rank=2))
@@ -157,7 +170,9 @@ def decode(
 
     factors = [group_scales(parts), swapped(Observed(points, check))]
     tile = (group_size if group_size > 0 else columns,)
-    values = parts.scaled(packed_integers(words, bits, columns), factors, tile, index="g_idx")
+    values = parts.scaled(
+        packed_integers(words, bits, columns), factors, tile, index="g_idx", is_permuted=is_permuted
+    )
     return Decoded(f"GPTQ-{bits}", values)
 
 

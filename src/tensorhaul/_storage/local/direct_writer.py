@@ -1,8 +1,9 @@
 """Writes a large file past the page cache, several pieces at a time."""
 
+import collections
 import contextlib
 import errno
-import itertools
+import functools
 import os
 
 import numpy as np
@@ -47,9 +48,9 @@ class DirectWriter:
 
     def __init__(self, cached: Descriptor, direct: Descriptor) -> None:
         self._cached = cached
-        self._direct = direct
-        self._threads = [Background(self._write_blocks, depth=0) for _ in range(_AT_ONCE)]
-        self._turns = itertools.cycle(self._threads)
+        # Not a method: that would be a cycle, which keeps the file and its room on the disk.
+        write = functools.partial(_write_blocks, cached, direct)
+        self._threads = collections.deque(Background(write, depth=0) for _ in range(_AT_ONCE))
         self._piece: Bytes | None = None  # the room for the piece that is being gathered
         self._start = 0  # where that lies in the file
         self._end = 0  # and how far it is filled
@@ -121,19 +122,23 @@ class DirectWriter:
         if tail < len(gathered):
             self._partial_blocks.append((start + tail, gathered[tail:].tobytes()))
         if buffers := [blocks.data for blocks in (gathered[head:tail], then) if len(blocks)]:
-            next(self._turns).submit((start + head, buffers))
+            self._threads.rotate()
+            self._threads[0].submit((start + head, buffers))
 
-    def _write_blocks(self, blocks: tuple[int, list[memoryview]]) -> None:
-        position, buffers = blocks
-        try:
-            done = os.pwritev(self._direct.number, buffers, position)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # which means: not with this alignment, or not here
-                raise
-            done = 0
-        # The rest goes through the cache, which also gives the cause of a short write.
-        for data in buffers:
-            while done < len(data):
-                done += os.pwrite(self._cached.number, data[done:], position + done)
-            done -= len(data)
-            position += len(data)
+
+def _write_blocks(
+    cached: Descriptor, direct: Descriptor, blocks: tuple[int, list[memoryview]]
+) -> None:
+    position, buffers = blocks
+    try:
+        done = os.pwritev(direct.number, buffers, position)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # which means: not with this alignment, or not here
+            raise
+        done = 0
+    # The rest goes through the cache, which also gives the cause of a short write.
+    for data in buffers:
+        while done < len(data):
+            done += os.pwrite(cached.number, data[done:], position + done)
+        done -= len(data)
+        position += len(data)

@@ -51,7 +51,7 @@ _UPLOAD_RETRIES = {
 _PF_FORKNOEXEC = 0x40
 _BULK = 1 << 20
 _NEEDS_NORMALISING = re.compile(r"(?i)[^\w:/.~%?&=+,@-]|/(\.|%2e){1,2}(/|$)|[^:]//", re.ASCII)
-_MAY_MEAN_THE_CLIENT = (400, 401, 403, 404, 406)
+_MAY_MEAN_THE_CLIENT = (102, 103, 400, 401, 403, 404, 406)
 
 
 def _is_forked() -> bool:
