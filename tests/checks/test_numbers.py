@@ -63,7 +63,11 @@ def test_a_histogram_of_the_narrowest_range(path):
 def test_a_transposed_tensor_that_is_cut_off_meanwhile(tmp_path):
     import torch
 
-    torch.save({"w": torch.ones(8192, 4096).T}, source := tmp_path / "m.pt")
+    torch.save(
+        {"w": torch.ones(8192, 4096).T},
+        source := tmp_path / "m.pt",
+        _use_new_zipfile_serialization=False,
+    )
     with tensorhaul.open(source) as checkpoint:
         os.truncate(source, source.stat().st_size // 2)
         with pytest.raises(tensorhaul.FormatError, match="cut off"):

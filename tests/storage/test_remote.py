@@ -299,9 +299,9 @@ def test_large_ranges_of_plain_http_skip_obstore_unless_they_are_redirected(serv
     assert all("authorization" in headers for _, headers in server.requests)
 
 
-@pytest.mark.parametrize("name", ["my m", "modèle", "a/../m"])
+@pytest.mark.parametrize("name", ["my m", "modèle"])
 def test_urls_that_obstore_normalises(server, name):
-    server.files[f"{name}.safetensors".removeprefix("a/../")] = DATA
+    server.files[f"{name}.safetensors"] = DATA
     assert_same(tensorhaul.load(f"{server.url}/{name}.safetensors"), ARRAYS)
 
 

@@ -122,7 +122,7 @@ class Evaluation:
         width = self._item.itemsize
         make_band = band_bytes
         if tiles := self._tiles_to_reorder(bands):
-            reordering = Reordering(values, tiles, self._expression.dtype)
+            reordering = Reordering(values, tiles, self._expression.dtype, is_cold=bool(self._cold))
             make_band = reordering.take
             for tile in tiles:
                 yield Task(functools.partial(reordering.put, tile), pace, size_of(tile) * width)

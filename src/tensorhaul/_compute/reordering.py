@@ -23,7 +23,11 @@ class Reordering:
     Any threads may `put` the tiles and `take` the bands.
     """
 
-    def __init__(self, make: Callable[[Box], Values], tiles: list[Box], dtype: DType) -> None:
+    def __init__(
+        self, make: Callable[[Box], Values], tiles: list[Box], dtype: DType, *, is_cold: bool
+    ) -> None:
+        """To keep up with a disk, the spool of a tensor that `is_cold` is partly in memory."""
+        self._room = _IN_MEMORY if is_cold else 0
         self._make = make
         self._dtype = dtype
         self._memory = Spool(memory=_IN_MEMORY)
@@ -47,7 +51,7 @@ class Reordering:
         return []
 
     def _spool_for(self, nbytes: int) -> Spool:
-        if nbytes + sum(sum(other._sizes_in_memory) for other in _live) > _IN_MEMORY:
+        if nbytes + sum(sum(other._sizes_in_memory) for other in _live) > self._room:
             return self._file
         self._sizes_in_memory.append(nbytes)
         return self._memory

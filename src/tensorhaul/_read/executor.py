@@ -74,11 +74,12 @@ class LocalExecutor(Executor):
         self, requests: Requests, budget: int, meter: Meter
     ) -> Generator[Tensor, None, None]:
         # A disk would idle while one batch ends and the next begins, so two are read at once.
-        stores = self.catalog.stores.values()
-        overlaps = self.options.is_one_pass and all(s.gains_by_direct_reads() for s in stores)
-        most_bytes = (
-            min(budget // 3, _MOST_OVERLAPPED) if overlaps else min(budget // 2, _MOST_BYTES)
+        overlaps = (
+            self.options.is_one_pass
+            and budget >= 3 * _MOST_OVERLAPPED
+            and all(store.gains_by_direct_reads() for store in self.catalog.stores.values())
         )
+        most_bytes = _MOST_OVERLAPPED if overlaps else min(budget // 2, _MOST_BYTES)
         parts = collections.deque(in_batches(requests, most_bytes))
         threads = [
             Background[ReadBatch](lambda batch: batch.run(meter, cancellation.check), depth=1)
@@ -99,9 +100,7 @@ class LocalExecutor(Executor):
                     entry.thread.submit(entry.batch)
                 begun.append(entry)
 
-        with contextlib.ExitStack() as cleanup:
-            for thread in threads:
-                cleanup.callback(thread.abandon)
+        try:
             while parts or begun:
                 begin_more(bytes_in_hand=0)
                 batch, size, thread = begun.popleft()
@@ -113,6 +112,12 @@ class LocalExecutor(Executor):
                 tensors = batch.tensors()
                 del batch
                 yield from handed_over(tensors)
+        finally:
+            # Not an ExitStack, which would keep a Ctrl-C in a cycle, and so put it off.
+            try:
+                threads[0].abandon()
+            finally:
+                threads[-1].abandon()
 
 
 class Ranks:

@@ -15,6 +15,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _WINDOW = 96 << 20  # bytes of results that are under way or not yet taken
+_WINDOW_FOR_A_THREAD = 20 << 20
 _WAITING_AT_ONCE = 8
 _MOST_THREADS = 16
 _TASKS_FOR_A_THREAD = 2  # so that it goes on without waiting for the caller
@@ -140,7 +141,7 @@ class Pipeline(Generic[T]):
     def _has_room(self) -> bool:
         return (
             self._started < _TASKS_FOR_A_THREAD * self._depth
-            and self._started_bytes < self._window
+            and self._started_bytes < min(self._window, self._depth * _WINDOW_FOR_A_THREAD)
             and len(self._queue) < _MOST_QUEUED
         )
 
