@@ -133,7 +133,7 @@ def on_paper(ranks):
     planner = SavePlanner(registry.DEFAULT.writer().layout, {}, "model.safetensors", None)
     start = time.perf_counter()
     held = inventory.Inventory([report] * ranks, boxes)
-    plan = plan_group_save(held, planner, ranks=ranks, deals_evenly=True, is_spooled=False)
+    plan = plan_group_save(held, planner, ranks=ranks, deals_evenly=True)
     planned = time.perf_counter()
     sent, written, count = np.zeros(ranks), np.zeros(ranks), 0
     for blocks in save_schedule.rounds(plan.queues, plan.holdings, save_schedule.BUDGET):

@@ -26,6 +26,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CastOverflowWarning",
     "Checkpoint",
+    "CheckpointManager",
     "ConversionPlan",
     "DType",
     "DiffReport",
@@ -69,6 +70,7 @@ if typing.TYPE_CHECKING:
     from tensorhaul._api.diff import DiffReport, diff
     from tensorhaul._api.load_into import LoadReport, load_into
     from tensorhaul._api.lora import merge_lora
+    from tensorhaul._api.manager import CheckpointManager
     from tensorhaul._api.save import Writer, dumps, save, update_metadata
     from tensorhaul._api.state import load_state, save_state
     from tensorhaul._api.verify import VerifyReport, verify
@@ -86,6 +88,7 @@ else:
         **dict.fromkeys(("install", "uninstall"), "_integrations.install"),
         **dict.fromkeys(("concatenate", "stack"), "_lazy.joining"),
         **dict.fromkeys(("ConversionPlan", "convert", "merge"), "_api.convert"),
+        "CheckpointManager": "_api.manager",
         "LazyTensor": "_lazy.tensor",
         "merge_lora": "_api.lora",
     }

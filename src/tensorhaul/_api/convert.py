@@ -69,6 +69,7 @@ def convert(
     source_format: FormatName | None = None,
     names: Iterable[str] | None = None,
     io: IoMode = "auto",
+    verify: bool = True,
     metadata: Mapping[str, str] | None = None,
     dtype: object = None,
     max_shard_size: int | str | None = None,
@@ -109,6 +110,8 @@ def convert(
         names: For a Paddle tensor stream, which stores none: one name for each record.
         io: "auto" reads what is not cached past the page cache, "read" all through it, and "direct"
             all past it. A conversion never maps a file.
+        verify: Whether to compare the source with its checksums, if it has any. With `checksums`,
+            that is always done.
         metadata: Strings to strings. By default the source's.
         dtype: What to cast float64, float32, float16 and bfloat16 tensors to. Also
             `{pattern: dtype}`. The config's dtype follows.
@@ -151,12 +154,13 @@ def convert(
         progress=progress,
         group=group,
         background=background,
+        verify=verify,
     )
     ranks = ranks_of(group)
     with contextlib.ExitStack() as cleanup:
         with ranks.together():
             opening = SourceOptions(
-                format=source_format, names=names, variant=variant, dequantize=dequantize, io=io
+                format=source_format, names=names, variant=variant, dequantize=dequantize, io=io, verify=verify or checksums
             )
             model = ModelSource(given=source, options=opening, prefers_folder=_prefers_folder)
             edits = Edits(NameRules(select, exclude, rename), transpose)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from tensorhaul._api.types import Source
 from tensorhaul._calls.name_rules import NameRules
 from tensorhaul._calls.sources import SourceOptions, open_source
-from tensorhaul._checks.comparison import Comparison
+from tensorhaul._checks.comparison import Comparison, Tally
 from tensorhaul._common.runtime.progress import ProgressOption, metering
 from tensorhaul._common.text.patterns import Select
 from tensorhaul._common.text.renaming import Rename
@@ -23,8 +23,11 @@ class DiffReport:
         compared: How many names both have.
         only_in_a: The names that `b` lacks.
         only_in_b: The names that `a` lacks.
-        changed: How each differing tensor differs.
+        changed: How each differing tensor differs, the worst first.
         metadata: The two values of each key that differs; None where it is unset.
+        numbers: For each tensor whose values differ: how many are "differing" of the "total", the
+            "largest" difference, the "relative" norm of the difference to that of `b` where both
+            are finite, and the counts "non_finite_a" and "non_finite_b".
     """
 
     __module__ = "tensorhaul"
@@ -33,6 +36,10 @@ class DiffReport:
     only_in_b: list[str]
     changed: dict[str, str]
     metadata: dict[str, tuple[str | None, str | None]]
+    numbers: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"numbers": {}} | state)  # which an older release's pickle lacks
 
     @property
     def equal(self) -> bool:
@@ -111,10 +118,24 @@ def diff(
         nbytes = sum(left.tensors[name].nbytes for name in both)
         with metering(progress, nbytes, "Comparing") as meter:
             differences = comparison.differences(both, meter)
+    changed = {name: found for name, found in differences.items() if found.words}
+    worst_first = sorted(changed.items(), key=lambda item: item[1].badness(), reverse=True)
     return DiffReport(
         compared=len(both),
         only_in_a=[name for name in left.tensors if name not in right.tensors],
         only_in_b=[name for name in right.tensors if name not in left.tensors],
-        changed={name: how for name, how in differences.items() if how},
+        changed={name: found.words for name, found in worst_first},
         metadata=comparison.metadata_differences(),
+        numbers={name: _numbers(found.tally) for name, found in worst_first if found.tally},
     )
+
+
+def _numbers(tally: Tally) -> dict[str, float]:
+    return {
+        "differing": tally.differing,
+        "total": tally.total,
+        "largest": tally.largest,
+        "relative": tally.relative,
+        "non_finite_a": tally.non_finite_left,
+        "non_finite_b": tally.non_finite_right,
+    }

@@ -154,6 +154,7 @@ def load(
     variant: str | None = None,
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
+    verify: bool = False,
     progress: ProgressOption = False,
     storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
@@ -187,6 +188,8 @@ def load(
         variant: Such as "fp16". That variant of a folder's checkpoint is read, if it has one.
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
+        verify: Whether to compare what is read with the checksums that were stored, if any were.
+            A tensor of which a part is read is checked whole.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
         storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
@@ -206,12 +209,15 @@ def load(
         check_progress(progress)
         options = ranks.options(framework, device, dtype, io, split)
         opening = SourceOptions(
-            format=format, names=names, variant=variant, dequantize=dequantize, io=io
+            format=format, names=names, variant=variant, dequantize=dequantize, io=io, verify=verify
         )
         rules = NameRules(select, exclude, rename)
         session, requests = loading.begin(source, opening, rules, options, ranks)
     with contextlib.closing(session.catalog):
-        return loading.read_all(session, requests, progress)
+        tensors = loading.read_all(session, requests, progress)
+        if verify:
+            loading.confirm(session.catalog, (request.tensor for request in requests), ranks)
+    return tensors
 
 
 @overload
@@ -254,6 +260,7 @@ def stream(
     variant: str | None = None,
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
+    verify: bool = False,
     progress: ProgressOption = False,
     max_memory: int | str = "1GiB",
     storage_options: StorageOptions = None,
@@ -282,6 +289,8 @@ def stream(
         variant: Such as "fp16". That variant of a folder's checkpoint is read, if it has one.
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
+        verify: Whether to compare what is read with the checksums that were stored, if any were.
+            A tensor of which a part is read is checked whole.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
         max_memory: The most that is read and not yet yielded, unless one tensor is larger: a
             number of bytes, or text such as "512MiB".
@@ -305,11 +314,15 @@ def stream(
         check_progress(progress)
         options = ranks.options(framework, device, dtype, io, split)
         opening = SourceOptions(
-            format=format, names=names, variant=variant, dequantize=dequantize, io=io
+            format=format, names=names, variant=variant, dequantize=dequantize, io=io, verify=verify
         )
         rules = NameRules(select, exclude, rename)
         session, requests = loading.begin(source, opening, rules, options.for_one_pass(), ranks)
         for request in requests:
             request.check(options.framework)
     pairs = session.stream(requests, budget, progress)
+    if verify and group is None:
+        pairs = loading.confirming(session.catalog, requests, pairs)
+    elif verify:  # no rank sees a whole tensor go by
+        loading.confirm(session.catalog, (request.tensor for request in requests), ranks)
     return safe_to_drop(loading.closing_after(session.catalog, pairs))

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from tensorhaul._api.types import Source, Split
+from tensorhaul._calls import loading
 from tensorhaul._calls.name_rules import NameRules
 from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._common.runtime.progress import ProgressOption, check_progress
@@ -51,6 +52,7 @@ def load_into(
     variant: str | None = None,
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
+    verify: bool = False,
     progress: ProgressOption = False,
     storage_options: StorageOptions = None,
 ) -> LoadReport:
@@ -83,6 +85,7 @@ def load_into(
         variant: Such as "fp16". That variant of a folder's checkpoint is read, if it has one.
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
+        verify: Whether to compare the tensors with their checksums, before anything changes.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
         storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
@@ -107,7 +110,7 @@ def load_into(
             holders = matching.holders_of(target)
             options = [ranks.options(h.framework.name, device, None, io, split) for h in holders]
             opening = SourceOptions(
-                format=format, names=names, variant=variant, dequantize=dequantize, io=io
+                format=format, names=names, variant=variant, dequantize=dequantize, io=io, verify=verify
             )
             catalog = open_source(source, opening, select=rules.shards_to_open())
             cleanup.callback(catalog.close)
@@ -118,6 +121,8 @@ def load_into(
             match.check(strict, has_own_rules=rename is not None)
             prepare_all(match.fills)
         ranks.agree({"has another kind of target than {other}": str(len(match.fills))})
+        if verify:
+            loading.confirm(catalog, (request.tensor for request in match.requests), ranks)
         with loading_meter(progress, match.requests, catalog.name) as meter:
             for fill in match.fills:
                 fill.run(ranks, meter)

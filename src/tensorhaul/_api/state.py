@@ -6,7 +6,8 @@ from concurrent.futures import Future
 from typing import Any, Literal, Unpack, overload
 
 from tensorhaul._api.types import SaveStateKeywords, Source, Target
-from tensorhaul._calls import save_sequence
+from tensorhaul._calls import loading, save_sequence
+from tensorhaul._formats import annotations
 from tensorhaul._calls.name_rules import NameRules
 from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._common.runtime.progress import ProgressOption, check_progress
@@ -146,6 +147,7 @@ def load_state(
     variant: str | None = None,
     format: FormatName | None = None,
     names: Iterable[str] | None = None,
+    verify: bool = True,
     progress: ProgressOption = False,
     storage_options: StorageOptions = None,
 ) -> Any:
@@ -176,6 +178,8 @@ def load_state(
         variant: As for `load`.
         format: The format, where neither the file's suffix nor its content tells.
         names: For a Paddle tensor stream, which stores none: one name for each record.
+        verify: Whether to compare the state with its checksums, if it has any, before anything
+            changes. A group's ranks share that work.
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
         storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
@@ -199,7 +203,7 @@ def load_state(
             ReadOptions.parse(framework or "numpy", io=io)
             rules = NameRules(select, exclude, rename)
             opening = SourceOptions(
-                format=format, names=names, variant=variant, dequantize=dequantize, io=io
+                format=format, names=names, variant=variant, dequantize=dequantize, io=io, verify=verify
             )
             whole = cleanup.enter_context(contextlib.closing(open_source(source, opening)))
             whole.warn()
@@ -220,7 +224,11 @@ def load_state(
         with ranks.together():
             restore.check(strict, claimed)
             meter = cleanup.enter_context(loading_meter(progress, restore.requests(), catalog.name))
-            restore.begin(meter)
+            restore.read_new_tensors(meter)
+        if verify and annotations.CHECKSUMS in (catalog.metadata or ()):
+            loading.confirm(catalog, catalog.tensors.values(), ranks)
+        with ranks.together():
+            restore.begin()
         undoing.pop_all()
         with ranks.together():
             return restore.finish(meter)

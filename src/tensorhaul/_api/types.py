@@ -52,6 +52,7 @@ class LoadKeywords(OpenKeywords, total=False):
     exclude: Select
     rename: Rename
     split: Split
+    verify: bool
     group: object
     progress: ProgressOption
 
@@ -91,6 +92,7 @@ class ConvertKeywords(SaveStateKeywords, total=False):
     names: Iterable[str] | None
     io: IoMode
     format: FormatName | None
+    verify: bool
     background: bool
     on_plan: Callable[[Any], object] | None
     _prefers_folder: bool
@@ -99,3 +101,17 @@ class ConvertKeywords(SaveStateKeywords, total=False):
 class MergeKeywords(ConvertKeywords, total=False):
     weights: Sequence[float] | None
     scale: float | Sequence[float] | None
+
+
+# Those of `load_state` that `CheckpointManager.restore` takes.
+class RestoreKeywords(TypedDict, total=False):
+    framework: str | None
+    device: object
+    strict: bool
+    select: Select
+    exclude: Select
+    rename: Rename
+    convention: Convention | None
+    io: IoMode
+    verify: bool
+    progress: ProgressOption

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from tensorhaul._api.types import Source
 from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._catalog.files import MissingShardError
-from tensorhaul._checks.verification import Verification
+from tensorhaul._checks.folder_verification import SourceVerification
 from tensorhaul._common.runtime.progress import ProgressOption
 from tensorhaul._common.text.errors import Fault, FormatError
 from tensorhaul._formats.registry import FormatName
@@ -20,10 +20,12 @@ class VerifyReport:
     """What `verify` found. It is true if nothing is wrong.
 
     Attributes:
-        tensors: How many the checkpoint has.
+        tensors: How many its checkpoints have.
         checksummed: How many had a checksum to compare. In the others, changed values cannot show.
         problems: A sentence for each fault.
         damaged: The names of the tensors that `problems` speak of.
+        checked: A phrase for each thing that was checked.
+        unchecked: The same for what could not be, and so may be damaged though all is `ok`.
     """
 
     __module__ = "tensorhaul"
@@ -31,6 +33,8 @@ class VerifyReport:
     checksummed: int
     problems: list[str]
     damaged: list[str]
+    checked: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -53,6 +57,10 @@ def verify(
 ) -> VerifyReport:
     """Check a checkpoint's structure, its shards and its checksums, in bounded memory.
 
+    For a folder, that is every checkpoint in it and its subfolders, such as a trainer's
+    `optimizer.pt`. JSON files have to parse, quantised weights have to have their parts, and a
+    download from the Hub is compared with the hashes that it left.
+
     Args:
         source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
             or a list of these. Also an open `Checkpoint`, or a mapping of lazy or real tensors.
@@ -72,19 +80,13 @@ def verify(
     """
     source = with_options(source, storage_options)
     opening = SourceOptions(format=format, names=names, variant=variant, dequantize=False)
-    try:
-        stored = open_source(source, opening).as_stored()
-        catalog = dequantized(stored, None if finite else False)
-    except (FormatError, MissingShardError) as error:
-        if isinstance(error, FormatError) and error._fault is Fault.NOT_DAMAGE:
-            raise
-        return VerifyReport(tensors=0, checksummed=0, problems=[str(error)], damaged=[])
-    verification = Verification(catalog, finite)
-    with contextlib.closing(catalog):
-        verification.run(progress)
+    found = SourceVerification(opening, finite=finite, reads_data=True, progress=progress)
+    found.run(source)
     return VerifyReport(
-        tensors=len(catalog.tensors),
-        checksummed=verification.checksummed,
-        problems=verification.problems,
-        damaged=verification.damaged,
+        tensors=found.tensors,
+        checksummed=found.checksummed,
+        problems=found.problems,
+        damaged=found.damaged,
+        checked=tuple(found.checked),
+        unchecked=tuple(found.unchecked),
     )

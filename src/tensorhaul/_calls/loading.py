@@ -9,6 +9,7 @@ from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.runtime.progress import ProgressOption
 from tensorhaul._common.text.messages import listing, printable, warn
+from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.request import TensorRequest
@@ -70,6 +71,30 @@ def read_all(
         distinct.setdefault(key, request)
     loaded = dict(zip(distinct, session.read(list(distinct.values()), progress), strict=True))
     return {name: loaded[key] for name, key in zip(names, keys, strict=True)}
+
+
+def confirm(catalog: Catalog, tensors: Iterable[StoredTensor], ranks: Ranks, io: str = "read") -> None:
+    """Raise if a tensor that is asked for does not match its checksum. It is collective."""
+    from tensorhaul._read.checking import Checking
+
+    ranks = ranks.for_long_waits()
+    with ranks.together(), ranks.busy():
+        Checking(io).confirm_tensors(catalog, tensors, ranks)
+
+
+def confirming(
+    catalog: Catalog, requests: list[TensorRequest], pairs: Generator[tuple[str, Any], None, None]
+) -> Generator[tuple[str, Any], None, None]:
+    """The same pairs, each once it is known to match its checksum."""
+    from tensorhaul._read.checking import Checking
+
+    checking = Checking(io="auto")
+    with contextlib.closing(pairs):
+        for request in requests:
+            held = [next(pairs)]
+            checking.confirm_tensors(catalog, [request.tensor])
+            yield held.pop()  # and so no longer held here
+        next(pairs, None)  # its last checks come after its last tensor
 
 
 def closing_after(

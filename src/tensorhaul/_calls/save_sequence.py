@@ -66,7 +66,7 @@ def run(
                 return None
             else:  # each is copied before the next is made
                 buffers = Buffers(pins=False) if turn is None or has_group else turn.buffers
-                items = [_copied([session.inputs.take(*pair)], buffers, {})[0] for pair in pairs]
+                items = [_copied(session, [session.inputs.take(*pair)], buffers, {})[0] for pair in pairs]
 
         write: Callable[[], None]
         needs_copies = not (contents.is_unchanging and all(map(_is_free_threaded, items)))
@@ -83,7 +83,7 @@ def run(
                 plan.index_maker()  # what would not load is refused at once
                 if is_at_hand and needs_copies:
                     offsets = plan.offsets({item.name: item.nbytes for item in items})
-                    items = _copied(items, turn.buffers, offsets)
+                    items = _copied(session, items, turn.buffers, offsets)
                 session.inputs.report()
             write = functools.partial(_save_all, session, items, afterwards)
         if turn is not None:
@@ -106,9 +106,10 @@ def _target(target: Any, options: SaveOptions, prefers_folder: bool) -> SaveTarg
     return where
 
 
-def _copied(items: list[Item], buffers: Buffers, offsets: dict[str, int]) -> list[Item]:
+def _copied(session: SaveSession, items: list[Item], buffers: Buffers, offsets: dict[str, int]) -> list[Item]:
     tensors = [item for item in items if not isinstance(item, Alias) and item.parts is None]
     copies = {copy.name: copy for copy in buffers.copy(tensors, offsets)}
+    session.confirm(tensors)
     return [copies.get(item.name, item) for item in items]
 
 

@@ -22,6 +22,7 @@ class SourceOptions(msgspec.Struct, frozen=True, kw_only=True):
     variant: str | None = None
     dequantize: bool | None = None
     io: str = "auto"
+    verify: bool = False
 
     def __post_init__(self) -> None:
         if self.dequantize not in (None, True, False):
@@ -45,7 +46,7 @@ def open_source(
     The keywords are those of `open_catalog`.
     """
     if isinstance(source, Handle):
-        return _borrowed(source, options.dequantize)
+        return _borrowed(source, options.dequantize, options.verify)
     if isinstance(source, Mapping):
         from tensorhaul._lazy.tensor import catalog_of
 
@@ -61,15 +62,19 @@ def open_source(
         drops_trailing=drops_trailing,
     )
     try:
+        if options.verify:
+            catalog.keep_ledger(observes=options.io != "gds")
         return dequantized(catalog, options.dequantize, stored_io(options.io))
     except BaseException:
         catalog.close()
         raise
 
 
-def _borrowed(handle: Handle, dequantize: bool | None) -> Catalog:
+def _borrowed(handle: Handle, dequantize: bool | None, verify: bool) -> Catalog:
     """As the handle shows it, with its cast, unless `dequantize` asks for the other form."""
     catalog = handle._catalog.borrowed()
+    if verify:
+        catalog.keep_ledger()
     if dequantize is not None:
         catalog = dequantized(catalog, True) if dequantize else catalog.as_stored()
     options = handle._session.options

@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from tensorhaul._catalog.ledger import Ledger
+from tensorhaul._storage.observed import ObservedStore
 from tensorhaul._catalog.metadata import DeferredMetadata
 from tensorhaul._common.text.errors import Error
 from tensorhaul._common.text.messages import printable, quote, unknown_name, warn
@@ -71,6 +73,7 @@ class Catalog:
         self.quantized: Mapping[str, Quantized] = {}
         self.is_dequantized = False  # whether it is known to show only plain values
         self.stored_names: Mapping[str, str] = {}  # of the tensors that a view has renamed
+        self.ledger: Ledger | None = None  # if what is read is hashed on its way
         self._decoded: dict[Codec, Store] = {}
         self._behind: Catalog | None = None  # the catalog that this is a view of
         self._is_borrowed = False
@@ -81,6 +84,23 @@ class Catalog:
             self.tensors = self._with_aliases(self.tensors)
         if not one_pass:
             self.spool_streams()
+
+    def new_ledger(self) -> Ledger:
+        return Ledger({self.stores[file.store.name]: file.table for file in self.files})
+
+    def keep_ledger(self, observes: bool = True) -> None:
+        """Before any view of it is made. If it `observes`, reads are hashed as they pass."""
+        if annotations.CHECKSUMS in (self.metadata or ()):
+            self.spool_streams()
+        ledger = self.new_ledger()
+        self.ledger = ledger
+        self.stores = dict(self.stores)
+        for name, store in self.stores.items():
+            is_in_memory = store.peek(0, 0) is not None
+            if observes and ledger.has_file(name) and not is_in_memory:
+                self.stores[name] = ObservedStore(store, functools.partial(ledger.observe, name))
+                if store in self.mappable:
+                    self.mappable = {*self.mappable, self.stores[name]}
 
     def showing(self, tensors: Mapping[str, StoredTensor], ties: dict[str, str]) -> "Catalog":
         """The same files under other tensors. Closing the new catalog closes this one."""

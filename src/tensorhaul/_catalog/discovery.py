@@ -20,6 +20,7 @@ _NOT_WEIGHTS = (
     *("training_args", "optimizer", "master_weights", "scheduler", "rng_state", "scaler"),
     *("openvino_", "ggml-"),
 )
+_STEP = re.compile(r"(step|checkpoint)-\d+")
 _SAMPLED_FILES = 100  # of a folder in which no name tells anything
 _STEMS = "|".join(shard_index.STANDARD_STEMS)
 _STANDARD = re.compile(rf"({_STEMS})\.\w+")
@@ -87,6 +88,20 @@ def discover(folder: Folder, format: Format | None, shards: ReadIndex) -> Choice
     return Choice(found[0])
 
 
+def every_checkpoint(names: list[str]) -> list[Choice]:
+    """All that the names show, whatever their claim: those of ranks, then indexes, then the rest."""
+    found = []
+    for kind in formats.DISTRIBUTED:
+        if rank_files := kind.own_files(names):
+            found.append(Choice(rank_files, kind))
+            names = sorted(set(names).difference(rank_files))
+    visible = [name for name in names if not name.startswith(".")]
+    others = [checkpoint.files for checkpoint in _checkpoints(visible)]
+    others += _by_rare_suffix(visible, None)
+    others.sort(key=lambda files: not shard_index.is_index(files[0]))
+    return found + [Choice(files) for files in others]
+
+
 def _by_rare_suffix(names: list[str], format: Format | None) -> list[list[str]]:
     """A file for each checkpoint with a rare suffix: the first, if they are numbered."""
     kinds = [kind for kind in formats.ALL if format in (None, kind)]
@@ -107,7 +122,10 @@ def _by_content(folder: Folder, names: list[str], format: Format | None) -> Choi
         if is_likely and (loose := kind.loose_files(names, start_of)):
             return Choice(loose, kind)
     cause = f"No checkpoint in this folder, which holds {listing(names) or 'no such file'}"
-    if subfolders := sorted(name for name in folder.subfolders() if not name.startswith(".")):
+    subfolders = sorted(name for name in folder.subfolders() if not name.startswith("."))
+    if any(map(_STEP.fullmatch, subfolders)):
+        cause += "; it is a run, whose steps `tensorhaul steps` lists"
+    if subfolders:
         cause += f"; name one of its subfolders, {listing(subfolders, 20)}"
     raise FileNotFoundError(errno.ENOENT, cause, folder.name)
 

@@ -65,7 +65,7 @@ def parts_of(folder: Folder, path: str = "", is_listed: bool = True) -> list[Par
     Subfolders that hold other weights, such as `onnx/` or `checkpoint-500/`, are left out.
     """
     all_files, all_subfolders = folder.contents()
-    files = sorted(filter(_is_plain, all_files))
+    files = sorted(filter(is_plain, all_files))
     weights = [name for name in files if is_weights(name)]
     if weights and not is_listed:
         return []
@@ -77,7 +77,7 @@ def parts_of(folder: Folder, path: str = "", is_listed: bool = True) -> list[Par
     parts = [Part(path, folder, weights=weights, side_files=side_files, is_converted=is_converted)]
     if path.count("/") >= _DEEPEST:
         return parts
-    for name in sorted(filter(_is_plain, all_subfolders)):
+    for name in sorted(filter(is_plain, all_subfolders)):
         subfolder = folder.subfolder(name)
         if subfolder is not None:
             parts += parts_of(subfolder, f"{path}{name}/", is_listed=name in listed)
@@ -95,7 +95,7 @@ def _listed_subfolders(folder: Folder, files: list[str]) -> set[str]:
     return set()
 
 
-def _is_plain(name: str) -> bool:
+def is_plain(name: str) -> bool:
     """Whether a name is neither hidden nor a path. A server's listing could name anything."""
     return name[:1] not in ("", ".") and name != "__pycache__" and not re.search(r"[/\\\0]", name)
 

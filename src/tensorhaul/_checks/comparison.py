@@ -4,13 +4,14 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._checks.values import BLOCK, Doubles, Values, in_blocks, values_of, widen
+from tensorhaul._checks.values import BLOCK, Doubles, Values, in_blocks, sum_of_squares, values_of, widen
 from tensorhaul._common.runtime.pipeline import Pace, Pipeline, Task
 from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._common.values.dtypes import CASTABLE
@@ -18,21 +19,46 @@ from tensorhaul._common.values.tensors import Bytes
 from tensorhaul._read.pieces import tensor_tasks
 
 
-class _Tally(msgspec.Struct):
+class Tally(msgspec.Struct):
     """How some values differ."""
 
     total: int = 0
     differing: int = 0
     largest: float = 0.0
-    squared_error: float = 0.0
-    squared_size: float = 0.0  # of the right side's values
+    squared_error: float = 0.0  # where both sides are finite
+    squared_size: float = 0.0  # of the right side's values there
+    non_finite_left: int = 0
+    non_finite_right: int = 0
 
-    def add(self, other: "_Tally") -> None:
+    @property
+    def relative(self) -> float:
+        """The norm of the difference over that of the right side."""
+        if not self.squared_size:
+            return math.inf if self.squared_error else 0.0
+        return math.sqrt(self.squared_error / self.squared_size)
+
+    def add(self, other: "Tally") -> None:
         self.total += other.total
         self.differing += other.differing
         self.largest = float(np.maximum(self.largest, other.largest))  # which keeps a NaN
         self.squared_error += other.squared_error
         self.squared_size += other.squared_size
+        self.non_finite_left += other.non_finite_left
+        self.non_finite_right += other.non_finite_right
+
+
+class Difference(NamedTuple):
+    words: str  # empty if the tensors do not differ
+    tally: Tally | None  # if their values do
+
+    def badness(self) -> tuple[int, float]:
+        """Other shapes are the worst, then values that are not finite, then the most change."""
+        if self.tally is None:
+            return 3 if "shape" in self.words else 0, 0.0
+        tally = self.tally
+        if not (math.isfinite(tally.largest) and tally.relative >= 0):
+            return 2, tally.non_finite_left + tally.non_finite_right
+        return 1, tally.relative
 
 
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,8 +68,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     rtol: float
     ignore_dtype: bool
 
-    def differences(self, names: list[str], meter: Meter) -> dict[str, str]:
-        """How the two tensors of each name differ, in words; empty if they do not."""
+    def differences(self, names: list[str], meter: Meter) -> dict[str, Difference]:
         for name in names:
             self.left.tensors[name].check()
             self.right.tensors[name].check()
@@ -73,7 +98,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
         sides = (self.left, self.right)
         return any(side.stored_names.get(name, name) in side.quantized for side in sides)
 
-    def _difference(self, name: str, tallies: Pipeline[_Tally], meter: Meter) -> str:
+    def _difference(self, name: str, tallies: Pipeline[Tally], meter: Meter) -> Difference:
         one = self.left.tensors[name]
         other = self.right.tensors[name]
         is_decoded = self._is_decoded(name)
@@ -83,8 +108,8 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
         if one.shape != other.shape:
             faults.append(f"shape {one.shape} against {other.shape}")
             meter.add(one.nbytes)
-            return "; ".join(faults)
-        whole = _Tally()
+            return Difference("; ".join(faults), None)
+        whole = Tally()
         for tally in tallies.next_group():
             whole.add(tally)
             meter.add(tally.total * one.dtype.bits // 8)
@@ -93,67 +118,75 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
             counts = f"{whole.differing} of {whole.total} values"
             faults.append(f"{counts} differ, by up to {whole.largest:.3g}")
             if is_decoded and whole.squared_size:
-                relative = math.sqrt(whole.squared_error / whole.squared_size)
-                faults.append(f"relative RMS error {relative:.3g}")
-        return "; ".join(faults)
+                faults.append(f"relative RMS error {whole.relative:.3g}")
+        return Difference("; ".join(faults), whole if whole.differing else None)
 
     def _tasks(
         self, name: str, lefts: Iterable[Bytes], rights: Iterable[Bytes]
-    ) -> Iterator[Task[_Tally]]:
+    ) -> Iterator[Task[Tally]]:
         left_values = (values_of(piece, self.left.tensors[name].dtype) for piece in lefts)
         right_values = (values_of(piece, self.right.tensors[name].dtype) for piece in rights)
         for x, y in _paired(left_values, right_values):
             tally = functools.partial(self._tally, name, x, y)
             yield Task.of(tally, Pace.COMPUTES, x.nbytes + y.nbytes)
 
-    def _tally(self, name: str, x: Values, y: Values) -> _Tally:
-        whole = _Tally()
+    def _tally(self, name: str, x: Values, y: Values) -> Tally:
+        whole = Tally()
         rooms = np.empty((2, min(BLOCK, len(x))))
         with np.errstate(all="ignore"):
             for blocks in zip(in_blocks(x), in_blocks(y), strict=True):
                 whole.add(self._tally_of_block(name, *blocks, rooms))
         return whole
 
-    def _tally_of_block(self, name: str, x: Values, y: Values, rooms: Doubles) -> _Tally:
-        tally = _Tally(total=len(x))
-        if self._is_decoded(name):
-            tally.squared_error, tally.squared_size = _squares(x, y)
-        other_bits = None
-        if x.dtype == y.dtype:
-            other_bits = int(np.count_nonzero(_bits(x) != _bits(y)))
-            if not other_bits:
-                return tally
+    def _tally_of_block(self, name: str, x: Values, y: Values, rooms: Doubles) -> Tally:
         left_dtype = self.left.tensors[name].dtype
         right_dtype = self.right.tensors[name].dtype
         if left_dtype in CASTABLE and right_dtype in CASTABLE:
-            # The usual case, with no copies but these two. It serves where all values are finite.
+            # The usual case, with no copies but these two.
             wide_y = widen(y, right_dtype, rooms[1])
-            gaps = widen(x, left_dtype, rooms[0])
-            np.abs(np.subtract(gaps, wide_y, out=gaps), out=gaps)
-            largest = float(gaps.max())
-            if math.isfinite(largest) and other_bits and not (self.atol or self.rtol):
-                tally.differing = other_bits
-                tally.largest = largest
+            tally = Tally(total=len(x), squared_size=sum_of_squares(wide_y))
+            other_bits = int(np.count_nonzero(_bits(x) != _bits(y))) if x.dtype == y.dtype else None
+            if other_bits != 0:
+                self._add_gaps(tally, widen(x, left_dtype, rooms[0]), wide_y, other_bits)
+            if math.isfinite(tally.squared_size + tally.squared_error):
                 return tally
-            if math.isfinite(largest):
-                differs = gaps > self.atol + self.rtol * np.abs(wide_y, out=wide_y)
-                tally.differing = int(np.count_nonzero(differs))
-                tally.largest = float(np.multiply(gaps, differs, out=gaps).max())
-                return tally
-        gaps = _gaps(x, y, self.atol, self.rtol)
-        tally.differing = len(gaps)
-        tally.largest = float(gaps.max(initial=0))
+        return self._tally_of_any_values(x, y)
+
+    def _add_gaps(self, tally: Tally, x: Doubles, y: Doubles, other_bits: int | None) -> None:
+        """It overwrites both. The result holds only if all values are finite."""
+        gaps = np.abs(np.subtract(x, y, out=x), out=x)
+        tally.squared_error = sum_of_squares(gaps)
+        if other_bits and not (self.atol or self.rtol):
+            tally.differing = other_bits
+        else:
+            differs = gaps > self.atol + self.rtol * np.abs(y, out=y)
+            tally.differing = int(np.count_nonzero(differs))
+            gaps *= differs
+        tally.largest = float(gaps.max())
+
+    def _tally_of_any_values(self, x: Values, y: Values) -> Tally:
+        wide = complex if "c" in (x.dtype.kind, y.dtype.kind) else float
+        wide_x = x.astype(wide)
+        wide_y = y.astype(wide)
+        left_finite = np.isfinite(wide_x)
+        right_finite = np.isfinite(wide_y)
+        both = left_finite & right_finite
+        tally = Tally(
+            total=len(x),
+            squared_size=sum_of_squares(np.abs(wide_y[both])),
+            non_finite_left=len(x) - int(np.count_nonzero(left_finite)),
+            non_finite_right=len(y) - int(np.count_nonzero(right_finite)),
+        )
+        if x.dtype != y.dtype or not np.array_equal(_bits(x), _bits(y)):
+            gaps = _gaps(x, y, self.atol, self.rtol)
+            tally.differing = len(gaps)
+            tally.largest = float(gaps.max(initial=0))
+            tally.squared_error = sum_of_squares(np.abs(wide_x[both] - wide_y[both]))
         return tally
 
 
 def _bits(values: Values) -> Values:
     return values.view(f"u{values.itemsize}")
-
-
-def _squares(x: Values, y: Values) -> tuple[float, float]:
-    """The sums of the squares of the errors, and of `y`'s values."""
-    wide = y.real.astype(np.float64)
-    return float(np.square(x.real.astype(np.float64) - wide).sum()), float(np.square(wide).sum())
 
 
 def _paired(left: Iterator[Values], right: Iterator[Values]) -> Iterator[tuple[Values, Values]]:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._checks.values import BLOCK, Doubles, in_blocks, values_of, widen
+from tensorhaul._checks.values import BLOCK, Doubles, in_blocks, sum_of_squares, values_of, widen
 from tensorhaul._common.runtime.pipeline import Pace, Pipeline, Task, results_of
 from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._common.values.dtypes import DType
@@ -28,21 +28,37 @@ class Summary(msgspec.Struct):
     low: float = math.inf
     high: float = -math.inf
     total: float = 0.0
+    squares: float = 0.0
     finite: int = 0
     nan: int = 0
     inf: int = 0
     histogram: list[int] | None = None
 
+    @property
+    def mean(self) -> float:
+        return self.total / self.finite
+
+    @property
+    def norm(self) -> float:
+        return math.sqrt(self.squares)
+
+    @property
+    def deviation(self) -> float:
+        if self.low == self.high:
+            return 0.0
+        return math.sqrt(max(self.squares / self.finite - self.mean * self.mean, 0))
+
     def add(self, other: "Summary") -> None:
         self.low = min(self.low, other.low)
         self.high = max(self.high, other.high)
         self.total += other.total
+        self.squares += other.squares
         self.finite += other.finite
         self.nan += other.nan
         self.inf += other.inf
 
 
-def summaries(catalog: Catalog, names: Iterable[str], meter: Meter) -> dict[str, Summary]:
+def summaries(catalog: Catalog, names: Iterable[str], meter: Meter, *, with_histograms: bool = True) -> dict[str, Summary]:
     tensors = [catalog.tensors[name] for name in names]
 
     def tasks_of(tensor: StoredTensor) -> Iterator[Task[tuple[Bytes, Summary]]]:
@@ -56,11 +72,13 @@ def summaries(catalog: Catalog, names: Iterable[str], meter: Meter) -> dict[str,
             kept = []
             for piece, summary in pipeline.next_group():
                 whole.add(summary)
-                if tensor.nbytes <= _KEPT:
+                if with_histograms and tensor.nbytes <= _KEPT:
                     kept.append(Task.of(piece.view, Pace.COMPUTES, len(piece)))
                 meter.add(len(piece))
                 meter.report()
-            whole.histogram = _histogram(kept or tensor_tasks(catalog, tensor), tensor.dtype, whole)
+            if with_histograms:
+                pieces = kept or tensor_tasks(catalog, tensor)
+                whole.histogram = _histogram(pieces, tensor.dtype, whole)
             found[tensor.name] = whole
     return found
 
@@ -85,7 +103,8 @@ def _summary_of_block(block: Doubles) -> Summary:
     low = float(block.min(initial=math.inf))
     high = float(block.max(initial=-math.inf))
     if not len(block) or (math.isfinite(low) and math.isfinite(high)):
-        return Summary(low=low, high=high, total=float(block.sum()), finite=len(block))
+        total = float(block.sum())
+        return Summary(low=low, high=high, total=total, squares=sum_of_squares(block), finite=len(block))
     summary = _summary_of_block(block[np.isfinite(block)])
     summary.nan = int(np.count_nonzero(np.isnan(block)))
     summary.inf = len(block) - summary.finite - summary.nan

@@ -35,6 +35,10 @@ def widen(block: Values, dtype: DType, room: Doubles) -> Doubles:
     return out
 
 
+def sum_of_squares(block: Doubles) -> float:
+    return float(np.einsum("i,i", block, block))  # `dot` would start threads of its own
+
+
 def count_non_finite(piece: Bytes, dtype: DType) -> int:
     if dtype in CASTABLE:
         # As integers, infinities and NaNs are the largest of their sign. That is a quick search.

@@ -39,7 +39,7 @@ class Verification:
         self._damage: dict[str, list[str]] = {}
         self._sums: dict[str, Checksum] = {}
 
-    def run(self, progress: ProgressOption) -> None:
+    def run(self, progress: ProgressOption, reads_data: bool = True) -> None:
         catalog = self._catalog
         for opened in catalog.files:
             self._collect(opened.store.name, opened.table)
@@ -54,14 +54,20 @@ class Verification:
             if tensor.name in self._sums
             or (tensor.name not in catalog.ties and (self._scans(tensor) or _is_encoded(tensor)))
         ]
+        if reads_data:
+            self._read(readable, to_read, progress)
+        order = {name: number for number, name in enumerate(catalog.tensors)}
+        self.damaged = sorted(self._damage, key=lambda name: order.get(name, len(order)))
+        self.problems += [text for name in self.damaged for text in self._damage[name]]
+
+    def _read(
+        self, readable: list[StoredTensor], to_read: list[StoredTensor], progress: ProgressOption
+    ) -> None:
         with metering(progress, sum(tensor.nbytes for tensor in to_read), "Verifying") as meter:
             self._check_crcs(readable)
             with contextlib.closing(Pipeline(map(self._tasks, to_read))) as pipeline:
                 for tensor in to_read:
                     self._check(tensor, pipeline.next_group(), meter)
-        order = {name: number for number, name in enumerate(catalog.tensors)}
-        self.damaged = sorted(self._damage, key=lambda name: order.get(name, len(order)))
-        self.problems += [text for name in self.damaged for text in self._damage[name]]
         self.checksummed += len(self._sums)
 
     def _readable(self) -> list[StoredTensor]:
@@ -91,6 +97,8 @@ class Verification:
             return
         if sums is None:
             return
+        for key in annotations.changed_records(table.metadata, file):
+            self.problems.append(f"{printable(file)}: its {printable(key)} does not match its checksum")
         for name in table.tensors:
             if name not in sums:
                 self._blame(file, name, "has no checksum, though the others do")

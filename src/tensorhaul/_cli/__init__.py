@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import tensorhaul
-from tensorhaul._cli import bench, convert, diff, inspect, merge, meta, run, verify
+from tensorhaul._cli import bench, convert, diff, inspect, merge, meta, run, steps, verify
 from tensorhaul._cli.output import complain
 from tensorhaul._common.text.errors import NoMatchWarning
 
@@ -42,6 +42,7 @@ class _Commands(click.Group):
         inspect.inspect,
         verify.verify,
         diff.diff,
+        steps.steps,
         convert.convert,
         merge.merge,
         meta.meta,

@@ -41,14 +41,26 @@ def diff(a: str, b: str, all: bool, json: bool, **keywords: Any) -> int:
     return int(not report.equal)
 
 
+def _with_numbers(name: str, report: "tensorhaul.DiffReport") -> str:
+    how = report.changed[name]
+    numbers = report.numbers.get(name)
+    if numbers is None:
+        return how
+    if "relative" not in how:
+        how += f"; relative norm {numbers['relative']:.3g}"
+    if numbers["non_finite_a"] or numbers["non_finite_b"]:
+        how += f"; not finite: {numbers['non_finite_a']} in A, {numbers['non_finite_b']} in B"
+    return how
+
+
 def _lines(report: "tensorhaul.DiffReport", folds: bool) -> list[str]:
     lines: list[str] = []
     for mark, colour, found in (
         ("-", "red", dict.fromkeys(report.only_in_a, "only in A")),
         ("+", "green", dict.fromkeys(report.only_in_b, "only in B")),
-        ("~", "yellow", report.changed),
+        ("~", "yellow", {name: _with_numbers(name, report) for name in report.changed}),
     ):
-        for name, how in folding.folded(found) if folds else found.items():
+        for name, how in folding.folded(found, report.numbers) if folds else found.items():
             parts = output.wrapped(f"{mark} {printable(name)}: {how}")
             lines += [click.style(part, colour) for part in parts]
     for key, values in report.metadata.items():

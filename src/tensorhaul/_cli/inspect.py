@@ -19,6 +19,7 @@ from tensorhaul._common.text.patterns import Select
 from tensorhaul._common.values import tree
 
 _ENTRIES = 12
+_NUMBERS = ("min", "max", "mean", "std", "norm")
 _CURES = {"metadata": "`tensorhaul meta` shows all", "state": "--json shows all"}
 
 
@@ -90,10 +91,10 @@ def _measure(catalog: Catalog, infos: list[TensorInfo]) -> dict[str, dict[str, A
         found = summaries(catalog, [info.name for info in readable], meter)
     measured = {}
     for name, summary in found.items():
-        numbers: dict[str, Any] = dict.fromkeys(("min", "max", "mean"))
+        numbers: dict[str, Any] = dict.fromkeys(_NUMBERS)
         if summary.finite:
-            mean = summary.total / summary.finite
-            numbers = {"min": summary.low, "max": summary.high, "mean": mean}
+            found_numbers = summary.low, summary.high, summary.mean, summary.deviation, summary.norm
+            numbers = dict(zip(_NUMBERS, found_numbers, strict=True))
         counts = {"nan": summary.nan, "inf": summary.inf, "histogram": summary.histogram}
         measured[name] = numbers | counts
     return measured
@@ -149,17 +150,16 @@ def _tree(infos: list[TensorInfo]) -> list[str]:
     length = 10 if output.width() < 110 else 20  # of a full bar
     rows: list[list[str]] = [[*tree.COLUMNS, ""]]
     for row in tree.rows(infos):
-        eighths = round(8 * length * row.nbytes / whole)
-        bar = click.style("█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip(), "cyan")
+        bar = click.style(output.bar(row.nbytes / whole, length), "cyan")
         rows.append([*row.cells(), bar])
     return output.table(rows, right=(3, 4))
 
 
 def _stats(measured: dict[str, dict[str, Any]]) -> list[str]:
-    rows: list[list[str]] = [["Name", "Min", "Max", "Mean", "NaN", "Inf", "Values"]]
+    rows: list[list[str]] = [["Name", "Min", "Max", "Mean", "Std", "Norm", "NaN", "Inf", "Values"]]
     for name, found in measured.items():
         numbers = [
-            "" if found[key] is None else f"{found[key]:.3g}" for key in ("min", "max", "mean")
+            "" if found[key] is None else f"{found[key]:.3g}" for key in _NUMBERS
         ]
         faults = [
             click.style(str(found[key]), "red" if found[key] else None) for key in ("nan", "inf")
@@ -169,4 +169,4 @@ def _stats(measured: dict[str, dict[str, Any]]) -> list[str]:
             " ▁▂▃▄▅▆▇█"[math.ceil(8 * height / tallest)] for height in found["histogram"]
         )
         rows.append([printable(name), *numbers, *faults, click.style(bars, "cyan")])
-    return output.table(rows, right=range(1, 6))
+    return output.table(rows, right=range(1, 8))

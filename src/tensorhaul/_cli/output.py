@@ -70,6 +70,12 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]
     return [click.style(lines[0], bold=True), *lines[1:]]
 
 
+def bar(share: float, length: int) -> str:
+    """A bar for a share of the whole, which would be `length` characters long."""
+    eighths = round(8 * length * share)
+    return "█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()
+
+
 def wrapped(text: str) -> list[str]:
     """Breaks between words; in one longer than a line, between numbers and other characters."""
     lines = [""]

@@ -19,18 +19,27 @@ from tensorhaul._common.text.messages import plural, printable
 @options.storage
 @options.json
 def verify(source: str, json: bool, **keywords: Any) -> int:
-    """Check structure, shards and checksums, and name each damaged tensor."""
+    """Check structure, shards and checksums, and name each damaged tensor.
+
+    For a folder, check every checkpoint and JSON file in it, and the hashes of a Hub download.
+    """
     report = tensorhaul.verify(source_of(source), progress=True, **keywords)
     if json:
         output.show_json({"ok": report.ok, **dataclasses.asdict(report)})
-    elif report.ok:
-        sums = "no checksums, so changed values would not show"
-        if report.checksummed:
-            sums = f"{report.checksummed:,} match their checksums"
-        verdict = click.style("OK", "green", bold=True)
-        output.show([f"{verdict}: {plural(report.tensors, 'tensor')}; {sums}"])
-    else:
-        verdict = click.style("DAMAGED", "red", bold=True)
-        verdict += f": {plural(len(report.problems), 'problem')}"
-        output.show([*map(printable, report.problems), verdict])
+        return int(not report.ok)
+    lines = [f"Checked {phrase}" for phrase in report.checked]
+    lines += [click.style(f"Not checked: {phrase}", "yellow") for phrase in report.unchecked]
+    lines += map(printable, report.problems)
+    output.show([*lines, _verdict(report)])
     return int(not report.ok)
+
+
+def _verdict(report: "tensorhaul.VerifyReport") -> str:
+    if not report.ok:
+        return click.style("DAMAGED", "red", bold=True) + f": {plural(len(report.problems), 'problem')}"
+    verdict = click.style("OK", "green", bold=True) + f": {plural(report.tensors, 'tensor')}"
+    if report.checksummed:
+        verdict += f"; {report.checksummed:,} match their checksums"
+    elif any("no checksum" in phrase for phrase in report.unchecked):
+        verdict += "; no checksums, so changed values would not show"
+    return verdict

@@ -31,6 +31,7 @@ _OPTIONS = (
     click.option("--variant", help="Such as fp16: read that variant, and name the result so."),
     click.option("--dedupe", is_flag=True, help="Store tied tensors once."),
     click.option("--checksums", is_flag=True, help="Store checksums, for verify."),
+    click.option("--verify/--no-verify", default=True, help="Check the source's checksums."),
     click.option("--force", is_flag=True, help="Replace an existing checkpoint."),
     click.option("--dry-run", is_flag=True, help="Say what would be written, and write nothing."),
     options.dequantize,

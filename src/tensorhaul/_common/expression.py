@@ -53,6 +53,7 @@ class Expression(abc.ABC):
     def __init__(self, dtype: DType, shape: Shape, inputs: Sequence["Expression"] = ()) -> None:
         for source in inputs:
             source.check_as_input()
+        self.inputs = inputs
         self.dtype = dtype
         self.shape = shape
         self.depth: int = 1 + max((source.depth for source in inputs), default=0)

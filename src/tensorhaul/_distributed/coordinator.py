@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import heapq
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -91,6 +92,16 @@ class Coordinator(Ranks):
         return [
             msgspec.msgpack.decode(data) for data in self._gather(msgspec.msgpack.encode(value))
         ]
+
+    def own_share(self, sizes: Sequence[int]) -> Sequence[int]:
+        loads = [(0, rank) for rank in range(self.group.size)]
+        own = []
+        for number, size in enumerate(sizes):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + size, rank))
+            if rank == self.group.index:
+                own.append(number)
+        return own
 
     def share_once(self, data: bytes) -> list[bytes]:
         """Every rank's bytes. Only the first of the ranks that have the same ones sends them."""

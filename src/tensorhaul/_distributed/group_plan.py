@@ -24,10 +24,8 @@ class GroupPlan(msgspec.Struct, frozen=True, kw_only=True):
 
     save: SavePlan
     index: Callable[[Sequence[str]], bytes] | None
-    planner: SavePlanner  # plans a file again, once its checksums are known
     numbers: dict[str, int]  # by name
     outlines: list[TensorSource]  # every tensor that has data, without that data
-    file_items: list[list[TensorSource | Alias]]  # for each file, in its header's order
     writers: list[int]  # for each file, the rank that writes it
     queues: list[list[int]]  # for each rank, the tensors that it writes, in that order
     holdings: list[Holdings]  # for each tensor, the one rank that gives each box of it
@@ -39,12 +37,10 @@ def plan_group_save(
     *,
     ranks: int,
     deals_evenly: bool,
-    is_spooled: bool,
 ) -> GroupPlan:
     """Plan a save for so many ranks.
 
     With `deals_evenly`, each rank gets files of about one size, whatever the planner's shard size.
-    Spooled files take their tensors in the header's order, and not in that of the data.
     """
     planner = _with_state(planner, inventory)
     items = [_outline(entry) for entry in inventory.entries]
@@ -53,10 +49,7 @@ def plan_group_save(
     index = save.index_maker()
 
     numbers = {entry.name: number for number, entry in enumerate(inventory.entries)}
-    file_tensors = []
-    for file in save.files:
-        names = file.tensors if is_spooled else _in_data_order(file)
-        file_tensors.append([numbers[name] for name in names])
+    file_tensors = [[numbers[name] for name in _in_data_order(file)] for file in save.files]
 
     holdings = list(inventory.holdings)
     file_holdings = [[holdings[number] for number in tensors] for tensors in file_tensors]
@@ -71,10 +64,8 @@ def plan_group_save(
     return GroupPlan(
         save=save,
         index=index,
-        planner=planner,
         numbers=numbers,
         outlines=[item for item in items if not isinstance(item, Alias)],
-        file_items=file_items,
         writers=writers,
         queues=queues,
         holdings=holdings,

@@ -10,7 +10,7 @@ from tensorhaul._distributed.gathering import Gathering, PartKey
 from tensorhaul._distributed.group_plan import plan_group_save
 from tensorhaul._storage.destination import Destination, JoinedDestination
 from tensorhaul._storage.sinks import Workload
-from tensorhaul._write.file_writer import FileWriter
+from tensorhaul._write.file_writer import FileWriter, digests_of
 from tensorhaul._write.plan import Alias
 from tensorhaul._write.session import SaveSession
 from tensorhaul._write.snapshot import Buffers
@@ -59,7 +59,6 @@ class GroupSave:
                 session.planner,
                 ranks=ranks.group.size,
                 deals_evenly=may_shard and not target.shard_size,
-                is_spooled=session.checksums,
             )
             target.check_fit(self._plan.outlines)
             self._parts = self._parts_to_give(items)
@@ -74,6 +73,7 @@ class GroupSave:
                 self._gather_now(buffers)
             elif copies:
                 copied = buffers.copy(list(self._parts.values()), self._offsets())
+                self._session.confirm(self._parts.values())
                 self._parts = dict(zip(self._parts, copied, strict=True))
             self._session.inputs.report()
         self._data_channel = self._data_channel.beside("background")
@@ -101,6 +101,8 @@ class GroupSave:
                     destination = target.join(join_details)
                     cleanup.callback(destination.close)
                 self._write_files(files, destination, cleanup)
+                with ranks.busy():
+                    self._session.confirm(self._parts.values())
                 self._session.inputs.report()
             finished = None
             if isinstance(destination, JoinedDestination):
@@ -119,7 +121,7 @@ class GroupSave:
     def _agree_on_options(self, *, in_background: bool, has_state: bool) -> None:
         session = self._session
         target = session.target
-        place = (target.short_name(), target.is_folder)
+        place = (target.short_name(), target.is_folder, target.folder is None)
         options = (target.format.name, target.shard_size, session.checksums, in_background)
         metadata = sorted((session.planner.metadata or {}).items())
         self._ranks.agree(
@@ -156,6 +158,7 @@ class GroupSave:
         copied = buffers.copy(list(sources.values()), self._offsets())
         self._gathered = dict(zip(sources, copied, strict=True))
         gathering.finish()
+        self._session.confirm(self._parts.values())
         self._parts = {}
 
     def _start_gathering(self) -> Gathering:
@@ -179,7 +182,9 @@ class GroupSave:
         """Write this rank's files, if it has any, and send the other ranks what they need."""
         gathering = None
         sources = self._gathered
+        digests = None
         if sources is None:
+            digests = self._digests_ahead()
             gathering = self._start_gathering()
             sources = self._sources(gathering)
         total = sum(source.nbytes for source in sources.values())
@@ -189,29 +194,35 @@ class GroupSave:
                 writer = FileWriter(destination, meter, workload, long_step=self._ranks.busy)
                 cleanup.callback(writer.close)
                 for number in files:
-                    self._write_file(writer, number, sources)
+                    self._write_file(writer, number, sources, digests)
         if gathering is not None:
             gathering.finish()
 
+    def _digests_ahead(self) -> dict[str, str] | None:
+        """Where a header cannot be written last, its checksums take an exchange of their own."""
+        target = self._session.target
+        if not self._session.checksums or (target.bucket is None and target.folder is not None):
+            return None
+        gathering = self._start_gathering()
+        digests = digests_of(list(self._sources(gathering).values()))
+        gathering.finish()
+        return digests
+
     def _write_file(
-        self, writer: FileWriter, number: int, sources: dict[str, TensorSource]
+        self,
+        writer: FileWriter,
+        number: int,
+        sources: dict[str, TensorSource],
+        digests: dict[str, str] | None,
     ) -> None:
-        plan = self._plan
-        name = plan.save.names[number]
-        is_only_file = len(plan.save.files) == 1
-        if self._session.checksums:  # they go in the header, which so has to wait for the data
-            spool = writer.start_spool(self._session.target.writer, checksums=True)
-            for item in plan.file_items[number]:
-                spool.add(item if isinstance(item, Alias) else sources[item.name])
-            file = plan.planner.file(number, spool.items, spool.checksums)
-            writer.write_spooled(file, spool, number=number, name=name, is_only_file=is_only_file)
-        else:
-            file = plan.save.files[number]
-            writer.write(
-                file,
-                [sources[tensor] for tensor in file.tensors],
-                number=number,
-                name=name,
-                is_only_file=is_only_file,
-                is_one_pass=self._gathered is None,
-            )
+        plan = self._plan.save
+        file = plan.files[number]
+        writer.write(
+            file,
+            [sources[tensor] for tensor in file.tensors],
+            number=number,
+            name=plan.names[number],
+            is_only_file=len(plan.files) == 1,
+            is_one_pass=self._gathered is None,
+            digests=digests,
+        )

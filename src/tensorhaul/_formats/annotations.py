@@ -18,8 +18,10 @@ CHECKSUMS = PREFIX + "checksums"
 STATE = PREFIX + "state"
 CONVENTION = PREFIX + "convention"
 SCALAR_WEIGHTS = PREFIX + "scalar_weights"
+STEP = PREFIX + "step"
 _VERSION = 1
 _NEWEST_VERSIONS = {STATE: 2}  # of the keys that have gone past the first
+_NONE: Mapping[str, str] = {}
 T = TypeVar("T")
 
 
@@ -45,8 +47,9 @@ class _Ties(Versioned):
     ties: list[Tie]
 
 
-class _Checksums(Versioned):
+class _Checksums(Versioned, omit_defaults=True):
     tensors: dict[str, Checksum]
+    records: dict[str, str] = {}  # the hash of each other key of ours in the file
 
 
 class _Convention(Versioned):
@@ -91,11 +94,31 @@ def without_ours(metadata: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in metadata.items() if not key.startswith(PREFIX)}
 
 
-def encode(ties: Sequence[Tie], checksums: dict[str, Checksum] | None) -> dict[str, str]:
-    records: dict[str, Versioned] = {TIES: _Ties(_VERSION, list(ties))} if ties else {}
+def encode(
+    ties: Sequence[Tie], checksums: dict[str, Checksum] | None, others: Mapping[str, str] = _NONE
+) -> dict[str, str]:
+    """Our keys for one file, with the `others` that it has, which its checksums cover too."""
+    records = dict(others)
+    if ties:
+        records[TIES] = msgspec.json.encode(_Ties(_VERSION, list(ties))).decode()
     if checksums is not None:
-        records[CHECKSUMS] = _Checksums(_VERSION, checksums)
-    return {key: msgspec.json.encode(record).decode() for key, record in records.items()}
+        hashes = {key: _hash_of(text) for key, text in sorted(records.items())}
+        records[CHECKSUMS] = msgspec.json.encode(_Checksums(_VERSION, checksums, hashes)).decode()
+    return records
+
+
+def _hash_of(text: str) -> str:
+    import xxhash
+
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def changed_records(metadata: Mapping[str, str] | None, file: str) -> list[str]:
+    """Those of our keys that are missing, or are not as their checksums say."""
+    if not metadata or CHECKSUMS not in metadata:
+        return []
+    hashes = decode(metadata, CHECKSUMS, _Checksums, file).records
+    return [key for key, known in hashes.items() if _hash_of(metadata.get(key, "")) != known]
 
 
 def ties(metadata: Mapping[str, str] | None, file: str) -> list[Tie]:

@@ -1,5 +1,8 @@
 """Shows a quantised checkpoint's weights as their values. Its schemes are imported on first use."""
 
+import warnings
+
+from tensorhaul._common.text.messages import printable, quote
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.patterns import Globs, Select
 from tensorhaul._quantization.layers import possible_plain_names
@@ -21,6 +24,23 @@ def with_their_parts(select: Select) -> Select:
 
 def stored_scales(catalog: Catalog) -> list[str]:
     return [name for name in catalog.tensors if is_scale(name, catalog.dtype_of)]
+
+
+def lacking_parts(catalog: Catalog) -> dict[str, str]:
+    """For each quantised weight that lacks a part which its config asks for: a sentence on that."""
+    from tensorhaul._quantization import config, view
+
+    models = config.by_file(catalog)
+    if all(model.settings is None for model in models.values()):
+        return {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they are about values, which are not asked for
+        shown = view.of_schemes(catalog, models, "auto")
+    return {
+        name: f"{printable(tensor.file)}: tensor {quote(name)}: {tensor.refusal.cause}"
+        for name, tensor in shown.tensors.items()
+        if tensor.refusal is not None and isinstance(tensor.refusal.error, view.IncompleteError)
+    }
 
 
 def dequantized(catalog: Catalog, wanted: bool | None, io: str = "auto") -> Catalog:

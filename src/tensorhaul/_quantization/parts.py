@@ -18,6 +18,7 @@ from tensorhaul._compute.evaluation import Evaluation
 from tensorhaul._compute.reshape import reshape
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._kernels.scaled import Packing
+from tensorhaul._read.checking import Checking
 from tensorhaul._read.leaves import expression_of
 
 FLOAT8 = frozenset({DType.F8_E4M3, DType.F8_E5M2, DType.F8_E4M3FNUZ, DType.F8_E5M2FNUZ})
@@ -37,6 +38,10 @@ class Codes(NamedTuple):
     stored: Expression
     packing: Packing
     table: Expression
+
+
+class MissingPartError(MisfitError):
+    """The scheme is understood, and asks for a tensor that is not there."""
 
 
 class Parts:
@@ -66,7 +71,7 @@ class Parts:
         """A part as it is stored. It must have one of `dtypes`, and `rank` axes, if given."""
         tensor = self._stored.get(part)
         if tensor is None:
-            raise MisfitError(f"it has {self.found()}, but no {part}")
+            raise MissingPartError(f"it has {self.found()}, but no {part}")
         if tensor.refusal is not None:
             raise MisfitError(f"its {part} cannot be read: {tensor.refusal.cause}")
         is_wrong = (dtypes and tensor.dtype not in dtypes) or rank not in (0, len(tensor.shape))
@@ -95,7 +100,10 @@ class Parts:
         stored = self.take(part, dtypes, rank=1)
         if math.prod(stored.shape) > _SMALL:
             raise self.misfit()
-        return Evaluation(stored).values(tuple(map(range, stored.shape))).copy()
+        values = Evaluation(stored).values(tuple(map(range, stored.shape))).copy()
+        if self._catalog.ledger is not None:  # no expression will show that it was used
+            Checking().confirm_expressions([stored])
+        return values
 
     def check_all_used(self, activation_scales: Collection[str], shape: Shape) -> None:
         """Only scales of activations may be left: one for the layer, or for each of its experts."""

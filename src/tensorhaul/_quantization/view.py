@@ -21,13 +21,17 @@ from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._kernels.blocks import UNPACKERS
 from tensorhaul._quantization import config, fused_scales, layers, schemes
 from tensorhaul._quantization.conv1d import is_conv1d
-from tensorhaul._quantization.parts import MisfitError, Parts
+from tensorhaul._quantization.parts import MisfitError, MissingPartError, Parts
 from tensorhaul._quantization.schemes.base import Decoded, Scheme
 from tensorhaul._quantization.schemes.codes import swapped
 from tensorhaul._quantization.schemes.fp8 import Fp8
 from tensorhaul._read.leaves import expression_of
 
 _AS_STORED = Advice("dequantize=False", "--no-dequantize")
+
+
+class IncompleteError(UnsupportedError):
+    """A quantised weight lacks one of its parts."""
 
 
 def of_blocks(catalog: Catalog, io: str) -> Catalog:
@@ -174,7 +178,9 @@ class _Weights:
             cause = str(error)
             if isinstance(self._scheme, Fp8) and len(stored) == 1:
                 cause = fused_scales.cause_of_refusal(name, self._tensors) or cause
-            self.made[name] = _refused(msgspec.structs.replace(largest, name=name), cause)
+            is_incomplete = isinstance(error, MissingPartError) and cause == str(error)
+            kind = IncompleteError if is_incomplete else UnsupportedError
+            self.made[name] = _refused(msgspec.structs.replace(largest, name=name), cause, kind)
             return
         values = rounded(values, self._model.dtype)
         self.made[name] = StoredTensor.computed(name, values, largest.file, largest.offset)
@@ -213,8 +219,8 @@ class _Warnings:
             warn(f"{printable(self._source)}: tensor {quote(name)}, and perhaps others: {message}")
 
 
-def _refused(tensor: StoredTensor, cause: str) -> StoredTensor:
+def _refused(tensor: StoredTensor, cause: str, kind: type[Exception] = UnsupportedError) -> StoredTensor:
     where = f"{printable(tensor.file)}: tensor {quote(tensor.name)}"
     cure = "; select the other tensors, or get what is stored with " + _AS_STORED
-    error = UnsupportedError(f"{where}: {cause}" + cure)
+    error = kind(f"{where}: {cause}" + cure)
     return damaged_tensor(tensor.name, DType.F32, tensor.shape, tensor.file, error, cause)

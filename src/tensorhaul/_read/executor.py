@@ -130,9 +130,21 @@ class Ranks:
         """Around a step that does not communicate. If it fails on one rank, all raise."""
         return contextlib.nullcontext()
 
+    def busy(self) -> contextlib.AbstractContextManager[None]:
+        """Around a step that may take long, inside `together`."""
+        return contextlib.nullcontext()
+
+    def for_long_waits(self) -> "Ranks":
+        """The same ranks, for a vote that may come late."""
+        return self
+
     def share(self, value: Any) -> list[Any]:
         """Every rank's plain value."""
         return [value]
+
+    def own_share(self, sizes: Sequence[int]) -> Sequence[int]:
+        """Which of some jobs, of these sizes, fall to this rank."""
+        return range(len(sizes))
 
     def agree(self, claims: dict[str, str]) -> None:
         """Each claim is a digest, under the words for a rank whose digest differs."""

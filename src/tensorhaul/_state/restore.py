@@ -40,7 +40,7 @@ from tensorhaul._state.restore_order import Step, Steps
 
 
 class Restore:
-    """One call of `load_state`: `plan`, `check` and `begin`, and then `finish` or `undo`.
+    """One call of `load_state`: its methods in order, and at the end `finish` or `undo`.
 
     A node `is_private` inside an object's state. There the target is only `containers.examples`.
     """
@@ -100,9 +100,11 @@ class Restore:
     def requests(self) -> list[TensorRequest]:
         return [request for fill in self._fills for request in fill.requests] + self._new.requests()
 
-    def begin(self, meter: Meter) -> None:
-        """Do all that can still be undone."""
+    def read_new_tensors(self, meter: Meter) -> None:
         self._new.read(meter)
+
+    def begin(self) -> None:
+        """Do all that can still be undone."""
         self._steps.run_early(self._independence.holds_for)
 
     def undo(self) -> None:

@@ -17,6 +17,7 @@ class Workload(NamedTuple):
 
 class Sink:
     any_thread = False  # whether `write` may be called from a thread of ours
+    can_rewrite = False  # whether it has `rewrite_start`
 
     def expect(self, workload: Workload) -> None:
         """Say what the file is part of, before `reserve`, so that it may choose how to write."""
@@ -33,6 +34,10 @@ class Sink:
     def lend(self, data: memoryview) -> None:
         """As `write`, for data that stays as it is for as long as the sink refers to it."""
         self.write(data)
+
+    def rewrite_start(self, data: memoryview) -> None:
+        """Once all is written: put these in the place of the file's first bytes."""
+        raise NotImplementedError
 
     def defer(self, data: memoryview) -> Callable[[], None] | None:
         """Skip over `data`, and give what writes it on another thread, if that is a gain."""

@@ -1,7 +1,9 @@
 """The one writer of a file, for planned, incremental and group saves."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import xxhash
 
 from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._formats.base import FormatWriter, Layout
@@ -10,7 +12,8 @@ from tensorhaul._storage.sinks import Sink, Workload
 from tensorhaul._write.piece_writer import PieceWriter
 from tensorhaul._write.plan import FilePlan
 from tensorhaul._write.spool import Spool
-from tensorhaul._write.tensor_source import TensorSource, made_ahead
+from tensorhaul._write.tensor_source import TensorSource, checksum, made_ahead
+from tensorhaul._common.text.errors import Error
 
 
 class FileWriter:
@@ -49,22 +52,30 @@ class FileWriter:
         one_of: int = 1,
         has_spare_core: bool = False,
         is_one_pass: bool = False,
+        digests: Mapping[str, str] | None = None,
     ) -> None:
         """Write a planned file, as `one_of` so many at once.
 
-        With `is_one_pass`, its tensors can be read only once.
+        With `is_one_pass`, its tensors can be read only once. If it has checksums, and the
+        destination cannot rewrite a header, their `digests` then have to be known.
         """
         with self._lifetime(is_only_file) as cleanup:
             sink = self._create(name, number, cleanup)
-            fill(
+            layout = plan.layout
+            if plan.header_with is not None and not sink.can_rewrite:
+                layout = [plan.header_with(digests or digests_of(tensors, one_of)), *layout[1:]]
+            found = fill(
                 sink,
-                plan.layout,
+                layout,
                 tensors,
                 self._meter,
                 one_of=one_of,
                 has_spare_core=has_spare_core,
                 is_one_pass=is_one_pass,
+                hashes=plan.header_with is not None,
             )
+            if plan.header_with is not None:
+                _settle_header(sink, written=layout[0], true=plan.header_with(found))
             with self._long_step():
                 self._destination.finish(number, sink)
 
@@ -122,6 +133,18 @@ class FileWriter:
             yield cleanup
 
 
+def digests_of(tensors: Sequence[TensorSource], one_of: int = 1) -> dict[str, str]:
+    with made_ahead(tensors, one_of) as upcoming:
+        return {tensor.name: checksum(tensor) for tensor in upcoming}
+
+
+def _settle_header(sink: Sink, *, written: object, true: bytes) -> None:
+    if sink.can_rewrite:
+        sink.rewrite_start(memoryview(true))
+    elif written != true:
+        raise Error("a tensor changed during the save, after its checksum was taken; save again")
+
+
 def fill(
     sink: Sink,
     layout: Layout,
@@ -131,25 +154,34 @@ def fill(
     one_of: int = 1,
     has_spare_core: bool = False,
     is_one_pass: bool = False,
-) -> None:
-    """Write a layout to a sink: its literal bytes, and the data of the tensors that it names."""
-    nbytes = 0
-    for part in layout:
-        nbytes += tensors[part].nbytes if isinstance(part, int) else len(part)
+    hashes: bool = False,
+) -> dict[str, str]:
+    """Write a layout to a sink: its literal bytes, and the data of the tensors that it names.
+
+    With `hashes`, it returns each tensor's digest.
+    """
+    in_order = [tensors[part] for part in layout if isinstance(part, int)]
+    nbytes = sum(tensor.nbytes for tensor in in_order)
+    nbytes += sum(len(part) for part in layout if not isinstance(part, int))
+    digests = {}
 
     def write(meter: Meter) -> None:
         sink.reserve(nbytes)
-        in_order = [tensors[part] for part in layout if isinstance(part, int)]
         with (
             made_ahead(in_order, one_of) as upcoming,
             PieceWriter(sink, meter, has_spare_core=has_spare_core) as writer,
         ):
             for part in layout:
-                if isinstance(part, int):
-                    writer.write_tensor(next(upcoming))
-                else:
+                if not isinstance(part, int):
                     writer.write_bytes(memoryview(part))
+                elif hashes:
+                    state = xxhash.xxh3_64()
+                    writer.write_tensor(next(upcoming), state.update)
+                    digests[tensors[part].name] = state.hexdigest()
+                else:
+                    writer.write_tensor(next(upcoming))
 
     if not is_one_pass:
         sink.allow_restart(lambda: write(Meter()))  # progress has counted these bytes already
     write(meter)
+    return digests

@@ -21,4 +21,6 @@ class SaveOptions(msgspec.Struct, frozen=True, kw_only=True):
     progress: ProgressOption = False
     group: object = None
     background: bool = False
+    verify: bool = False  # whether sources are compared with their checksums, even with no new ones
+    records: Mapping[str, str] = {}  # more metadata keys of ours
     has_checked_patterns: bool = False  # as a conversion has, against all the parts of its model

@@ -21,6 +21,7 @@ class Alias(msgspec.Struct):
     nbytes = 0
 
 
+_BLANK = "0" * 16  # in the place of a digest
 Item = TypeVar("Item", bound=TensorOutline | Alias)
 
 
@@ -31,6 +32,8 @@ class FilePlan(msgspec.Struct, frozen=True):
     layout: list[bytes | int]  # literal bytes, and positions in `tensors` where their data comes
     nbytes: int  # of the tensors' data
     ties: list[annotations.Tie]
+    # For a file with checksums: its true header, given each tensor's digest. It is as long.
+    header_with: Callable[[Mapping[str, str]], bytes] | None = None
 
 
 class SavePlan(msgspec.Struct, frozen=True):
@@ -74,6 +77,7 @@ class SavePlanner(msgspec.Struct, frozen=True):
     single: str | None  # the checkpoint's name as one file; None if each tensor is a file
     shard_size: int | None
     first_metadata: dict[str, str] = {}  # of ours, which only the first file gets
+    has_checksums: bool = False  # then `file` leaves room for those that it is not given
 
     def plan(self, items: Iterable[TensorOutline | Alias]) -> SavePlan:
         """The whole plan, for tensors that are known ahead. It is made of the steps below."""
@@ -101,7 +105,7 @@ class SavePlanner(msgspec.Struct, frozen=True):
         self,
         number: int,
         items: Sequence[TensorOutline | Alias],
-        checksums: dict[str, annotations.Checksum] | None = None,
+        digests: Mapping[str, str] | None = None,
     ) -> FilePlan:
         """The plan of the file with this number."""
         tensors = [item for item in items if not isinstance(item, Alias)]
@@ -110,9 +114,19 @@ class SavePlanner(msgspec.Struct, frozen=True):
             for position, item in enumerate(items):
                 if isinstance(item, Alias):
                     ties.append(annotations.Tie(item.name, item.target, position))
-        ours = annotations.encode(ties, checksums)
-        if number == 0:
-            ours = ours | self.first_metadata
+
+        def header_with(found: Mapping[str, str]) -> bytes:
+            header = self.file(number, items, found).layout[0]
+            assert isinstance(header, bytes)
+            return header
+
+        checksums = None
+        if self.has_checksums:
+            checksums = {
+                t.name: annotations.Checksum(t.dtype, t.shape, digests[t.name] if digests else _BLANK)
+                for t in tensors
+            }
+        ours = annotations.encode(ties, checksums, self.first_metadata if number == 0 else {})
         metadata = self.metadata  # a header may tell None from an empty mapping
         if ours:
             metadata = (metadata or {}) | ours
@@ -121,6 +135,7 @@ class SavePlanner(msgspec.Struct, frozen=True):
             layout=list(self.layout(tensors, metadata)),
             nbytes=sum(tensor.nbytes for tensor in tensors),
             ties=ties,
+            header_with=header_with if self.has_checksums and digests is None else None,
         )
 
     def complete(self, files: list[FilePlan]) -> SavePlan:

@@ -9,6 +9,7 @@ from tensorhaul._common.runtime.process import OneProcess
 from tensorhaul._common.runtime.progress import Meter, check_progress, metering
 from tensorhaul._common.runtime.threads import cores, for_each
 from tensorhaul._common.text.messages import Advice, listing, option, printable, warn
+from tensorhaul._read.checking import Checking
 from tensorhaul._storage.destination import Destination
 from tensorhaul._storage.local import in_place
 from tensorhaul._storage.sinks import Workload
@@ -113,7 +114,7 @@ class SaveSession:
         check_progress(options.progress)
         if target.writer.holds_metadata:
             self.facts = facts
-            first_metadata = facts.as_metadata(metadata)
+            first_metadata = facts.as_metadata(metadata) | dict(options.records)
         else:
             _check_without_metadata(target, options, facts, metadata)
             self.facts = msgspec.structs.replace(facts, state=None)
@@ -125,6 +126,7 @@ class SaveSession:
             single=None if target.has_loose_files else target.file,
             shard_size=target.shard_size,
             first_metadata=first_metadata,
+            has_checksums=options.checksums,
         )
         self.inputs = SaveInputs(
             target.name,
@@ -136,24 +138,39 @@ class SaveSession:
             has_group=has_group,
             checks_patterns=not options.has_checked_patterns,
         )
+        # New checksums would vouch for damaged data, so they never come without the check.
+        self._checking = Checking(io="auto") if options.verify or options.checksums else None
         self._files: list[FilePlan] = []
         self._spool: Spool | None = None  # of the file that `add` is filling
         self._process = OneProcess()
         self._cleanup = contextlib.ExitStack()
+
+    def confirm(self, items: Iterable[TensorSource | Alias]) -> None:
+        """Raise if tensors that come from files have changed there. Call it once they are read."""
+        if self._checking is not None:
+            tensors = (item for item in items if not isinstance(item, Alias))
+            self._checking.confirm_expressions(t.expression() for t in tensors if t.expression)
 
     def save_all(self, items: Sequence[TensorSource | Alias]) -> None:
         """Save tensors that are all at hand, and so are checked before anything is touched."""
         tensors = [item for item in items if not isinstance(item, Alias)]
         total = sum(tensor.nbytes for tensor in tensors)
         # The old bytes may be what is being saved, so all are read before any is replaced.
-        if in_place.prepare(self.target.given) or self.checksums:
+        if in_place.prepare(self.target.given):
             self.start(total)
             with made_ahead(tensors) as upcoming:
                 for item in items:
                     self.add(item if isinstance(item, Alias) else next(upcoming))
             self.commit()
             return
+
+        def before_publishing() -> None:
+            self.confirm(tensors)
+            self.inputs.report()
+
         self.target.check_fit(tensors)
+        if self.target.folder is None:  # what a stream has been given cannot be taken back
+            self.confirm(tensors)
         with metering(self.progress, total, "Saving") as meter:
             plan = self.planner.plan(items)
             run_plan(
@@ -161,7 +178,7 @@ class SaveSession:
                 tensors,
                 self.target.open,
                 meter,
-                before_publishing=self.inputs.report,
+                before_publishing=before_publishing,
                 in_background=self.in_background,
             )
 
@@ -182,6 +199,7 @@ class SaveSession:
             self._finish_file(self._spool, is_only_file=False)
             self._spool = self._start_file()
         self._spool.add(item)
+        self.confirm([item])
 
     def commit(self) -> None:
         """Finish the last file, and publish all."""
@@ -202,7 +220,7 @@ class SaveSession:
 
     def _finish_file(self, spool: Spool, *, is_only_file: bool) -> None:
         number = len(self._files)
-        file = self.planner.file(number, spool.items, spool.checksums)
+        file = self.planner.file(number, spool.items, spool.digests)
         self._files.append(file)
         # A shard's name holds the count of shards, which is not known yet.
         name = self.planner.single if is_only_file else None

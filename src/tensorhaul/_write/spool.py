@@ -8,7 +8,6 @@ import xxhash
 
 from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._common.values.tensors import Bytes
-from tensorhaul._formats.annotations import Checksum
 from tensorhaul._formats.base import FormatWriter, Layout
 from tensorhaul._read.pieces import range_pieces
 from tensorhaul._storage.destination import Destination
@@ -53,7 +52,7 @@ class Spool:
         self.items: list[TensorSource | Alias] = []
         self.tensors: list[TensorSource] = []  # the items that have data, read from the spool
         self.nbytes = 0
-        self.checksums: dict[str, Checksum] | None = {} if checksums else None
+        self.digests: dict[str, str] | None = {} if checksums else None
         self._destination = destination
         self._format = format
         self._meter = meter
@@ -101,13 +100,13 @@ class Spool:
         start = scratch.end
 
         hasher = xxhash.xxh3_64()
-        observe = None if self.checksums is None else hasher.update
+        observe = None if self.digests is None else hasher.update
         file.expect(self._workload_with(self.nbytes + nbytes))
         file.reserve(nbytes)
         with PieceWriter(file, self._meter) as writer:
             writer.write_tensor(tensor, observe)
-        if self.checksums is not None:
-            self.checksums[tensor.name] = Checksum(tensor.dtype, tensor.shape, hasher.hexdigest())
+        if self.digests is not None:
+            self.digests[tensor.name] = hasher.hexdigest()
         scratch.end += nbytes
         scratch.positions.append(len(self.tensors))
 

@@ -38,6 +38,7 @@ class AtomicFile(Sink):
     """
 
     any_thread = True
+    can_rewrite = True
 
     def __init__(
         self,
@@ -99,6 +100,11 @@ class AtomicFile(Sink):
 
     def write(self, data: memoryview) -> None:
         self._write(data, is_lent=False)
+
+    def rewrite_start(self, data: memoryview) -> None:
+        self._seal.clear()
+        self.seek(0)
+        self.write(data)
 
     def lend(self, data: memoryview) -> None:
         self._write(data, is_lent=True)

@@ -148,6 +148,10 @@ class Client:
             return list(listing["common_prefixes"])
         return [entry["path"] for entry in listing["objects"]]
 
+    def objects(self, prefix: str) -> list[dict[str, Any]]:
+        """All objects under a prefix, at any depth, with their sizes and times."""
+        return list(self._call("list", prefix or None, chunk_size=1000).collect())
+
     def version(self, path: str) -> dict[str, Any]:
         """What a conditional `put` expects of the object."""
         meta = self._call("head", path)
