@@ -20,6 +20,7 @@ SUITES = [
     "shards",
     "formats",
     "distributed",
+    "runs",
     "porting",
     "quantized",
     "remote",

@@ -49,6 +49,7 @@ def test_statistics(path, monkeypatch, dtype, kept):
     finite = values.astype("f8")[np.isfinite(values.astype("f8"))]
     assert (found["min"], found["max"]) == (finite.min(), finite.max())
     assert (found["nan"], found["inf"], found["mean"]) == (1, 3, pytest.approx(finite.mean()))
+    assert [found["std"], found["norm"]] == pytest.approx([finite.std(), np.linalg.norm(finite)])
     assert found["histogram"] == np.histogram(finite, 8)[0].tolist()
     assert (flat["histogram"][0], none["mean"], sum(none["histogram"])) == (3, None, 0)
 

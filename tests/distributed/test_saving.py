@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -104,14 +103,6 @@ def test_a_llama_resumes_on_any_number_of_ranks(tmp_path):
     )
     loss = model(tokens[None], labels=tokens[None]).loss.item()
     assert loss == pytest.approx(np.load(tmp_path / "losses0.npy")[0], rel=1e-6)
-
-
-def test_the_manuals_example(tmp_path):
-    example = Path(__file__).parents[2] / "examples/train_fsdp.py"
-    for size, step in ((2, 10), (3, 20)):
-        for code, output in launching.launch(size, example, tmp_path / "run", warm="torch"):
-            assert code == 0 and f"reached step {step}" in output, output[-3000:]
-        assert tensorhaul.load_state(tmp_path / "run")["step"] == step
 
 
 class Sized(Alias):

@@ -64,6 +64,13 @@ def test_scalar_weights_of_version_1():
     assert state["model"]["weight"].dtype == "float16" and state["step"].dtype == "float32"
 
 
+def test_a_step_of_version_1():
+    """Its checksums cover its records too."""
+    manager = tensorhaul.CheckpointManager(DATA / "run-1")
+    assert manager.restore(state := {}) == 5 and state["seen"] == 40
+    assert manager.metrics(5) == {"loss": 0.5, "best": float("inf")}
+
+
 def _parameters(owner, function):
     for position, p in enumerate(inspect.signature(function).parameters.values()):
         if p.name != "self" and not p.name.startswith("_"):

@@ -160,7 +160,12 @@ def convert(
     with contextlib.ExitStack() as cleanup:
         with ranks.together():
             opening = SourceOptions(
-                format=source_format, names=names, variant=variant, dequantize=dequantize, io=io, verify=verify or checksums
+                format=source_format,
+                names=names,
+                variant=variant,
+                dequantize=dequantize,
+                io=io,
+                verify=verify or checksums,
             )
             model = ModelSource(given=source, options=opening, prefers_folder=_prefers_folder)
             edits = Edits(NameRules(select, exclude, rename), transpose)

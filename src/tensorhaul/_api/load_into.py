@@ -110,7 +110,12 @@ def load_into(
             holders = matching.holders_of(target)
             options = [ranks.options(h.framework.name, device, None, io, split) for h in holders]
             opening = SourceOptions(
-                format=format, names=names, variant=variant, dequantize=dequantize, io=io, verify=verify
+                format=format,
+                names=names,
+                variant=variant,
+                dequantize=dequantize,
+                io=io,
+                verify=verify,
             )
             catalog = open_source(source, opening, select=rules.shards_to_open())
             cleanup.callback(catalog.close)

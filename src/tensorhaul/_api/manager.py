@@ -162,7 +162,9 @@ class CheckpointManager:
                 self._run.tidy(step, bool(options.durable))
 
         try:
-            saving = save_sequence.run(lambda: capture(state, target), target, options, afterwards=tidy)
+            saving = save_sequence.run(
+                lambda: capture(state, target), target, options, afterwards=tidy
+            )
         except BaseException:
             self._run.note_failure()
             raise

@@ -7,7 +7,6 @@ from typing import Any, Literal, Unpack, overload
 
 from tensorhaul._api.types import SaveStateKeywords, Source, Target
 from tensorhaul._calls import loading, save_sequence
-from tensorhaul._formats import annotations
 from tensorhaul._calls.name_rules import NameRules
 from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._common.runtime.progress import ProgressOption, check_progress
@@ -16,6 +15,7 @@ from tensorhaul._common.text.messages import printable
 from tensorhaul._common.text.patterns import Rule, Select
 from tensorhaul._common.text.renaming import Rename
 from tensorhaul._distributed import ranks_of
+from tensorhaul._formats import annotations
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._frameworks.conventions import Convention, check_convention
@@ -203,7 +203,12 @@ def load_state(
             ReadOptions.parse(framework or "numpy", io=io)
             rules = NameRules(select, exclude, rename)
             opening = SourceOptions(
-                format=format, names=names, variant=variant, dequantize=dequantize, io=io, verify=verify
+                format=format,
+                names=names,
+                variant=variant,
+                dequantize=dequantize,
+                io=io,
+                verify=verify,
             )
             whole = cleanup.enter_context(contextlib.closing(open_source(source, opening)))
             whole.warn()

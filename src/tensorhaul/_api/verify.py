@@ -1,17 +1,13 @@
 """`verify`."""
 
-import contextlib
 import dataclasses
 from collections.abc import Iterable
 
 from tensorhaul._api.types import Source
-from tensorhaul._calls.sources import SourceOptions, open_source
-from tensorhaul._catalog.files import MissingShardError
+from tensorhaul._calls.sources import SourceOptions
 from tensorhaul._checks.folder_verification import SourceVerification
 from tensorhaul._common.runtime.progress import ProgressOption
-from tensorhaul._common.text.errors import Fault, FormatError
 from tensorhaul._formats.registry import FormatName
-from tensorhaul._quantization import dequantized
 from tensorhaul._storage.urls import StorageOptions, with_options
 
 

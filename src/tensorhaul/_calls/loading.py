@@ -73,7 +73,9 @@ def read_all(
     return {name: loaded[key] for name, key in zip(names, keys, strict=True)}
 
 
-def confirm(catalog: Catalog, tensors: Iterable[StoredTensor], ranks: Ranks, io: str = "read") -> None:
+def confirm(
+    catalog: Catalog, tensors: Iterable[StoredTensor], ranks: Ranks, io: str = "read"
+) -> None:
     """Raise if a tensor that is asked for does not match its checksum. It is collective."""
     from tensorhaul._read.checking import Checking
 

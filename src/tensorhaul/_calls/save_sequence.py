@@ -66,7 +66,9 @@ def run(
                 return None
             else:  # each is copied before the next is made
                 buffers = Buffers(pins=False) if turn is None or has_group else turn.buffers
-                items = [_copied(session, [session.inputs.take(*pair)], buffers, {})[0] for pair in pairs]
+                items = [
+                    _copied(session, [session.inputs.take(*pair)], buffers, {})[0] for pair in pairs
+                ]
 
         write: Callable[[], None]
         needs_copies = not (contents.is_unchanging and all(map(_is_free_threaded, items)))
@@ -106,7 +108,9 @@ def _target(target: Any, options: SaveOptions, prefers_folder: bool) -> SaveTarg
     return where
 
 
-def _copied(session: SaveSession, items: list[Item], buffers: Buffers, offsets: dict[str, int]) -> list[Item]:
+def _copied(
+    session: SaveSession, items: list[Item], buffers: Buffers, offsets: dict[str, int]
+) -> list[Item]:
     tensors = [item for item in items if not isinstance(item, Alias) and item.parts is None]
     copies = {copy.name: copy for copy in buffers.copy(tensors, offsets)}
     session.confirm(tensors)

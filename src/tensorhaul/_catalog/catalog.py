@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from tensorhaul._catalog.ledger import Ledger
-from tensorhaul._storage.observed import ObservedStore
 from tensorhaul._catalog.metadata import DeferredMetadata
 from tensorhaul._common.text.errors import Error
 from tensorhaul._common.text.messages import printable, quote, unknown_name, warn
@@ -19,6 +18,7 @@ from tensorhaul._formats.stored_tensor import Chunk, Codec, StoredTensor
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.decoded import DecodedStore, LastDecoded
 from tensorhaul._storage.folder import Folder
+from tensorhaul._storage.observed import ObservedStore
 
 
 class OpenFile(msgspec.Struct, frozen=True):

@@ -89,7 +89,7 @@ def discover(folder: Folder, format: Format | None, shards: ReadIndex) -> Choice
 
 
 def every_checkpoint(names: list[str]) -> list[Choice]:
-    """All that the names show, whatever their claim: those of ranks, then indexes, then the rest."""
+    """All that the names show: those of ranks, then those with an index, then the rest."""
     found = []
     for kind in formats.DISTRIBUTED:
         if rank_files := kind.own_files(names):

@@ -111,7 +111,9 @@ class Ledger:
     def _bound_early_pieces(self, latest: Account) -> None:
         """Whatever is dropped here is read again in the end."""
         with self._lock:
-            waiting = [account for account in {**self._with_early_pieces, latest: 0} if account.early]
+            waiting = [
+                account for account in {**self._with_early_pieces, latest: 0} if account.early
+            ]
             held = sum(len(piece) for account in waiting for piece in [*account.early.values()])
             if held > _MOST_HELD:
                 waiting.pop(0).drop_early_pieces()

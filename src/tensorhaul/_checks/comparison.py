@@ -11,7 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._checks.values import BLOCK, Doubles, Values, in_blocks, sum_of_squares, values_of, widen
+from tensorhaul._checks.values import (
+    BLOCK,
+    Doubles,
+    Values,
+    in_blocks,
+    sum_of_squares,
+    values_of,
+    widen,
+)
 from tensorhaul._common.runtime.pipeline import Pace, Pipeline, Task
 from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._common.values.dtypes import CASTABLE

@@ -41,7 +41,9 @@ def download_of(path: str) -> Download | None:
 def matches(store: Store, download: Download) -> bool:
     size = store.size or 0
     is_gits = len(download.hash) == 40
-    state = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False) if is_gits else hashlib.sha256()
+    state = (
+        hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False) if is_gits else hashlib.sha256()
+    )
     for piece in range_pieces(store, 0, size):
         state.update(piece.data)
     return state.hexdigest() == download.hash

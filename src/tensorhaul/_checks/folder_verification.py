@@ -2,26 +2,22 @@
 
 import contextlib
 import os
-import warnings
 from collections.abc import Iterable
-
-import msgspec
 
 from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._catalog import discovery, model_folder
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.files import MissingShardError
 from tensorhaul._catalog.shards import indexed_files
-from tensorhaul._storage import opening
 from tensorhaul._catalog.sources import Entries
 from tensorhaul._checks import downloads
 from tensorhaul._checks.verification import Verification
 from tensorhaul._common.runtime.progress import ProgressOption
 from tensorhaul._common.text.errors import Fault, FormatError, UnsupportedError
 from tensorhaul._common.text.messages import listing, plural, printable
-from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._quantization import dequantized, lacking_parts
+from tensorhaul._storage import opening
 from tensorhaul._storage.folder import Folder, LocalFolder
 
 _DEEPEST = 4
@@ -85,20 +81,25 @@ class SourceVerification:
         self.checksummed += verification.checksummed
         self.problems += verification.problems
         self.damaged += verification.damaged
-        name = printable(catalog.name)
+        is_one_file = isinstance(source, Entries) and len(catalog.files) == 1
+        name = printable(catalog.files[0].store.name if is_one_file else catalog.name)
         self.checked.append(f"{name}: the structure of {plural(len(catalog.tensors), 'tensor')}")
         if verification.checksummed:
             self.checked[-1] += f", and the checksums of {verification.checksummed:,}"
         without = len(catalog.tensors.keys() - catalog.ties.keys()) - verification.checksummed
         is_downloaded = all(map(_has_a_hash, catalog.stores))
         if without > 0 and not is_downloaded:
-            self.unchecked.append(f"{name}: the values of {plural(without, 'tensor')} with no checksum")
+            self.unchecked.append(
+                f"{name}: the values of {plural(without, 'tensor')} with no checksum"
+            )
 
     def _quantised_weights(self, catalog: Catalog) -> None:
         try:
             lacking = lacking_parts(catalog)
         except (FormatError, UnsupportedError, OSError):  # a bad config is a side file's problem
-            self.unchecked.append(f"{printable(catalog.name)}: its quantisation, which is not known")
+            self.unchecked.append(
+                f"{printable(catalog.name)}: its quantisation, which is not known"
+            )
             return
         self.problems += lacking.values()
         self.damaged += lacking
@@ -137,7 +138,9 @@ class SourceVerification:
                 accounted |= members
             elif _may_be_ours(folder, files[0]):
                 source = Entries(folder, files) if format is None else folder
-                options = SourceOptions(dequantize=False, format=format and format.name)
+                options = SourceOptions(
+                    dequantize=False, format=None if format is None else format.name
+                )
                 with contextlib.suppress(FormatError, UnsupportedError):
                     self._checkpoint(source, options)
                     accounted |= members | seen_here()

@@ -58,7 +58,9 @@ class Summary(msgspec.Struct):
         self.inf += other.inf
 
 
-def summaries(catalog: Catalog, names: Iterable[str], meter: Meter, *, with_histograms: bool = True) -> dict[str, Summary]:
+def summaries(
+    catalog: Catalog, names: Iterable[str], meter: Meter, *, with_histograms: bool = True
+) -> dict[str, Summary]:
     tensors = [catalog.tensors[name] for name in names]
 
     def tasks_of(tensor: StoredTensor) -> Iterator[Task[tuple[Bytes, Summary]]]:
@@ -104,7 +106,9 @@ def _summary_of_block(block: Doubles) -> Summary:
     high = float(block.max(initial=-math.inf))
     if not len(block) or (math.isfinite(low) and math.isfinite(high)):
         total = float(block.sum())
-        return Summary(low=low, high=high, total=total, squares=sum_of_squares(block), finite=len(block))
+        return Summary(
+            low=low, high=high, total=total, squares=sum_of_squares(block), finite=len(block)
+        )
     summary = _summary_of_block(block[np.isfinite(block)])
     summary.nan = int(np.count_nonzero(np.isnan(block)))
     summary.inf = len(block) - summary.finite - summary.nan

@@ -21,7 +21,9 @@ def metrics_in(folder: Folder) -> dict[str, float]:
         history = model_folder.read_config(folder, STATE).get("log_history")
     except (FormatError, FileNotFoundError):
         return {}
-    entries = [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
+    entries = (
+        [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
+    )
     latest = [entry for entry in entries if entry.get("step") == entries[-1].get("step")]
     return {
         name: float(value)

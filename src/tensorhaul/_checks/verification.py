@@ -98,7 +98,9 @@ class Verification:
         if sums is None:
             return
         for key in annotations.changed_records(table.metadata, file):
-            self.problems.append(f"{printable(file)}: its {printable(key)} does not match its checksum")
+            self.problems.append(
+                f"{printable(file)}: its {printable(key)} does not match its checksum"
+            )
         for name in table.tensors:
             if name not in sums:
                 self._blame(file, name, "has no checksum, though the others do")

@@ -19,7 +19,7 @@ def folded(lines: Mapping[str, str], numbers: Numbers) -> Iterator[tuple[str, st
     groups: dict[object, list[str]] = {}
     for name, how in lines.items():
         groups.setdefault((*_NUMBER.split(name)[::2], _VALUES.sub("*", how)), []).append(name)
-    group_of = {}
+    group_of: dict[str, list[str]] = {}
     for names in groups.values():
         alike = _without_outliers(names, numbers)
         if len(alike) > _FEW:

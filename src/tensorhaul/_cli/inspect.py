@@ -158,9 +158,7 @@ def _tree(infos: list[TensorInfo]) -> list[str]:
 def _stats(measured: dict[str, dict[str, Any]]) -> list[str]:
     rows: list[list[str]] = [["Name", "Min", "Max", "Mean", "Std", "Norm", "NaN", "Inf", "Values"]]
     for name, found in measured.items():
-        numbers = [
-            "" if found[key] is None else f"{found[key]:.3g}" for key in _NUMBERS
-        ]
+        numbers = ["" if found[key] is None else f"{found[key]:.3g}" for key in _NUMBERS]
         faults = [
             click.style(str(found[key]), "red" if found[key] else None) for key in ("nan", "inf")
         ]

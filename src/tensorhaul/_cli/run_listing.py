@@ -39,7 +39,7 @@ class RunListing:
         own = [Step(number, subfolder_of(number), False) for number in self._own.begun()]
         self.steps = sorted([*own, *trainers])
         if not self.steps:
-            cause = "No step in this folder; a step is a subfolder such as step-00000500 or checkpoint-500"
+            cause = "No step in this folder, such as step-00000500/ or checkpoint-500/"
             raise FileNotFoundError(errno.ENOENT, cause, self.folder.name)
 
     def condition(self, step: Step, *, reads_data: bool) -> Condition:
@@ -59,7 +59,9 @@ class RunListing:
         path = self.folder.path(step.subfolder)
         folder = model_folder.folder_of(path)
         metrics = {} if folder is None else trainer_steps.metrics_in(folder)
-        fault = trainer_steps.what_it_lacks(self.folder.names_in(step.subfolder), self._names_before(step))
+        fault = trainer_steps.what_it_lacks(
+            self.folder.names_in(step.subfolder), self._names_before(step)
+        )
         if not fault:
             options = SourceOptions(dequantize=False)
             found = SourceVerification(options, finite=False, reads_data=reads_data, progress=False)
@@ -76,7 +78,7 @@ class RunListing:
         return []
 
     def summaries(self, step: Step) -> dict[str, statistics.Summary]:
-        """Of the model's floats. An optimizer's change too much from step to step to tell anything."""
+        """Of the model's floats. An optimizer's change too much from step to step."""
         with contextlib.closing(self._open(step)) as catalog:
             names = list(_models_floats(catalog))
             nbytes = sum(catalog.tensors[name].nbytes for name in names)

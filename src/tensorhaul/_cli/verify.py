@@ -36,7 +36,10 @@ def verify(source: str, json: bool, **keywords: Any) -> int:
 
 def _verdict(report: "tensorhaul.VerifyReport") -> str:
     if not report.ok:
-        return click.style("DAMAGED", "red", bold=True) + f": {plural(len(report.problems), 'problem')}"
+        return (
+            click.style("DAMAGED", "red", bold=True)
+            + f": {plural(len(report.problems), 'problem')}"
+        )
     verdict = click.style("OK", "green", bold=True) + f": {plural(report.tensors, 'tensor')}"
     if report.checksummed:
         verdict += f"; {report.checksummed:,} match their checksums"

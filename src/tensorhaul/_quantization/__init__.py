@@ -2,8 +2,8 @@
 
 import warnings
 
-from tensorhaul._common.text.messages import printable, quote
 from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._common.text.messages import printable, quote
 from tensorhaul._common.text.patterns import Globs, Select
 from tensorhaul._quantization.layers import possible_plain_names
 from tensorhaul._read.scales import is_scale

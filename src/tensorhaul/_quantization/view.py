@@ -219,7 +219,9 @@ class _Warnings:
             warn(f"{printable(self._source)}: tensor {quote(name)}, and perhaps others: {message}")
 
 
-def _refused(tensor: StoredTensor, cause: str, kind: type[Exception] = UnsupportedError) -> StoredTensor:
+def _refused(
+    tensor: StoredTensor, cause: str, kind: type[Exception] = UnsupportedError
+) -> StoredTensor:
     where = f"{printable(tensor.file)}: tensor {quote(tensor.name)}"
     cure = "; select the other tensors, or get what is stored with " + _AS_STORED
     error = kind(f"{where}: {cause}" + cure)

@@ -4,7 +4,6 @@ A catalog's ledger hashes the bytes as they pass. `confirm` reads whatever it ha
 result is the same however a tensor was read: mapped, in part, out of order or by another rank.
 """
 
-import contextlib
 from collections.abc import Iterable, Iterator
 
 from tensorhaul._catalog.catalog import Catalog
@@ -77,7 +76,9 @@ class Checking:
     def _read_the_rest(self, account: Account) -> None:
         tensor = account.tensor
         position = account.hashed
-        rest = range_tasks(account.store, tensor.offset + position, tensor.nbytes - position, self._io)
+        rest = range_tasks(
+            account.store, tensor.offset + position, tensor.nbytes - position, self._io
+        )
         for task in rest:
             for piece in task.run():
                 account.add(position, piece)

@@ -9,7 +9,6 @@ from tensorhaul._calls import loading
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.errors import FormatError, GroupError
 from tensorhaul._common.text.messages import printable, quote, warn
-from tensorhaul._read.checking import Checking
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.session import ALONE
 from tensorhaul._state.retention import Policy
@@ -150,7 +149,9 @@ class Run:
                 break
             counted.remove(unfit)
         if expired and policy.keep_best and not scores:
-            warn(f"{self._name}: no step has the metric {quote(policy.monitor)}, so none is the best")
+            warn(
+                f"{self._name}: no step has the metric {quote(policy.monitor)}, so none is the best"
+            )
         return sorted(expired)
 
     def _is_own_and_sound(self, step: int) -> bool:

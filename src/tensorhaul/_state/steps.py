@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec

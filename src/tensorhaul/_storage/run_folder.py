@@ -82,7 +82,7 @@ class LocalRunFolder(RunFolder):
             return []
 
     def usage(self, subfolder: str) -> Usage:
-        found = []
+        found: list[os.stat_result] = []
         for folder, _, names in os.walk(self.path(subfolder)):
             found += filter(None, (disk.status_of(os.path.join(folder, name)) for name in names))
         modified = max((status.st_mtime for status in found), default=None)

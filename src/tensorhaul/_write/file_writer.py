@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import xxhash
 
 from tensorhaul._common.runtime.progress import Meter
+from tensorhaul._common.text.errors import Error
 from tensorhaul._formats.base import FormatWriter, Layout
 from tensorhaul._storage.destination import Destination
 from tensorhaul._storage.sinks import Sink, Workload
@@ -13,7 +14,6 @@ from tensorhaul._write.piece_writer import PieceWriter
 from tensorhaul._write.plan import FilePlan
 from tensorhaul._write.spool import Spool
 from tensorhaul._write.tensor_source import TensorSource, checksum, made_ahead
-from tensorhaul._common.text.errors import Error
 
 
 class FileWriter:

@@ -123,7 +123,9 @@ class SavePlanner(msgspec.Struct, frozen=True):
         checksums = None
         if self.has_checksums:
             checksums = {
-                t.name: annotations.Checksum(t.dtype, t.shape, digests[t.name] if digests else _BLANK)
+                t.name: annotations.Checksum(
+                    t.dtype, t.shape, digests[t.name] if digests else _BLANK
+                )
                 for t in tensors
             }
         ours = annotations.encode(ties, checksums, self.first_metadata if number == 0 else {})

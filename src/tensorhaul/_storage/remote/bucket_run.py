@@ -37,7 +37,9 @@ class BucketRunFolder(RunFolder):
 
     def names_in(self, subfolder: str) -> list[str]:
         client, prefix = self._folder.location(f"{subfolder}/")
-        return [path.rpartition("/")[2] for path in request(self.name, lambda: client.paths(prefix))]
+        return [
+            path.rpartition("/")[2] for path in request(self.name, lambda: client.paths(prefix))
+        ]
 
     def names_in_each(self, subfolders: Sequence[str]) -> dict[str, list[str]]:
         if len(subfolders) <= _FEW:
