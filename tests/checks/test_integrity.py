@@ -153,6 +153,7 @@ def trained(tmp_path):
     torch.save({"state": {0: {"exp_avg": torch.ones(4096)}}}, tmp_path / "optimizer.pt")
     tensorhaul.save({"c": floats(3)}, f"{tmp_path}/ema/", checksums=True)
     (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "rows.json").write_text('{"a": 1}\n{"a": 2}\n')
     (tmp_path / "openvino_model.bin").write_bytes(b"not a pickle")
     return tmp_path
 

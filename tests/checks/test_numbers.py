@@ -74,3 +74,9 @@ def test_a_transposed_tensor_that_is_cut_off_meanwhile(tmp_path):
         with pytest.raises(tensorhaul.FormatError, match="cut off"):
             tensorhaul.diff(checkpoint, checkpoint)
         assert tensorhaul.verify(checkpoint, finite=True).damaged == ["w"]
+
+
+def test_the_deviation_beside_a_large_mean(path):
+    tensorhaul.save({"w": (values := floats(SIZE).astype("f8") + 1e9)}, path)
+    (found,) = run("inspect", "--stats", "--json", path)["tensors"]
+    assert found["std"] == pytest.approx(values.std())

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tensorhaul
+from tensorhaul._checks import trainer_steps
 
 from support import flip, floats
 from support.shell import run
@@ -57,6 +58,7 @@ def test_a_trainers_steps(tmp_path, fault):
     for step in (900, 1000):
         tensorhaul.save({"w": floats(3)}, f"{(folder := tmp_path / f'checkpoint-{step}')}/")
         torch.save({"state": {0: {"exp_avg": torch.ones(4096)}}}, folder / "optimizer.pt")
+        torch.save({"last_epoch": step}, folder / "scheduler.pt")
         history = [{"step": 1, "loss": 9.0}, {"step": step, "loss": 0.5}]
         (folder / "trainer_state.json").write_text(json.dumps({"log_history": history}))
     {
@@ -92,3 +94,20 @@ def test_the_worst_layer_comes_first_and_is_not_folded(tmp_path, bad):
         "non_finite_a": 0,
         "non_finite_b": 0,
     }
+
+
+@pytest.mark.parametrize(
+    ("gone", "phrase"),
+    [
+        ([], ""),
+        (["optimizer.shard01.pdopt"], "optimizer.shard01.pdopt"),
+        (["model_state.pdparams"], "weights"),
+        (["scheduler.pdparams"], "its scheduler"),
+        (["optimizer.shard01.pdopt", "rng_state_1.pth"], ""),  # a run on fewer ranks
+    ],
+)
+def test_what_a_paddle_trainers_step_lacks(gone, phrase):
+    whole = {"model_state.pdparams", "trainer_state.json", "scheduler.pdparams"}
+    whole |= {f"optimizer.shard0{n}.pdopt" for n in (0, 1)} | {"rng_state_0.pth", "rng_state_1.pth"}
+    fault = trainer_steps.what_it_lacks(whole.difference(gone), whole)
+    assert phrase in fault and bool(phrase) == bool(fault)

@@ -126,6 +126,7 @@ def test_a_damaged_step_is_passed_over(place, change, size):
     saved(place, [2, 3], max_shard_size=size)
     damage(place, 3, change)
     manager = CheckpointManager(place.root)
+    assert not tensorhaul.verify(manager.path(3))
     with pytest.warns(RuntimeWarning, match="step 3 is damaged"):
         assert restored(manager) == 2
     state = state_at(0)
@@ -331,3 +332,45 @@ def test_bad_calls_change_nothing(tmp_path):
     manager.save(1, (np.ones(2), 5))
     with pytest.raises(TypeError, match="put it in a dict"):
         manager.restore((np.ones(2), 0))
+
+
+def test_a_run_that_branches_from_a_linked_step_leaves_the_other_run_whole(tmp_path):
+    first = saved(OnDisk(tmp_path / "a"), [5], max_shard_size=400)
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b/step-00000005").symlink_to(first.path(5))
+    assert saved(OnDisk(tmp_path / "b"), [6], keep_last=1).steps() == [6]
+    assert restored(first) == 5 and len(os.listdir(first.path(5))) == 3
+    (tmp_path / "b/step-00000007").symlink_to(tmp_path / "not mounted")
+    with pytest.raises(FileNotFoundError):
+        restored(CheckpointManager(tmp_path / "b"))
+
+
+def test_steps_that_have_all_lost_their_files_are_warned_of(tmp_path):
+    manager = saved(OnDisk(tmp_path), [1, 2])
+    with pytest.warns(RuntimeWarning, match="is itself a checkpoint"):
+        assert restored(CheckpointManager(manager.path(2))) is None
+    for file in tmp_path.glob("*/*"):
+        file.unlink()
+    with pytest.warns(RuntimeWarning, match="2 steps had begun"):
+        assert restored(manager) is None
+
+
+def test_a_shard_of_another_step_is_damage(tmp_path):
+    place = OnDisk(tmp_path)
+    manager = saved(place, [1, 2], max_shard_size=400)
+    shard = "model-00002-of-00002.safetensors"
+    place.put(f"step-00000002/{shard}", place.get(f"step-00000001/{shard}"))
+    with pytest.warns(RuntimeWarning, match="of different steps"):
+        assert restored(manager) == 1
+
+
+@pytest.mark.parametrize(
+    "change", [DAMAGE["cut off"], lambda data: data.replace(b'version\\":1', b'version\\":9')]
+)
+def test_a_step_that_goes_bad_during_the_run_pushes_out_none(tmp_path, change):
+    manager = saved(place := OnDisk(tmp_path), [1, 2, 3], keep_last=2)
+    damage(place, 3, change)
+    with pytest.warns(RuntimeWarning, match="step 3 .* kept"):
+        for step, left in ((4, [2, 3, 4]), (5, [3, 4, 5])):
+            manager.save(step, state_at(step))
+            assert manager.steps() == left

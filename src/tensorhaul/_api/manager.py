@@ -15,6 +15,7 @@ from tensorhaul._calls import save_sequence
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.runtime.progress import ProgressOption
 from tensorhaul._common.runtime.stop_signals import StopSignals
+from tensorhaul._common.text.messages import listing
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats import annotations
 from tensorhaul._read.executor import Ranks
@@ -27,6 +28,7 @@ from tensorhaul._state.run import Run
 from tensorhaul._state.steps import Steps, metrics_in, record_of
 from tensorhaul._storage.run_folder import run_folder
 from tensorhaul._storage.urls import StorageOptions, with_options
+from tensorhaul._write.contents import Contents
 from tensorhaul._write.options import SaveOptions
 
 
@@ -57,7 +59,8 @@ class CheckpointManager:
         metadata: As for `save_state`, and so are `dtype`, `max_shard_size`, `dedupe`, `progress`,
             `group` and `storage_options`.
         checksums: Whether to store hashes, without which `restore` cannot notice changed values.
-        durable: Whether to sync each step to disk. It is done anyway before an older one goes.
+        durable: Whether to sync each step to disk. It is done anyway before an older one goes, or
+            is replaced.
         background: Whether `save` returns as soon as the state is copied.
     """
 
@@ -99,7 +102,7 @@ class CheckpointManager:
             max_shard_size=max_shard_size,
             dedupe=dedupe,
             checksums=checksums,
-            durable=bool(durable),
+            durable=True if durable else None,
             progress=progress,
             group=group,
             background=background,
@@ -145,16 +148,22 @@ class CheckpointManager:
             GroupError: A rank failed, or the ranks give different steps.
             OSError: The folder cannot be reached, or the save before this one failed.
         """
-        self.wait()
         ranks = self._ranks
         with ranks.together():
+            self.wait()
             step = whole_number("step", step, least=0)
-            record = record_of(metrics, has_checksums=self._options.checksums)
+            record = record_of(step, metrics, has_checksums=self._options.checksums)
         ranks.agree({"saves another step than {other}": str(step)})
         self._run.check_may_save(step, ranks)
         records = {annotations.STEP: ranks.share(record)[0]}
         options = msgspec.structs.replace(self._options, records=records)
         target = self._steps.path(step)
+
+        def describe() -> Contents:
+            contents = capture(state, target)
+            if options.group is None and save_sequence.own_group(contents) is not None:
+                raise ValueError('other processes hold parts of it; give the manager group="jax"')
+            return contents
 
         def tidy() -> None:
             if ranks.rank is None or ranks.rank.index == 0:
@@ -162,9 +171,7 @@ class CheckpointManager:
                 self._run.tidy(step, bool(options.durable))
 
         try:
-            saving = save_sequence.run(
-                lambda: capture(state, target), target, options, afterwards=tidy
-            )
+            saving = save_sequence.run(describe, target, options, afterwards=tidy)
         except BaseException:
             self._run.note_failure()
             raise
@@ -184,7 +191,7 @@ class CheckpointManager:
         Args:
             into: A dict or another state that can change in place, as for `load_state`.
             step: The step to restore, in the place of the newest. Damage to it is an error.
-            **options: Those of `load_state`.
+            **options: Those of `load_state`, except those that choose a source.
 
         Returns:
             The step's number, or None if the run has no step at all.
@@ -195,11 +202,13 @@ class CheckpointManager:
             GroupError: A rank failed.
             OSError: The folder cannot be reached.
         """
-        self.wait()
         ranks = self._ranks
         with ranks.together():
+            self.wait()
             if step is not None:
                 step = whole_number("step", step, least=0)
+            if unknown := sorted(options.keys() - RestoreKeywords.__annotations__.keys()):
+                raise TypeError(f"restore takes no {listing(unknown)}")
             if into is None:
                 raise TypeError("into is the state to restore; for a new one, see `load_state`")
         ranks.agree({"restores another step than {other}": str(step)})
@@ -226,7 +235,8 @@ class CheckpointManager:
         has_failed = saving is not None and saving.done() and saving.exception() is not None
         answers = self._ranks.share([self._signals.has_come, has_failed])
         if any(failed for _, failed in answers):
-            self.wait()
+            with self._ranks.together():
+                self.wait()
         return any(has_come for has_come, _ in answers)
 
     def wait(self) -> None:

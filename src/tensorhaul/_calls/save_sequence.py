@@ -48,7 +48,7 @@ def run(
             pending.warn_of_failure()
             contents = describe()
         if options.group is None:
-            ranks = ranks_of(_own_group(contents))
+            ranks = ranks_of(own_group(contents))
         has_group = isinstance(ranks, Coordinator)
 
         with ranks.together():
@@ -94,7 +94,7 @@ def run(
         return None
 
 
-def _own_group(contents: Contents) -> object:
+def own_group(contents: Contents) -> object:
     tensors = contents.tensors.values() if isinstance(contents.tensors, dict) else ()
     groups = ((found := frameworks.of(tensor)) and found.own_group(tensor) for tensor in tensors)
     return next(filter(None, groups), None)

@@ -48,4 +48,4 @@ class Drift:
 
 def norm_of(summaries: Mapping[str, Summary]) -> float:
     """Of all the finite values together."""
-    return math.sqrt(sum(summary.squares for summary in summaries.values()))
+    return math.hypot(*(summary.norm for summary in summaries.values()))

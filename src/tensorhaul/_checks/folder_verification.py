@@ -1,6 +1,7 @@
 """Checks all that a source names: for a folder, each checkpoint and side file in it."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterable
 
@@ -179,7 +180,8 @@ class SourceVerification:
                     return False
             model_folder.read_json(folder, name)
         except FormatError as error:
-            self.problems.append(str(error))
+            if not _is_json_lines(folder, name):
+                self.problems.append(str(error))
         except FileNotFoundError:
             return False
         return True
@@ -191,6 +193,16 @@ def _indexed(folder: Folder, name: str) -> Iterable[str]:
         if shard_index.is_index(name):
             return indexed_files(folder, name)
     return ()
+
+
+def _is_json_lines(folder: Folder, name: str) -> bool:
+    """Libraries of data sets give such files the same suffix."""
+    with contextlib.closing(folder.open(name)) as store:
+        lines = store.read(0, _LARGEST_JSON).strip().splitlines()
+    try:
+        return len([json.loads(line) for line in lines]) > 1
+    except (ValueError, RecursionError):
+        return False
 
 
 def _has_a_hash(path: str) -> bool:

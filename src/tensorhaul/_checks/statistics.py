@@ -27,32 +27,31 @@ class Summary(msgspec.Struct):
 
     low: float = math.inf
     high: float = -math.inf
-    total: float = 0.0
-    squares: float = 0.0
+    mean: float = 0.0
+    spread: float = 0.0  # the sum of the squared distances from the mean
     finite: int = 0
     nan: int = 0
     inf: int = 0
     histogram: list[int] | None = None
 
     @property
-    def mean(self) -> float:
-        return self.total / self.finite
-
-    @property
     def norm(self) -> float:
-        return math.sqrt(self.squares)
+        return math.hypot(math.sqrt(self.spread), self.mean * math.sqrt(self.finite))
 
     @property
     def deviation(self) -> float:
-        if self.low == self.high:
-            return 0.0
-        return math.sqrt(max(self.squares / self.finite - self.mean * self.mean, 0))
+        return math.sqrt(self.spread / self.finite) if self.low < self.high else 0.0
 
     def add(self, other: "Summary") -> None:
         self.low = min(self.low, other.low)
         self.high = max(self.high, other.high)
-        self.total += other.total
-        self.squares += other.squares
+        if not self.finite:
+            self.mean = other.mean
+        if other.finite:
+            share = other.finite / (self.finite + other.finite)
+            distance = other.mean - self.mean
+            self.spread += other.spread + distance * distance * self.finite * share
+            self.mean += distance * share
         self.finite += other.finite
         self.nan += other.nan
         self.inf += other.inf
@@ -102,12 +101,16 @@ def _summary(piece: Bytes, dtype: DType) -> Summary:
 
 
 def _summary_of_block(block: Doubles) -> Summary:
+    """It may overwrite the block."""
     low = float(block.min(initial=math.inf))
     high = float(block.max(initial=-math.inf))
-    if not len(block) or (math.isfinite(low) and math.isfinite(high)):
-        total = float(block.sum())
+    if not len(block):
+        return Summary()
+    if math.isfinite(low) and math.isfinite(high):
+        mean = float(block.mean())
+        block -= mean
         return Summary(
-            low=low, high=high, total=total, squares=sum_of_squares(block), finite=len(block)
+            low=low, high=high, mean=mean, spread=sum_of_squares(block), finite=len(block)
         )
     summary = _summary_of_block(block[np.isfinite(block)])
     summary.nan = int(np.count_nonzero(np.isnan(block)))

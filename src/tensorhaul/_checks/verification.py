@@ -92,15 +92,14 @@ class Verification:
         self.problems += [f"{printable(self._catalog.name)}: {fault}" for fault in table.faults]
         try:
             sums = annotations.checksums(table.metadata, file)
+            changed = annotations.changed_records(table.metadata, file)
         except FormatError as error:
             self.problems.append(str(error))
             return
+        for key in map(printable, changed):
+            self.problems.append(f"{printable(file)}: its {key} does not match its checksum")
         if sums is None:
             return
-        for key in annotations.changed_records(table.metadata, file):
-            self.problems.append(
-                f"{printable(file)}: its {printable(key)} does not match its checksum"
-            )
         for name in table.tensors:
             if name not in sums:
                 self._blame(file, name, "has no checksum, though the others do")

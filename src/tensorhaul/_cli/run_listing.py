@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._checks import statistics, trainer_steps
 from tensorhaul._checks.folder_verification import SourceVerification
 from tensorhaul._common.runtime.progress import metering
-from tensorhaul._common.text.errors import FormatError
+from tensorhaul._common.text.errors import Error
 from tensorhaul._common.values.dtypes import MAY_BE_NAN
 from tensorhaul._read.checking import Checking
 from tensorhaul._state.steps import Steps, metrics_in, subfolder_of
@@ -52,16 +53,14 @@ class RunListing:
                 if reads_data:
                     Checking(io="auto").confirm_tensors(catalog, catalog.tensors.values())
                 return Condition("", metrics_in(catalog) or {})
-        except (FormatError, FileNotFoundError) as error:
+        except (Error, FileNotFoundError) as error:
             return Condition(str(error), {})
 
     def _of_a_trainers(self, step: Step, reads_data: bool) -> Condition:
         path = self.folder.path(step.subfolder)
         folder = model_folder.folder_of(path)
         metrics = {} if folder is None else trainer_steps.metrics_in(folder)
-        fault = trainer_steps.what_it_lacks(
-            self.folder.names_in(step.subfolder), self._names_before(step)
-        )
+        fault = self._what_each_lacks[step]
         if not fault:
             options = SourceOptions(dequantize=False)
             found = SourceVerification(options, finite=False, reads_data=reads_data, progress=False)
@@ -69,13 +68,18 @@ class RunListing:
             fault = next(iter(found.problems), "")
         return Condition(fault, metrics)
 
-    def _names_before(self, step: Step) -> list[str]:
-        """Those of the latest earlier step whose save finished."""
-        for earlier in reversed(self.steps[: self.steps.index(step)]):
-            names = self.folder.names_in(earlier.subfolder)
-            if trainer_steps.STATE in names:
-                return names
-        return []
+    @functools.cached_property
+    def _what_each_lacks(self) -> dict[Step, str]:
+        steps = [step for step in self.steps if step.is_a_trainers]
+        paths = self.folder.names_in_each([step.subfolder for step in steps])
+        faults = {}
+        whole: set[str] = set()  # the names in the latest step that lacks nothing
+        for step in steps:
+            names = {path.partition("/")[0] for path in paths[step.subfolder]}
+            faults[step] = trainer_steps.what_it_lacks(names, whole)
+            if not faults[step]:
+                whole = names
+        return faults
 
     def summaries(self, step: Step) -> dict[str, statistics.Summary]:
         """Of the model's floats. An optimizer's change too much from step to step."""

@@ -52,6 +52,14 @@ class _Checksums(Versioned, omit_defaults=True):
     records: dict[str, str] = {}  # the hash of each other key of ours in the file
 
 
+class Step(Versioned):
+    """What each file of a run's step records."""
+
+    step: int
+    metrics: dict[str, str]  # as text, since JSON has no NaN
+    has_checksums: bool
+
+
 class _Convention(Versioned):
     framework: str
 
@@ -115,8 +123,11 @@ def _hash_of(text: str) -> str:
 
 def changed_records(metadata: Mapping[str, str] | None, file: str) -> list[str]:
     """Those of our keys that are missing, or are not as their checksums say."""
-    if not metadata or CHECKSUMS not in metadata:
+    if not metadata:
         return []
+    if CHECKSUMS not in metadata:
+        had_them = STEP in metadata and decode(metadata, STEP, Step, file).has_checksums
+        return [CHECKSUMS] if had_them else []
     hashes = decode(metadata, CHECKSUMS, _Checksums, file).records
     return [key for key, known in hashes.items() if _hash_of(metadata.get(key, "")) != known]
 
@@ -141,7 +152,8 @@ def decode(
         version = msgspec.json.decode(text, type=Versioned).version
         if version > _NEWEST_VERSIONS.get(key, _VERSION):
             raise UnsupportedError(
-                f"{printable(file)}: its {key} has version {version}; upgrade tensorhaul to read it"
+                f"{printable(file)}: its {key} has version {version}; upgrade tensorhaul to read it, "
+                "or if no later release wrote it, get the file again"
             )
         if has_shapes and json_outline.has_long_list(text):
             raise msgspec.ValidationError(f"a rank is over the limit of {MAX_RANK}")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from tensorhaul._calls import loading
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._common.text.errors import FormatError, GroupError
+from tensorhaul._common.text.errors import Error, FormatError, GroupError
 from tensorhaul._common.text.messages import printable, quote, warn
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.session import ALONE
@@ -36,18 +36,25 @@ class Run:
         self._damaged.discard(step)
         self._metrics.pop(step, None)
 
-    def metrics(self, step: int) -> dict[str, float] | None:
-        if step not in self._metrics:
+    def _opens(self, step: int) -> bool:
+        """Read a step's headers anew, and note its metrics."""
+
+        def read() -> None:
             with contextlib.closing(self.steps.open(step)) as catalog:
                 self._metrics[step] = metrics_in(catalog)
-        return self._metrics[step]
+
+        try:
+            return self._attempt(step, read, ALONE)
+        except Error as error:  # as of a later release's file
+            warn(f"{self._name}: step {step} cannot be read, so it is kept: {error}")
+            return False
 
     def scores(self, steps: list[int]) -> dict[int, float]:
         """The monitored metric of those that have it, and are not known to be damaged."""
         found = {}
         for step in steps:
-            if step not in self._damaged:
-                self._attempt(step, functools.partial(self.metrics, step), ALONE)
+            if step not in self._damaged and step not in self._metrics:
+                self._opens(step)
             metrics = self._metrics.get(step) or {}
             if step not in self._damaged and self._policy.monitor in metrics:
                 found[step] = metrics[str(self._policy.monitor)]
@@ -78,6 +85,8 @@ class Run:
                 f"{self._name}: all of its steps are damaged ({', '.join(map(str, damaged[:8]))}). "
                 "Get one of them again; or, to start afresh, delete them or name another folder."
             )
+        if doubt := from_first_rank(self.steps.why_there_may_be_none, ranks):
+            warn(f"{self._name}: {doubt}; the run starts afresh")
         return None
 
     def _newest_but(self, passed_over: list[int], ranks: Ranks) -> int | None:
@@ -155,8 +164,7 @@ class Run:
         return sorted(expired)
 
     def _is_own_and_sound(self, step: int) -> bool:
-        opens = self._attempt(step, lambda: self.metrics(step), ALONE)
-        return opens and self._metrics[step] is not None and self._is_sound(step, ALONE)
+        return self._opens(step) and self._metrics[step] is not None and self._is_sound(step, ALONE)
 
     def _is_sound(self, step: int, ranks: Ranks) -> bool:
         """It is read to its end, unless that is known."""

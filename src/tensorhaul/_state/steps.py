@@ -9,12 +9,14 @@ from typing import Any
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._catalog.discovery import candidates
 from tensorhaul._catalog.files import MissingShardError
-from tensorhaul._catalog.sources import open_catalog
+from tensorhaul._catalog.sources import Entries, open_catalog
 from tensorhaul._common.text.errors import Fault, FormatError
-from tensorhaul._common.text.messages import check_text, listing, quote
+from tensorhaul._common.text.messages import check_text, listing, plural, quote
 from tensorhaul._formats import annotations
 from tensorhaul._formats.base import bad_file
+from tensorhaul._storage.folder import locate
 from tensorhaul._storage.run_folder import RunFolder
 from tensorhaul._storage.urls import options_of, with_options
 
@@ -29,13 +31,8 @@ _UNFINISHED = ".tensorhaul-"  # begins the names that only a save or a deletion 
 _DELETING = _UNFINISHED + "deleting"
 
 
-class _Record(annotations.Versioned):
-    metrics: dict[str, str]  # as text, since JSON has no NaN
-    has_checksums: bool
-
-
-def record_of(metrics: Mapping[str, Any] | None, *, has_checksums: bool) -> str:
-    """The value of a step's own metadata key."""
+def record_of(step: int, metrics: Mapping[str, Any] | None, *, has_checksums: bool) -> str:
+    """The value of a step's own metadata key, which each of its files has."""
     if metrics is not None and not isinstance(metrics, Mapping):
         raise TypeError(f'metrics is a mapping, such as {{"loss": 0.5}}, not {quote(metrics)}')
     numbers = {}
@@ -46,18 +43,18 @@ def record_of(metrics: Mapping[str, Any] | None, *, has_checksums: bool) -> str:
             numbers[name] = repr(float(number + 0))  # which refuses text
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"the metric {quote(name)} is not one number") from None
-    return msgspec.json.encode(_Record(1, numbers, has_checksums)).decode()
+    return msgspec.json.encode(annotations.Step(1, step, numbers, has_checksums)).decode()
 
 
 def metrics_in(catalog: Catalog) -> dict[str, float] | None:
     """None for a checkpoint that no manager saved."""
     if catalog.metadata is None or annotations.STEP not in catalog.metadata:
         return None
-    record = annotations.decode(catalog.metadata, annotations.STEP, _Record, catalog.name)
-    if record.has_checksums:
-        for file in catalog.files:
-            if annotations.CHECKSUMS not in (file.table.metadata or ()):
-                raise bad_file(file.store.name, "it has lost its checksums. Get it again.")
+    record = annotations.decode(catalog.metadata, annotations.STEP, annotations.Step, catalog.name)
+    for file in catalog.files:
+        own = file.table.metadata or {}
+        if own.get(annotations.STEP) != catalog.metadata[annotations.STEP]:
+            raise bad_file(catalog.name, "its shards are of different steps. Get it again.")
     try:
         return {name: float(text) for name, text in record.metrics.items()}
     except ValueError as error:
@@ -84,6 +81,14 @@ class Steps:
         """Those that have a subfolder, in order."""
         matches = map(_SUBFOLDER.fullmatch, self.folder.subfolders())
         return sorted(int(match[1]) for match in matches if match)
+
+    def why_there_may_be_none(self) -> str:
+        """For a run without a step: what suggests that it is not a new one, if anything."""
+        if begun := self.begun():
+            return f"no step has a checkpoint, though {plural(len(begun), 'step')} had begun"
+        if any(map(self.folder.has, _ENTRIES)):
+            return "it has no step, but is itself a checkpoint, which `load_state` restores"
+        return ""
 
     def exists(self, step: int) -> bool:
         return _is_committed(self.folder.names_in(subfolder_of(step)))
@@ -115,7 +120,11 @@ class Steps:
         except FileNotFoundError:
             if not self.exists(step):
                 raise self.absent(step) from None
-            catalog = open_catalog(folder, None)
+            shards = filter(_NUMBERED_SHARD.fullmatch, self._own_files(step))
+            sets = candidates(sorted(shards), None, lambda index: ())
+            if len(sets) != 1:
+                raise bad_file(folder, "it has lost its index. Get it again.") from None
+            catalog = open_catalog(Entries(locate(folder)[1], sets[0]), None)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(catalog.close)
             _check_headers(catalog)

@@ -30,12 +30,16 @@ class RunFolder(abc.ABC):
         """What to load from, or save to."""
 
     @abc.abstractmethod
+    def has(self, name: str) -> bool:
+        """Whether the folder itself has such a file."""
+
+    @abc.abstractmethod
     def subfolders(self) -> list[str]:
         """There are none if the folder has not been made yet."""
 
     @abc.abstractmethod
     def names_in(self, subfolder: str) -> list[str]:
-        """There are none if it is gone."""
+        """There are none if it is gone. A bucket gives the paths of what lies deeper."""
 
     def names_in_each(self, subfolders: Sequence[str]) -> dict[str, list[str]]:
         return {subfolder: self.names_in(subfolder) for subfolder in subfolders}
@@ -66,10 +70,13 @@ class LocalRunFolder(RunFolder):
     def path(self, subfolder: str) -> str:
         return os.path.join(self._path, subfolder, "")
 
+    def has(self, name: str) -> bool:
+        return os.path.isfile(os.path.join(self._path, name))
+
     def subfolders(self) -> list[str]:
         try:
             with os.scandir(self._path) as entries:
-                return [entry.name for entry in entries if entry.is_dir()]
+                return [entry.name for entry in entries if entry.is_symlink() or entry.is_dir()]
         except FileNotFoundError:
             if _has_a_broken_link(self._path):  # as to a disk that is not mounted
                 raise
@@ -78,8 +85,15 @@ class LocalRunFolder(RunFolder):
     def names_in(self, subfolder: str) -> list[str]:
         try:
             return os.listdir(self.path(subfolder))
-        except FileNotFoundError:
+        except NotADirectoryError:
             return []
+        except FileNotFoundError:
+            if self._is_link(subfolder):
+                raise
+            return []
+
+    def _is_link(self, subfolder: str) -> bool:
+        return os.path.islink(os.path.join(self._path, subfolder))
 
     def usage(self, subfolder: str) -> Usage:
         found: list[os.stat_result] = []
@@ -89,10 +103,16 @@ class LocalRunFolder(RunFolder):
         return Usage(sum(status.st_size for status in found), modified)
 
     def mark(self, subfolder: str, name: str) -> None:
+        if self._is_link(subfolder):
+            return
         with contextlib.suppress(FileNotFoundError), open(self.path(subfolder) + name, "ab"):
             pass
 
     def remove(self, subfolder: str, names: Iterable[str]) -> None:
+        if self._is_link(subfolder):  # the files are another run's
+            if any(names):
+                os.unlink(os.path.join(self._path, subfolder))
+            return
         folder = self.path(subfolder)
         with contextlib.suppress(FileNotFoundError):
             for path in (folder + name for name in names):

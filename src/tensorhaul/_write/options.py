@@ -22,5 +22,5 @@ class SaveOptions(msgspec.Struct, frozen=True, kw_only=True):
     group: object = None
     background: bool = False
     verify: bool = False  # whether sources are compared with their checksums, even with no new ones
-    records: Mapping[str, str] = {}  # more metadata keys of ours
+    records: Mapping[str, str] = {}  # more metadata keys of ours, for every file
     has_checked_patterns: bool = False  # as a conversion has, against all the parts of its model

@@ -77,6 +77,7 @@ class SavePlanner(msgspec.Struct, frozen=True):
     single: str | None  # the checkpoint's name as one file; None if each tensor is a file
     shard_size: int | None
     first_metadata: dict[str, str] = {}  # of ours, which only the first file gets
+    records: dict[str, str] = {}  # of ours, which every file gets
     has_checksums: bool = False  # then `file` leaves room for those that it is not given
 
     def plan(self, items: Iterable[TensorOutline | Alias]) -> SavePlan:
@@ -128,7 +129,8 @@ class SavePlanner(msgspec.Struct, frozen=True):
                 )
                 for t in tensors
             }
-        ours = annotations.encode(ties, checksums, self.first_metadata if number == 0 else {})
+        records = self.records | (self.first_metadata if number == 0 else {})
+        ours = annotations.encode(ties, checksums, records)
         metadata = self.metadata  # a header may tell None from an empty mapping
         if ours:
             metadata = (metadata or {}) | ours

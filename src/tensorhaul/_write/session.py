@@ -114,7 +114,7 @@ class SaveSession:
         check_progress(options.progress)
         if target.writer.holds_metadata:
             self.facts = facts
-            first_metadata = facts.as_metadata(metadata) | dict(options.records)
+            first_metadata = facts.as_metadata(metadata)
         else:
             _check_without_metadata(target, options, facts, metadata)
             self.facts = msgspec.structs.replace(facts, state=None)
@@ -126,6 +126,7 @@ class SaveSession:
             single=None if target.has_loose_files else target.file,
             shard_size=target.shard_size,
             first_metadata=first_metadata,
+            records=dict(options.records),
             has_checksums=options.checksums,
         )
         self.inputs = SaveInputs(

@@ -30,16 +30,16 @@ class BucketRunFolder(RunFolder):
     def path(self, subfolder: str) -> str:
         return with_options(f"{self.name}{subfolder}/", self._options)
 
+    def has(self, name: str) -> bool:
+        return self._folder.has(name)
+
     def subfolders(self) -> list[str]:
         client, prefix = self._folder.location("")
         paths = request(self.name, lambda: client.paths(prefix, folders=True))
         return [path.rpartition("/")[2] for path in paths]
 
     def names_in(self, subfolder: str) -> list[str]:
-        client, prefix = self._folder.location(f"{subfolder}/")
-        return [
-            path.rpartition("/")[2] for path in request(self.name, lambda: client.paths(prefix))
-        ]
+        return list(self._objects(f"{subfolder}/"))
 
     def names_in_each(self, subfolders: Sequence[str]) -> dict[str, list[str]]:
         if len(subfolders) <= _FEW:
