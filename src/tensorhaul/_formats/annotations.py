@@ -152,8 +152,8 @@ def decode(
         version = msgspec.json.decode(text, type=Versioned).version
         if version > _NEWEST_VERSIONS.get(key, _VERSION):
             raise UnsupportedError(
-                f"{printable(file)}: its {key} has version {version}; upgrade tensorhaul to read it, "
-                "or if no later release wrote it, get the file again"
+                f"{printable(file)}: its {key} has version {version}; upgrade tensorhaul to read "
+                "it, or if no later release wrote it, get the file again"
             )
         if has_shapes and json_outline.has_long_list(text):
             raise msgspec.ValidationError(f"a rank is over the limit of {MAX_RANK}")
