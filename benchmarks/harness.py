@@ -40,6 +40,7 @@ class Case:
     loops: int = 1  # for work too short to time once: the median of this many
     most_repeats: int = 1000
     is_long_lived: bool = False  # whether all samples share one process, and its allocator
+    peers_once: bool = False  # for rivals that take too long to repeat
     checks: int = 1000  # how many of each contestant's samples are checked
 
 
@@ -113,6 +114,8 @@ def _samples(case, repeats):
         _keep_freed_memory()
     for repeat in range(min(repeats, case.most_repeats)):
         for label in random.sample(list(contestants), len(contestants)):
+            if repeat and case.peers_once and label in case.peers:
+                continue
             checked = label not in case.limits and repeat < case.checks
             samples[label].append(
                 run(functools.partial(_sample, case, contestants[label], checked))

@@ -94,6 +94,7 @@ class Bench:
             once=once or self.making("model", None),
             check=lambda _: stored_sums(self.out),
             checks=1,
+            peers_once=True,
         )
 
     def reading(self, title, sources, ours, peers, check, once=None):
@@ -105,6 +106,7 @@ class Bench:
             setup=self.cold(*sources),
             once=once or self.making("model", None),
             check=check,
+            peers_once=True,
         )
 
 
@@ -254,6 +256,7 @@ def saves(bench):
             setup=setup,
             check=lambda _: stored_sums(out),
             checks=1,
+            peers_once=True,
         )
 
 

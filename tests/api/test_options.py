@@ -176,14 +176,15 @@ def test_merge_averages_any_sources(model, path):
 
 
 def test_a_keyword_has_one_default():
-    """Those that differ were released so, and their docstrings say it."""
+    """Two were released so. `verify` is on where damage would spread, and off in plain loads."""
     defaults = {}
     for name in tensorhaul.__all__:
         if inspect.isfunction(function := getattr(tensorhaul, name)):
             for keyword in inspect.signature(function).parameters.values():
                 if keyword.kind is keyword.KEYWORD_ONLY:
                     defaults.setdefault(keyword.name, set()).add(repr(keyword.default))
-    assert {name for name, found in defaults.items() if len(found) > 1} == {"dedupe", "scale"}
+    differing = {name for name, found in defaults.items() if len(found) > 1}
+    assert differing == {"dedupe", "scale", "verify"}
 
 
 def test_load_state_takes_a_part_of_a_run_under_other_names(tmp_path):

@@ -76,7 +76,7 @@ def test_diff():
         ["new"],
         {"k": ("1", None)},
     )
-    assert list(report.changed) == ["shape", "zero", "cast", "int"] and not report
+    assert list(report.changed) == ["shape", "cast", "int", "zero"] and not report
     assert list(tensorhaul.diff(*files, atol=0.01, ignore_dtype=True).changed) == ["shape", "int"]
     assert tensorhaul.diff(*files, select=["nan", "packed"])
 

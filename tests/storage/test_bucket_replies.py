@@ -171,16 +171,16 @@ def test_an_upload_in_parts_starts_again(bucket, is_chosen, options):
     assert told[-1] == (LARGE["a"].nbytes,) * 2
 
 
-def test_a_group_starts_again_only_from_its_temporary_file(bucket, monkeypatch):
+@pytest.mark.parametrize("checksums", [False, True])
+def test_a_group_cannot_start_again_and_leaves_nothing(bucket, monkeypatch, checksums):
     monkeypatch.setattr(frameworks, "process_group", lambda group: group)
     group = simulated_gpu.Group(simulated_gpu.Adapter(), simulated_gpu.Network(1), 0)
     answer_once(bucket, is_part, reply(400, "RequestTimeout"))
     with pytest.raises(tensorhaul.GroupError, match="400 RequestTimeout"):
-        tensorhaul.save(LARGE, bucket.root, group=group)
+        tensorhaul.save(LARGE, bucket.root, group=group, checksums=checksums)
     assert bucket.objects() == bucket.unfinished() == []
-    due = answer_once(bucket, is_part, reply(400, "RequestTimeout"))
-    tensorhaul.save(LARGE, bucket.root, group=group, checksums=True)
-    assert not due and tensorhaul.diff(bucket.root, LARGE)
+    tensorhaul.save(LARGE, bucket.root, group=group, checksums=checksums)
+    assert tensorhaul.diff(bucket.root, LARGE) and tensorhaul.verify(bucket.root)
 
 
 def test_a_shard_that_fails_early_starts_again_but_not_for_ever(bucket):

@@ -262,17 +262,17 @@ class CheckpointManager:
         return next(iter(self._policy.ranked(self._run.scores(self.steps()))), None)
 
     def metrics(self, step: int) -> dict[str, float]:
-        """The metrics that were saved with a step."""
+        """The metrics that were saved with `step`."""
         self.wait()
         with contextlib.closing(self._steps.open(whole_number("step", step, least=0))) as catalog:
             return metrics_in(catalog) or {}
 
     def path(self, step: int) -> str:
-        """A step's folder, for `load_state`, `convert` or any other call that takes a source."""
+        """The folder of `step`, for `load_state`, `convert` or any call that takes a source."""
         return self._steps.path(whole_number("step", step, least=0))
 
     def delete(self, step: int) -> None:
-        """Remove a step, if it is there. Other files that were put in its folder stay."""
+        """Remove `step`, if it is there. Other files that were put in its folder stay."""
         self.wait()
         step = whole_number("step", step, least=0)
         self._steps.delete(step)

@@ -55,7 +55,8 @@ def verify(
 
     For a folder, that is every checkpoint in it and its subfolders, such as a trainer's
     `optimizer.pt`. JSON files have to parse, quantised weights have to have their parts, and a
-    download from the Hub is compared with the hashes that it left.
+    download from the Hub is compared with the hashes that it left. With `variant` or `format`,
+    only the checkpoint that they choose is checked.
 
     Args:
         source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,

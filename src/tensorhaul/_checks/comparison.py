@@ -59,14 +59,14 @@ class Difference(NamedTuple):
     words: str  # empty if the tensors do not differ
     tally: Tally | None  # if their values do
 
-    def badness(self) -> tuple[int, float]:
+    def badness(self) -> tuple[float, ...]:
         """Other shapes are the worst, then values that are not finite, then the most change."""
         if self.tally is None:
             return 3 if "shape" in self.words else 0, 0.0
         tally = self.tally
         if not (math.isfinite(tally.largest) and tally.relative >= 0):
             return 2, tally.non_finite_left + tally.non_finite_right
-        return 1, tally.relative
+        return 1, tally.relative, tally.largest
 
 
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):

@@ -46,12 +46,13 @@ class SourceVerification:
         self._checkpoints = 0
 
     def run(self, source: object) -> None:
-        folder = model_folder.folder_of(source)
+        is_chosen = self._options.variant or self._options.format  # among a folder's checkpoints
+        folder = None if is_chosen else model_folder.folder_of(source)
         refusal = None
         try:
             self._checkpoint(source, self._options)
         except (FormatError, FileNotFoundError) as error:  # such as several checkpoints, or none
-            if folder is None or self._options.variant or self._options.format:
+            if folder is None:
                 raise
             refusal = error
         if folder is not None:

@@ -77,9 +77,12 @@ class _InFile(Expression):
         stop = (last + 1) * width
 
         def read(_: list[Values], workspace: Workspace) -> Values:
+            out = workspace.room(shape_of(grid), self.dtype)
+            if stop - start == out.nbytes:  # the grid's values lie end to end
+                self._spool.read_into(self._offset + start, flat_bytes(out))
+                return out
             block = scratch(self.shape, CARRIERS[self.dtype])  # only the grid's span is filled
             self._spool.read_into(self._offset + start, flat_bytes(block)[start:stop])
-            out = workspace.room(shape_of(grid), self.dtype)
             copy_values(out, block[index_of(grid)])
             return out
 

@@ -26,7 +26,7 @@ class PieceWriter:
         # A caller's progress function could change a tensor that is still being written.
         self._has_second_writer = has_spare_core and not meter.is_watched
         self._second_writer = Background[Callable[[], None]](operator.call, depth=2)
-        self._write_behind = Background(sink.lend, depth=1)
+        self._write_behind = Background(sink.lend, depth=0)
         self._small_pieces = bytearray()
 
     def __enter__(self) -> "PieceWriter":

@@ -15,7 +15,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _WINDOW = 96 << 20  # bytes of results that are under way or not yet taken
-_WINDOW_FOR_A_THREAD = 20 << 20
+_WINDOW_FOR_A_THREAD = 16 << 20
 _WAITING_AT_ONCE = 8
 _MOST_THREADS = 16
 _TASKS_FOR_A_THREAD = 2  # so that it goes on without waiting for the caller
@@ -99,6 +99,7 @@ class Pipeline(Generic[T]):
         self._depths = {Pace.COMPUTES: computing, Pace.WAITS: waiting}
         self._depth = computing  # as suits the latest task
         self._process = OneProcess()
+        self._has_waited = False
         self._started = 0
         self._started_bytes = 0
         self._threads: list[Background[_Started[T]]] = []
@@ -146,6 +147,9 @@ class Pipeline(Generic[T]):
         )
 
     def _start(self, task: Task[T]) -> None:
+        if task.pace is Pace.WAITS and not self._has_waited:  # a disk answers in bursts
+            self._has_waited = True
+            self._cleanup.enter_context(recycling.kept(_WINDOW))
         self._depth = self._depths[task.pace]
         thread = min(self._threads[: self._depth], key=Background.unfinished, default=None)
         if thread is None or (thread.unfinished() and len(self._threads) < self._depth):

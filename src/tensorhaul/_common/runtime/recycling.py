@@ -18,7 +18,6 @@ _SIZES = [halves << power for power in range(17, 25) for halves in (2, 3)]  # 25
 _SMALLEST = _SIZES[0]
 _LARGEST = _SIZES[-1]
 _MOST_IDLE = 40 << 20
-_MOST_IDLE_WHEN_KEPT = 96 << 20
 _SLACK = 3 * BLOCK  # to line a buffer up, and to round it to whole blocks
 
 
@@ -27,14 +26,14 @@ class _Pool:
 
     def __init__(self) -> None:
         self.idle: dict[int, list[Bytes]] = {size: [] for size in _SIZES}
-        self.keepers: list[None] = []
+        self.limits = [_MOST_IDLE]  # and those that `kept` adds
 
     def take(self, size: int) -> Bytes:
         """An idle block or a new one. What is idle beyond the limit is freed first."""
         found = None
         with contextlib.suppress(IndexError):
             found = self.idle[size].pop()
-        room = _MOST_IDLE_WHEN_KEPT if self.keepers else _MOST_IDLE
+        room = max(self.limits)
         for nbytes, blocks in self.idle.items():
             del blocks[max(0, room) // nbytes :]
             room -= nbytes * len(blocks)
@@ -52,14 +51,14 @@ def _pool() -> _Pool:
 
 
 @contextlib.contextmanager
-def kept() -> Iterator[None]:
-    """Keep more idle buffers until the block ends, even at moments when none is in use."""
+def kept(most_idle: int = _MOST_IDLE) -> Iterator[None]:
+    """Keep idle buffers until the block ends, even at moments when none is in use."""
     pool = _pool()
-    pool.keepers.append(None)
+    pool.limits.append(most_idle)
     try:
         yield
     finally:
-        pool.keepers.pop()
+        pool.limits.remove(most_idle)
 
 
 def scratch(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
