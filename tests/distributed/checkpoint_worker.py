@@ -9,6 +9,7 @@ import numpy as np
 import tensorhaul
 
 from support import assert_same, floats, sample
+from support.launching import finish_rank
 
 ARRAYS = {"rows": floats(7, 5), "columns": floats(4, 7, seed=1), "few": floats(1, 3)}
 ARRAYS |= {"cube": sample("BF16", (3, 8, 2)), "copied": sample("I64", (4,)), "scalar": floats()}
@@ -124,4 +125,4 @@ def with_paddle(folder, rank, size):
 if __name__ == "__main__":
     run = {"torch": with_torch, "paddle": with_paddle}[sys.argv[1]]
     run(Path(sys.argv[2]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    print("finished")
+    finish_rank()

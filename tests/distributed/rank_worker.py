@@ -14,6 +14,7 @@ from tensorhaul._storage.local.local_store import LocalStore
 
 import support
 from support import assert_same, floats, sample
+from support.launching import finish_rank
 
 ARRAYS = {
     "rows": floats(3, 5),
@@ -242,9 +243,6 @@ if __name__ == "__main__":
     globals()[scenario]()
     if size > 1:
         distributed.barrier()
-    print("finished")
     if name == "torch":
         distributed.destroy_process_group()
-        # A gloo thread that outlives its group can abort the interpreter's shutdown.
-        sys.stdout.flush()
-        os._exit(0)
+    finish_rank()

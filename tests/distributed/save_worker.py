@@ -17,6 +17,7 @@ from tensorhaul._storage.folder_destination import FolderDestination
 from tensorhaul._storage.local.atomic_file import AtomicFile
 
 from support import assert_same, bytes_read, floats, sample
+from support.launching import finish_rank
 
 ARRAYS = {"rows": floats(7, 5), "columns": floats(4, 7, seed=1), "few": floats(1, 3)}
 ARRAYS |= {"cube": sample("I32", (3, 8, 2)), "copied": sample("U8", (5,)), "scalar": floats()}
@@ -230,8 +231,7 @@ def killed():
         AtomicFile.write = lambda *_: os.kill(os.getpid(), 9)
     with pytest.raises(GroupError, match="lost its group"):
         tensorhaul.save(distributed(), folder / "kept", group=world)
-    print("finished", flush=True)
-    os._exit(0)
+    finish_rank()
 
 
 def to_a_bucket():
@@ -437,6 +437,7 @@ if __name__ == "__main__":
     total(0)  # no rank leaves while another needs it
     if name == "torch":
         torch.distributed.destroy_process_group()
-    print("finished", flush=True)
-    if name == "torch":
-        os._exit(0)  # a gloo thread that outlives its group can abort the interpreter's shutdown
+    if name == "jax":  # its ranks take leave of each other at the shutdown
+        print("finished", flush=True)
+    else:
+        finish_rank()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 
 from support import FIND_SUPPORT, processes
 
@@ -48,7 +49,18 @@ def launch(size, script, *arguments, warm=None, timeout=200):
         return list(zip(codes, outputs, strict=True))
 
 
+def finish_rank():
+    """Ends a rank without the interpreter's shutdown, which the frameworks do not always survive.
+
+    A gloo thread of torch's can abort it. Paddle's first rank crashes there about once in 25 runs,
+    also in a script that only starts a group.
+    """
+    print("finished", flush=True)
+    sys.stderr.flush()
+    os._exit(0)
+
+
 def run_ranks(size, script, *arguments, warm=None):
     """Launch ranks, each of which has to print "finished" and end well."""
     for rank, (code, output) in enumerate(launch(size, script, *arguments, warm=warm)):
-        assert code == 0 and "finished" in output, f"rank {rank}: {output[-3000:]}"
+        assert code == 0 and "finished" in output, f"rank {rank}, status {code}: {output[-3000:]}"

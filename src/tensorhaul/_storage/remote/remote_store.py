@@ -58,7 +58,6 @@ class _LentBuffer:
         with self._connection or contextlib.nullcontext(), self._lock:
             out = self._out
             if out is None:
-                reply.close()
                 return -1
             return reply.read_into(out.data)
 
@@ -157,8 +156,9 @@ class RemoteStore(Store):
 
         def get() -> int:
             reply = place.client.get(place.path, span)
-            self._check(reply)
-            return buffer.receive(reply)
+            with _closing(reply):
+                self._check(reply)
+                return buffer.receive(reply)
 
         with contextlib.closing(buffer):
             count = request_once(self.name, get, ranged=True)
@@ -196,6 +196,11 @@ class RemoteStore(Store):
         )
 
 
+def _closing(reply: Any) -> contextlib.AbstractContextManager[Any]:
+    """urllib's reply keeps its connection until it is closed. obstore's looks after its own."""
+    return contextlib.closing(reply) if isinstance(reply, PlainReply) else contextlib.nullcontext()
+
+
 def _check_encoding(reply: Any, name: str) -> None:
     encoding = reply.attributes.get("Content-Encoding", "identity")
     if encoding.lower() not in ("identity", ""):
@@ -215,7 +220,11 @@ def open_remote(name: str, resolve: Callable[[], Location]) -> Store:
 
     def download() -> Store:
         reply = request_once(name, lambda: client.get(path))
-        _check_encoding(reply, name)
+        try:
+            _check_encoding(reply, name)
+        except FormatError:
+            with _closing(reply):
+                raise
         if reply.meta["size"] > _BLOCK:
             warn(f"{printable(name)}: the server ignores ranges, so all of it is downloaded")
         return request_once(name, lambda: _spooled(reply, name))
@@ -225,7 +234,7 @@ def open_remote(name: str, resolve: Callable[[], Location]) -> Store:
 
 def _spooled(reply: Any, name: str) -> Store:
     """A reply's whole body, in a temporary file."""
-    with tempfile.TemporaryFile() as spool:
+    with _closing(reply), tempfile.TemporaryFile() as spool:
         for chunk in reply.stream(min_chunk_size=1 << 20):
             cancellation.check()
             spool.write(chunk)
