@@ -1,6 +1,7 @@
 """A run's steps, on a disk and in a bucket: what is kept, what is restored, and what is left."""
 
 import errno
+import json
 import math
 import os
 import signal
@@ -374,3 +375,40 @@ def test_a_step_that_goes_bad_during_the_run_pushes_out_none(tmp_path, change):
         for step, left in ((4, [2, 3, 4]), (5, [3, 4, 5])):
             manager.save(step, state_at(step))
             assert manager.steps() == left
+
+
+def test_no_call_takes_a_mixture_of_steps_for_one(tmp_path):
+    place = OnDisk(tmp_path)
+    path = saved(place, [1, 2], max_shard_size=400).path(2)
+    shard = "model-00002-of-00002.safetensors"
+    place.put(f"step-00000002/{shard}", place.get(f"step-00000001/{shard}"))
+    assert "different steps" in tensorhaul.verify(path).problems[0]
+    for call in (tensorhaul.load, tensorhaul.load_state):
+        with pytest.raises(FormatError, match="different steps"):
+            call(path)
+
+
+@pytest.mark.parametrize("lost", ["a", "b"])
+def test_a_step_whose_index_lost_a_shard_is_damaged(place, lost):
+    path = saved(place, [1, 2], max_shard_size=400).path(2)
+    name = "step-00000002/model.safetensors.index.json"
+    index = json.loads(place.get(name))
+    del index["weight_map"][lost]
+    place.put(name, json.dumps(index).encode())
+    assert not tensorhaul.verify(path)
+    with pytest.warns(RuntimeWarning, match="step 2 is damaged"):
+        assert restored(CheckpointManager(place.root)) == 1
+
+
+def test_the_best_step_is_a_sound_one(tmp_path):
+    saved(place := OnDisk(tmp_path), [1, 2, 3], losses=[2, 1, 3])
+    damage(place, 2)
+    with pytest.warns(RuntimeWarning, match="step 2 is damaged"):
+        assert CheckpointManager(place.root, monitor="loss").best_step() == 1
+
+
+def test_a_step_under_another_number_is_warned_of(tmp_path):
+    manager = saved(OnDisk(tmp_path), [1])
+    os.rename(manager.path(1), manager.path(9))
+    with pytest.warns(RuntimeWarning, match="folder of step 9 holds step 1"):
+        assert manager.restore(state_at(0)) == 9

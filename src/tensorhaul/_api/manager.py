@@ -256,10 +256,13 @@ class CheckpointManager:
         return self._steps.committed(self._steps.begun())
 
     def best_step(self) -> int | None:
-        """The step with the best value of the monitored metric; None if no step has one."""
+        """The sound step with the best value of the monitored metric; None if no step has one.
+
+        A step that this manager has not saved or read yet is read once, to check it.
+        """
         if self._policy.monitor is None:
             raise ValueError('the best step needs a metric to go by, such as monitor="loss"')
-        return next(iter(self._policy.ranked(self._run.scores(self.steps()))), None)
+        return self._run.best(self.steps())
 
     def metrics(self, step: int) -> dict[str, float]:
         """The metrics that were saved with `step`."""

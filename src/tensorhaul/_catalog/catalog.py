@@ -10,7 +10,7 @@ import msgspec
 from tensorhaul._catalog.ledger import Ledger
 from tensorhaul._catalog.metadata import DeferredMetadata
 from tensorhaul._common.text.errors import Error
-from tensorhaul._common.text.messages import printable, quote, unknown_name, warn
+from tensorhaul._common.text.messages import listing, printable, quote, unknown_name, warn
 from tensorhaul._common.values.dtypes import DType
 from tensorhaul._formats import annotations
 from tensorhaul._formats.base import Format, Table, bad_file, wrong_size
@@ -219,6 +219,19 @@ class Catalog:
 
         described = list(self.tensors), sorted((self.metadata or {}).items())
         return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(described))
+
+    def lost_state(self) -> str | None:
+        """What a run's step lacks of the state that it was saved with, as when a shard is lost."""
+        if annotations.STEP not in (self.metadata or ()):
+            return None
+        if annotations.STATE not in (self.metadata or ()):
+            return "it lacks the shard that has its state's nesting. Get it again."
+        from tensorhaul._formats import structure
+
+        names = structure.tensor_names(self.structure())
+        if lost := [name for name in names if name not in self.tensors]:
+            return f"it lacks {listing(lost)}, which its state has. Get it again."
+        return None
 
     def state_values(self) -> dict[str, str]:
         """The plain values of the state that its metadata records, as text."""

@@ -15,7 +15,7 @@ from tensorhaul._common.runtime.threads import for_each
 from tensorhaul._common.text.errors import FormatError, UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote
 from tensorhaul._common.text.patterns import Select, selected
-from tensorhaul._formats import shard_index
+from tensorhaul._formats import annotations, shard_index
 from tensorhaul._formats.base import Format, bad_file, damaged_tensor
 from tensorhaul._storage.base import Store
 from tensorhaul._storage.folder import Folder
@@ -177,4 +177,7 @@ def _open_all(
         files[name].store.share_descriptors(len(names))
 
     for_each(names, lambda: open_one, folder.threads() if len(names) > 1 else 1)
+    steps = {(file.table.metadata or {}).get(annotations.STEP) for file in files.values()}
+    if len(steps) > 1:
+        raise bad_file(source, "its shards are of different steps. Get it again.")
     return [files[name] for name in names]

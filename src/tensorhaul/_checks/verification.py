@@ -46,6 +46,7 @@ class Verification:
         for file, tie in catalog.lost_ties:
             if len(catalog.files) > 1 or not shard_index.shard_of(os.path.basename(file)):
                 self._blame(file, tie.alias, f"is tied to {quote(tie.target)}, which is not there")
+        self._check_state()
         readable = self._readable()
         # Compressed or encoded data shows its damage only when it is decoded.
         to_read = [
@@ -59,6 +60,15 @@ class Verification:
         order = {name: number for number, name in enumerate(catalog.tensors)}
         self.damaged = sorted(self._damage, key=lambda name: order.get(name, len(order)))
         self.problems += [text for name in self.damaged for text in self._damage[name]]
+
+    def _check_state(self) -> None:
+        catalog = self._catalog
+        is_one_file = len(catalog.files) == 1 and catalog.files[0].store.name == catalog.name
+        if is_one_file or catalog.is_partial:  # it may be a shard, which has only a part
+            return
+        with contextlib.suppress(FormatError, UnsupportedError):  # of a record that is unreadable
+            if fault := catalog.lost_state():
+                self.problems.append(f"{printable(catalog.name)}: {fault}")
 
     def _read(
         self, readable: list[StoredTensor], to_read: list[StoredTensor], progress: ProgressOption

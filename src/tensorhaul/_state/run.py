@@ -12,7 +12,7 @@ from tensorhaul._common.text.messages import printable, quote, warn
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.session import ALONE
 from tensorhaul._state.retention import Policy
-from tensorhaul._state.steps import Steps, is_damage, metrics_in
+from tensorhaul._state.steps import Steps, is_damage, metrics_in, record_in
 
 T = TypeVar("T")
 _MOST_VANISHED = 10  # steps that the run's writer deletes from under a reader, before it gives up
@@ -60,11 +60,19 @@ class Run:
                 found[step] = metrics[str(self._policy.monitor)]
         return found
 
+    def best(self, steps: list[int]) -> int | None:
+        """The best that is sound."""
+        ranked = self._policy.ranked(self.scores(steps))
+        return next((step for step in ranked if self._is_sound(step, ALONE)), None)
+
     def restore(self, step: int, load: Callable[[Catalog], bool], ranks: Ranks) -> None:
         """`load` restores from an open step, and says whether it checked all of it."""
         with contextlib.ExitStack() as cleanup:
             with ranks.together():
                 catalog = cleanup.enter_context(contextlib.closing(self.steps.open(step)))
+            record = record_in(catalog)
+            if record is not None and record.step != step:
+                warn(f"{self._name}: the folder of step {step} holds step {record.step}")
             if load(catalog):
                 self._sound.add(step)
         self._damaged.discard(step)

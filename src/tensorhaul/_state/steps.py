@@ -46,15 +46,17 @@ def record_of(step: int, metrics: Mapping[str, Any] | None, *, has_checksums: bo
     return msgspec.json.encode(annotations.Step(1, step, numbers, has_checksums)).decode()
 
 
-def metrics_in(catalog: Catalog) -> dict[str, float] | None:
+def record_in(catalog: Catalog) -> annotations.Step | None:
     """None for a checkpoint that no manager saved."""
     if catalog.metadata is None or annotations.STEP not in catalog.metadata:
         return None
-    record = annotations.decode(catalog.metadata, annotations.STEP, annotations.Step, catalog.name)
-    for file in catalog.files:
-        own = file.table.metadata or {}
-        if own.get(annotations.STEP) != catalog.metadata[annotations.STEP]:
-            raise bad_file(catalog.name, "its shards are of different steps. Get it again.")
+    return annotations.decode(catalog.metadata, annotations.STEP, annotations.Step, catalog.name)
+
+
+def metrics_in(catalog: Catalog) -> dict[str, float] | None:
+    record = record_in(catalog)
+    if record is None:
+        return None
     try:
         return {name: float(text) for name, text in record.metrics.items()}
     except ValueError as error:
@@ -181,6 +183,8 @@ def _is_committed(names: Collection[str]) -> bool:
 def _check_headers(catalog: Catalog) -> None:
     catalog.new_ledger()  # which checks the records
     metrics_in(catalog)
+    if fault := catalog.lost_state():
+        raise bad_file(catalog.name, fault)
     for file in catalog.files:
         tensors = file.table.tensors
         if file.tensors.keys() != tensors.keys():
