@@ -61,6 +61,10 @@ test-packaging: .venv-packaging/ready
 test-slow: .venv-test/ready
 	$(PYTEST) -m slow
 
+.PHONY: sweep-merges
+sweep-merges: .venv-test/ready
+	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python tests/convert/sweep_architectures.py $(ARGS)
+
 test-hub: .venv-test/ready
 	$(BIN)/pytest -q -m hub
 
@@ -89,7 +93,7 @@ ECOSYSTEM = VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 \
 .PHONY: test-integrations
 test-integrations: .venv-integrations/vllm .venv-integrations-paddle/ready
 	$(call ECOSYSTEM,integrations,vllm torch_libraries)
-	$(call ECOSYSTEM,integrations-paddle,paddleformers)
+	$(call ECOSYSTEM,integrations-paddle,paddleformers paddle_adapters)
 
 fuzz: $(addprefix fuzz-,header index stream program pdparams torch torch_ranks paddle_ranks state gguf \
 	schemes kernels)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import tensorhaul
 from tensorhaul._common.text.regexes import Substitutions
-from tensorhaul._convert.adapters.peft import _AlphaPatterns
+from tensorhaul._convert.adapters.alpha_patterns import AlphaPatterns
 from tensorhaul._convert.averaging import average
 
 SIZES = [(70, 700), pytest.param((3_000, 30_000), marks=pytest.mark.slow)]
@@ -125,7 +125,7 @@ def test_many_alphas_match_as_pefts_do(names, patterns):
     from peft.utils.other import get_pattern_key
 
     keys = {regex.pattern: number for number, regex in enumerate(valid(patterns))}
-    ours = _AlphaPatterns(keys, -1)
+    ours = AlphaPatterns(keys, -1)
     assert list(map(ours.of, names)) == [keys.get(get_pattern_key(keys, n), -1) for n in names]
 
 

@@ -47,7 +47,9 @@ MERGED = {
     "revision": "main",
     "runtime_config": lora.LoraRuntimeConfig(ephemeral_gpu_offload=True),
     "target_modules": "all-linear",
+    "target_parameters": ["up_proj.weight"],
     "task_type": "CAUSAL_LM",
+    "trainable_token_indices": [6, 2],
     "use_dora": True,
     "use_rslora": True,
     "velora_config": lora.VeloraConfig(num_groups=4),
@@ -58,8 +60,6 @@ REFUSED = {
     "kasa_config": lora.KasaConfig(),
     "layer_replication": [(0, 2), (1, 2)],
     "megatron_config": {"tensor_model_parallel_size": 2},
-    "target_parameters": ["up_proj.weight"],
-    "trainable_token_indices": [0],
     "use_bdlora": lora.BdLoraConfig(target_modules_bd_a=["q_proj"]),
     "use_qalora": True,
 }

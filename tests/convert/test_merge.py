@@ -12,6 +12,7 @@ import transformers
 import tensorhaul
 
 from support import assert_same, floats
+from support.architectures import as_trained
 from support.shell import run
 
 SMALL = {"vocab_size": 48, "bos_token_id": 0, "eos_token_id": 0}
@@ -44,7 +45,7 @@ def convolutions():
 
 
 def trained(model, folder, merges=True, **settings):
-    """Saves the adapter, and gives PEFT's merge."""
+    """Saves the adapter, and gives the model as it was trained."""
     torch.manual_seed(0)
     is_language = hasattr(model, "config")
     defaults = {"r": 4, "lora_alpha": 6, "task_type": "CAUSAL_LM" if is_language else None}
@@ -54,7 +55,7 @@ def trained(model, folder, merges=True, **settings):
             if parameter.requires_grad:
                 parameter.data += torch.randn_like(parameter) / 8
         wrapped.save_pretrained(folder)
-        return (wrapped.merge_and_unload() if merges else wrapped).eval()
+        return (as_trained(wrapped) if merges else wrapped).eval()
 
 
 def on(*modules, **settings):
@@ -83,17 +84,26 @@ CASES = {
     "untied head": (tied, on("q_proj", modules_to_save=["lm_head"])),
     "untied embedding": (tied, on("q_proj", modules_to_save=["embed_tokens"])),
     "saved tied": (tied, on("q_proj", modules_to_save=["embed_tokens"], ensure_weight_tying=True)),
+    "tokens": (llama, on("q_proj", trainable_token_indices=[40, 5, 6, 1])),
+    "tied tokens": (tied, on("q_proj", trainable_token_indices=[40, 5, 6, 1])),
+    "tokens of the head": (tied, on("q_proj", trainable_token_indices={"lm_head": [3]})),
+    "other tokens in each": (
+        tied,
+        on("q_proj", trainable_token_indices={"embed_tokens": [5], "lm_head": [7, 0]}),
+    ),
 }
+STAY_TIED = ("fan in", "fan in, dora", "tied", "saved tied", "tied tokens")
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_merged_folder_is_pefts(case, tmp_path):
+def test_a_merged_folder_is_the_trained_model(case, tmp_path):
     make, settings = CASES[case]
     (model := make()).save_pretrained(base := tmp_path / "base")
     expected = trained(model, adapter := tmp_path / "adapter", **settings)
-    said = run("merge", base, adapter, out := tmp_path / "out")
-    assert ("shares its weight" in said) == case.startswith(("tied ", "fan in and"))
+    tensorhaul.merge([base, adapter], out := tmp_path / "out")
     merged = type(model).from_pretrained(out)
+    is_tied = merged.lm_head.weight is merged.get_input_embeddings().weight
+    assert is_tied == merged.config.tie_word_embeddings == (case in STAY_TIED)
     torch.testing.assert_close(merged.state_dict(), expected.state_dict(), atol=1e-6, rtol=1e-6)
     torch.testing.assert_close(merged(TOKENS).logits, expected(TOKENS).logits)
 
@@ -108,8 +118,9 @@ def test_convolutions_and_attention(settings, tmp_path):
 
 def test_bfloat16_is_rounded_once_and_ties_stay(tmp_path):
     tensorhaul.save(model := tied().bfloat16(), base := tmp_path / "base.safetensors")
-    expected = trained(model, tmp_path, **on("q_proj", "embed_tokens")).state_dict()
-    with tensorhaul.open(base) as checkpoint, pytest.warns(UserWarning, match="shares its weight"):
+    settings = on("q_proj", trainable_token_indices=[2])
+    expected = trained(model, tmp_path, **settings).state_dict()
+    with tensorhaul.open(base) as checkpoint:
         merged = tensorhaul.load(tensorhaul.merge_lora(checkpoint, tmp_path), "torch")
     assert merged["lm_head.weight"] is merged["model.embed_tokens.weight"]
     torch.testing.assert_close(merged, dict(expected), rtol=2**-7, atol=1e-3)
@@ -172,7 +183,7 @@ def test_other_adapters_are_refused(base, tmp_path, setting, words):
 
 
 def test_an_update_of_tied_layers_counts_once(tmp_path):
-    """PEFT's own merge adds it twice, so the oracle is the model as it was trained."""
+    """PEFT's own merge adds it twice."""
     (model := tied()).save_pretrained(base := tmp_path / "base")
     settings = on("embed_tokens", ensure_weight_tying=True)
     expected = trained(model, adapter := tmp_path / "adapter", merges=False, **settings)

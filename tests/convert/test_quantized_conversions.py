@@ -137,3 +137,12 @@ def test_scales_alone_and_blocks_are_not_transposed(tmp_path):
     file = write_gguf(tmp_path / "m.gguf", {"w": ("Q4_0", random_blocks("Q4_0", (2,), 1))})
     said = run("convert", file, tmp_path / "t", "--transpose", "w", "--no-dequantize", status=2)
     assert "blocks" in said
+
+
+@pytest.mark.filterwarnings("ignore:.*the cast leaves")
+def test_codes_in_a_float_dtype_do_not_give_the_config_theirs(tmp_path):
+    made = CASES["nf4-for-fsdp"]()
+    tensors = {f"l.{name}": part for name, part in made.parts.items()} | {"norm": torch.ones(2)}
+    source = write_model(tmp_path / "m", tensors, made.settings, dtype="float32")
+    tensorhaul.convert(source, tmp_path / "out", dtype="float16")
+    assert read(tmp_path / "out/config.json")["dtype"] == "float16"

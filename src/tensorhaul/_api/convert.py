@@ -223,7 +223,7 @@ def merge(
 
     Args:
         sources: Checkpoints, in any form that `load` takes, and adapters. A folder or URL with an
-            `adapter_config.json` is an adapter.
+            `adapter_config.json` or a `lora_config.json` is an adapter.
         target: As for `convert`.
         weights: Each checkpoint's share. They are divided by their sum. By default they are equal.
         scale: A factor for each adapter, or one for all. By default 1.

@@ -161,6 +161,11 @@ class Catalog:
             return labelled
         return next((file.format.convention for file in self.files), None)
 
+    def layout(self) -> str | None:
+        """As `convention`, or else what `format: np` suggests: Paddle's libraries label it so."""
+        is_labelled = (self.metadata or {}).get("format") == "np"
+        return self.convention() or ("paddle" if is_labelled else None)
+
     def _framework_of_state(self) -> str | None:
         """Torch or Paddle, if a recorded state says that its tensors came from only one."""
         if annotations.STATE not in (self.metadata or ()):

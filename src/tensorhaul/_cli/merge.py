@@ -20,8 +20,8 @@ def merge(
 ) -> None:
     """Average checkpoints, and add LoRA adapters to the result, in bounded memory.
 
-    A SOURCE that has an adapter_config.json is an adapter. The first of the others gives the
-    config, the tokenizer, the dtypes and the tensors that are not floats.
+    A SOURCE that has an adapter_config.json or a lora_config.json is an adapter. The first of the
+    others gives the config, the tokenizer, the dtypes and the tensors that are not floats.
     """
     call = functools.partial(
         tensorhaul.merge,

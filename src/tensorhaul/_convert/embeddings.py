@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 
-HEAD = "lm_head.weight"
 _HEADS = re.compile(r"(?s)(.*\.)?(lm_head|embed_out|proj_out|predictions\.decoder)\.weight")
 _INPUTS = ("shared", "embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings")
 

@@ -93,14 +93,22 @@ def plan(
     catalogs = _open_parts(source, folder, parts, cleanup)
     _check_not_gguf(where, options, list(catalogs.values()))
 
+    variant = source.options.variant
     originals = [weights_of(own, path, source.options.io) for path, own in catalogs.items()]
     if merge is None:
         results = edits.applied(originals)
     else:
-        results = merging.merged(merge, originals, source, edits, cleanup)
+        results = merging.merged(
+            merge,
+            originals,
+            source,
+            edits,
+            cleanup,
+            catalog=next(iter(catalogs.values())),
+            writes_config=bool(parts) and not (is_in_place and variant is not None),
+        )
     _check_results(results, list(catalogs.values()), options)
 
-    variant = source.options.variant
     outputs = []
     changes = {}
     for before, after in zip(originals, results, strict=True):
@@ -114,9 +122,11 @@ def plan(
         if where.is_folder:
             own_target = _target_of(before.path, catalog, where, variant, is_in_place)
         output = _output(after, catalog, own_target, options, _are_paths(all_sources))
+        if catalog.layout() == "paddle" and _has_config(parts):
+            output = _in_data_order(output, where)
         if after.tensors or len(catalogs) == 1:
             outputs.append(output)
-        changes[before.path] = _changes(before, output, catalog, options)
+        changes[before.path] = _changes(before, after, output, catalog, options)
 
     files = side_files.planned(
         parts, catalogs, changes, where, is_in_place=is_in_place, is_variant=variant is not None
@@ -135,12 +145,20 @@ def _are_paths(sources: object) -> bool:
 
 
 def _changes(
-    before: Weights, output: Output, catalog: Catalog, options: SaveOptions
+    before: Weights, after: Weights, output: Output, catalog: Catalog, options: SaveOptions
 ) -> side_files.Changes:
     """What a part's config has to say of its new weights."""
-    dtype = None if options.dtype is None else side_files.main_dtype(output.tensors.values())
-    after = output.contents.tensors
-    return side_files.changes(before.tensors, after, dtype, catalog.is_dequantized)
+    dtype = None
+    if options.dtype is not None:
+        # Scales, and codes that are kept as floats, say nothing of the model's dtype.
+        plain = [kind for name, kind in output.tensors.items() if name not in after.facts.scales]
+        dtype = side_files.main_dtype(plain)
+    return side_files.Changes(
+        dtype=dtype,
+        dequantizes=catalog.is_dequantized,
+        unties=after.adapted is None and side_files.unties(before.tensors, after.tensors),
+        adapted=after.adapted,
+    )
 
 
 def _check_absent(outputs: list[Output], options: SaveOptions) -> None:
@@ -156,12 +174,15 @@ def _target_and_parts(
     parts = []
     if folder is not None and not _names_a_file(target):
         parts = model_folder.parts_of(folder)
-    has_config = any(name in side_files.CONFIGS for part in parts for name in part.side_files)
-    is_model = has_config or len(parts) > 1
+    is_model = _has_config(parts) or len(parts) > 1
     prefers_folder = is_model or (bool(parts) and source.prefers_folder)
     options = msgspec.structs.replace(options, overwrite=True)  # each output is checked by itself
     where = SaveTarget(target, options, prefers_folder or options.group is not None)
     return where, parts if where.is_folder else []
+
+
+def _has_config(parts: Sequence[Part]) -> bool:
+    return any(name in side_files.CONFIGS for part in parts for name in part.side_files)
 
 
 def _names_a_file(target: Any) -> bool:
@@ -249,6 +270,19 @@ def _output(
         contents=Contents(tensors, weights.facts, metadata, is_unchanging),
         tensors=stored,
         aliases=set(catalog_of(tensors).ties if options.dedupe else ()),
+    )
+
+
+def _in_data_order(output: Output, where: SaveTarget) -> Output:
+    """PaddleNLP and PaddleFormers refuse a file whose header has another order than its data."""
+    names = list(output.tensors)
+    order = where.writer.data_order([byte_size(*output.tensors[name]) for name in names])
+    in_order = [names[index] for index in order]
+    tensors = {name: output.contents.tensors[name] for name in in_order}
+    return msgspec.structs.replace(
+        output,
+        contents=msgspec.structs.replace(output.contents, tensors=tensors),
+        tensors={name: output.tensors[name] for name in in_order},
     )
 
 

@@ -9,9 +9,11 @@ from typing import Any
 
 import msgspec
 
+from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.model_folder import folder_of
 from tensorhaul._common.text.messages import Advice, option, printable, quote, warn
-from tensorhaul._convert.adapters import lora, peft
+from tensorhaul._convert.adapters.applying import adapted
+from tensorhaul._convert.adapters.opening import is_adapter
 from tensorhaul._convert.averaging import average
 from tensorhaul._convert.edits import Edits
 from tensorhaul._convert.model_source import ModelSource, weights_of
@@ -35,7 +37,7 @@ def sorted_sources(sources: Sequence[Any], weights: object, scale: object) -> Me
     checkpoints = []
     adapters = []
     for source in sources:
-        if peft.is_adapter(source):
+        if is_adapter(source):
             adapters.append(source)
         else:
             checkpoints.append(source)
@@ -68,8 +70,14 @@ def merged(
     source: ModelSource,
     edits: Edits,
     cleanup: contextlib.ExitStack,
+    *,
+    catalog: Catalog,
+    writes_config: bool,
 ) -> list[Weights]:
-    """The edited result. `first` has the parts of the first checkpoint, which `source` opened."""
+    """The edited result. `first` has the parts of the first checkpoint, which `source` opened.
+
+    `catalog` is that of the first part. Adapters are only for a model of one part.
+    """
     if merge.adapters and first[0].path:
         cure = f"name the subfolder that the adapter is for, such as {first[0].path!r}"
         raise ValueError(f"{printable(str(merge.checkpoints[0]))} is a pipeline; {cure}")
@@ -83,8 +91,9 @@ def merged(
         starts = range(0, len(edited), len(first))
         return _averaged([edited[start : start + len(first)] for start in starts], merge.weights)
     (result,) = _averaged(models, merge.weights)
-    for adapter, scale in zip(merge.adapters, merge.scales, strict=True):
-        result = result.with_tensors(lora.merged(result.tensors, adapter, scale))
+    adapters = zip(merge.adapters, merge.scales, strict=True)
+    model = adapted(result.tensors, catalog, adapters, writes_config=writes_config)
+    result = msgspec.structs.replace(result.with_tensors(model.tensors), adapted=model)
     return edits.applied([result])
 
 

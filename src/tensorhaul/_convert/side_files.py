@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.model_folder import Part, read_config
+from tensorhaul._common.text.messages import printable, warn
 from tensorhaul._common.values.dtypes import CASTABLE, LABELS, DType
 from tensorhaul._common.values.tensors import Shape
-from tensorhaul._convert import embeddings, quantized_warnings
+from tensorhaul._convert import embeddings, quantized_warnings, tokenizer_files
+from tensorhaul._convert.adapters import opening as adapters
+from tensorhaul._convert.adapters.applying import Adapted
 from tensorhaul._lazy.tensor import LazyTensors
 from tensorhaul._quantization import config as quantization
 from tensorhaul._storage.base import Store
@@ -56,20 +59,16 @@ class Changes(NamedTuple):
 
     dtype: DType | None
     dequantizes: bool
-    vocabulary: tuple[int, int] | None = None  # its size before and after
-    unties: bool = False
+    unties: bool
+    adapted: Adapted | None
 
 
-def changes(
-    before: LazyTensors, after: LazyTensors, dtype: DType | None, dequantizes: bool
-) -> Changes:
+def unties(before: LazyTensors, after: LazyTensors) -> bool:
+    """Whether an average or an edit has parted the head from the embedding."""
     name = embeddings.input_name(before)
     if name is None or name not in after:
-        return Changes(dtype, dequantizes)
-    old = before[name].shape
-    new = after[name].shape
-    sizes = (old[0], new[0]) if len(old) == 2 and old[1:] == new[1:] else None
-    return Changes(dtype, dequantizes, sizes, _is_tied(before, name) and not _is_tied(after, name))
+        return False
+    return _is_tied(before, name) and not _is_tied(after, name)
 
 
 def _is_tied(tensors: LazyTensors, embedding: str) -> bool:
@@ -99,6 +98,11 @@ def planned(
         names = part.side_files
         if dequantizes:
             names = [name for name in names if name not in quantization.FILES]
+        adapted = changes[part.path].adapted if catalog is not None else None
+        if adapted is not None:
+            tokenizer = _tokenizer_of(adapted, part)
+            files += tokenizer
+            names = _without_replaced(names, tokenizer)
         for name in names:
             edited = edits.get(name)
             if edited is not None or not (is_in_place or name in used):
@@ -108,6 +112,27 @@ def planned(
         if dequantizes and CONFIG not in edits:
             quantized_warnings.of_config_left_as_it_is(target, part.path)
     return files
+
+
+def _tokenizer_of(adapted: Adapted, part: Part) -> list[SideFile]:
+    folder = adapted.tokenizer
+    if folder is None:
+        return []
+    names = tokenizer_files.names_in(folder)
+    if not names:
+        warn(
+            f"{printable(folder.name)} adds tokens, but holds no tokenizer, so the result has the "
+            "base's; save the one that it was trained with into the result"
+        )
+    return [SideFile(part.path + name, folder) for name in names]
+
+
+def _without_replaced(names: list[str], tokenizer: list[SideFile]) -> list[str]:
+    """With an adapter's config beside it, transformers would add the adapter once more."""
+    left_out = {*adapters.CONFIGS, *(os.path.basename(file.path) for file in tokenizer)}
+    if tokenizer:
+        left_out.update(tokenizer_files.WITH_ADDED_TOKENS)
+    return [name for name in names if name not in left_out]
 
 
 def _edits(
@@ -129,18 +154,18 @@ def _edits(
 
 def _edited_config(folder: Folder, changes: Changes) -> bytes | None:
     """config.json with the changes, or None if it needs none."""
-    before, after = changes.vocabulary or (0, 0)
-    if changes.dtype is None and before == after and not (changes.unties or changes.dequantizes):
+    adapted = None if changes.adapted is None else changes.adapted.config
+    if changes.dtype is None and adapted is None and not (changes.unties or changes.dequantizes):
         return None
     old = read_config(folder, CONFIG)
-    new = quantization.without_settings(old) if changes.dequantizes else dict(old)
+    new = dict(adapted or old)
+    if changes.dequantizes:
+        new = quantization.without_settings(new)
     if changes.dtype is not None:
         label = LABELS[changes.dtype]
         new = _with_dtype(new, label)
         if "model_type" in new and new.keys().isdisjoint(_DTYPE_KEYS):
             new |= dict.fromkeys(_DTYPE_KEYS, label)  # for new and for old transformers
-    if new.get("vocab_size") == before:
-        new["vocab_size"] = after
     if changes.unties:
         new["tie_word_embeddings"] = False
     return _encoded(old, new)

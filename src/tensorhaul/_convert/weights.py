@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from tensorhaul._convert.adapters.applying import Adapted
 from tensorhaul._lazy.tensor import LazyTensors
 from tensorhaul._quantization.transposing import transposed
 from tensorhaul._write.facts import Facts
@@ -17,6 +18,7 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
     tensors: LazyTensors
     facts: Facts
     left_out: frozenset[str] = frozenset()  # by their stored names
+    adapted: Adapted | None = None  # what adapters made of it, before any edit
 
     def renamed(self, new_names: Mapping[str, str]) -> "Weights":
         """Only the tensors that `new_names` has, under those names."""

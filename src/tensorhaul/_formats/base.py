@@ -94,6 +94,10 @@ class FormatWriter(abc.ABC):
     def check_fit(self, tensors: Sequence[TensorOutline], context: Context) -> None:  # noqa: B027
         """Raise if the files beside the target would not agree with these tensors."""
 
+    def data_order(self, sizes: Sequence[int]) -> list[int]:
+        """The order in which the data of tensors with these numbers of bytes is stored."""
+        return list(range(len(sizes)))
+
     def goes_first(self, nbytes: int) -> bool:
         """Whether data of this size keeps its place, and is not moved to the end."""
         return True

@@ -62,7 +62,7 @@ def is_mistrals(weights: str) -> bool:
 
 
 def in_folder(folder: Folder, *, prefers_params: bool = False) -> Model:
-    config = _read(folder, CONFIG) or {}
+    config = read_if_there(folder, CONFIG) or {}
     levels = [config, *_objects([config.get("text_config")])]
     settings = _in_params(folder) if prefers_params else None
     if settings is None:
@@ -77,7 +77,7 @@ def in_folder(folder: Folder, *, prefers_params: bool = False) -> Model:
 def read_params(folder: Folder) -> Settings:
     """params.json, or nothing. Other programs use that name too, for anything."""
     try:
-        return _read(folder, PARAMS) or {}
+        return read_if_there(folder, PARAMS) or {}
     except FormatError:
         return {}
 
@@ -118,7 +118,7 @@ def _is_mistrals_scheme(value: object) -> bool:
 
 def _in_own_file(folder: Folder) -> Settings | None:
     for name, method in FILES.items():
-        if (own := _read(folder, name)) is not None:
+        if (own := read_if_there(folder, name)) is not None:
             return {"quant_method": method} | own
     return None
 
@@ -136,7 +136,7 @@ def _objects(values: list[Any]) -> Iterator[Settings]:
     return (value for value in values if isinstance(value, dict))
 
 
-def _read(folder: Folder, name: str) -> Settings | None:
+def read_if_there(folder: Folder, name: str) -> Settings | None:
     # A link that is signed for one file opens no other.
     absent = (FileNotFoundError, PermissionError) if is_url(folder.name) else (FileNotFoundError,)
     with contextlib.suppress(*absent):

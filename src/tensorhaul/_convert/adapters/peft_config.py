@@ -30,17 +30,21 @@ class AdapterConfig(msgspec.Struct):
     bias: str | None = "none"
     fan_in_fan_out: bool = False
     modules_to_save: list[str] | None = None
-    ensure_weight_tying: bool = False
+    target_parameters: list[str] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+    peft_version: str | None = None
     init_lora_weights: bool | str | None = True
 
 
 # Whatever their values, these do not change what the adapter's tensors mean.
 _WITHOUT_EFFECT = {
     # Where it came from.
-    *("peft_version", "revision"),
+    "revision",
     # Which layers it has, and their ranks. Its tensors show both.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("r", "rank_pattern"),
+    # Which layers were trained as one. Their tensors are then equal.
+    *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
     # How it was trained or run. `merge_weights` is from before PEFT 0.3.
     *("lora_dropout", "inference_mode", "runtime_config", "merge_weights"),
     *("velora_config", "monteclora_config"),

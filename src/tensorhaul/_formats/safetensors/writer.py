@@ -70,9 +70,12 @@ class SafetensorsWriter(FormatWriter):
         self, tensors: Sequence[TensorOutline], metadata: Mapping[str, str] | None
     ) -> Layout:
         """Header and data in the given order, but odd sizes go last to keep all aligned."""
-        order = sorted(range(len(tensors)), key=lambda i: -_alignment_kept(tensors[i].nbytes))
+        order = self.data_order([tensor.nbytes for tensor in tensors])
         large = sum(tensor.nbytes for tensor in tensors) >= _LARGE
         return [encode(tensors, order, metadata or None, HEADER_BLOCK if large else 64), *order]
+
+    def data_order(self, sizes: Sequence[int]) -> list[int]:
+        return sorted(range(len(sizes)), key=lambda index: -_alignment_kept(sizes[index]))
 
     def goes_first(self, nbytes: int) -> bool:
         return _alignment_kept(nbytes) == 64

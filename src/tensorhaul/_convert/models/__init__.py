@@ -1,0 +1,1 @@
+"""A base model as an adapter sees it: its parameters, and the stored tensors that make them."""
