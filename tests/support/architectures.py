@@ -32,7 +32,8 @@ _SIZES = {
     24: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size",
     16: "head_dim d_kv d_head kv_channels kv_lora_rank q_lora_rank v_head_dim global_head_dim "
-    "mamba_d_head mamba_head_dim linear_key_head_dim linear_value_head_dim mamba_d_state state_size ssm_state_size",
+    "mamba_d_head mamba_head_dim linear_key_head_dim linear_value_head_dim "
+    "mamba_d_state state_size ssm_state_size",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts",
     2: "num_attention_heads num_heads n_head n_heads num_key_value_heads attention_heads "
@@ -64,26 +65,26 @@ def _class_of(family, model_type):
 
 def _shrunk(settings, keep):
     layers = next((settings[key] for key in _LAYER_COUNTS if key in settings), None)
-    result = {}
-    for key, value in settings.items():
-        if isinstance(value, dict) and key not in ("id2label", "label2id"):
-            value = _shrunk(value, keep)
-        elif key in keep:
-            pass
-        elif (value is None and key in _OFTEN_UNSET and "what is unset" not in keep) or (
-            key in _SMALL and type(value) is int and value > _SMALL[key]
-        ):
-            value = _SMALL[key]
-        elif isinstance(value, list) and len(value) == layers and layers > 2:
-            value = value if "num_hidden_layers" in keep else [value[0], value[-1]]
-        elif (
-            str(key).endswith(("_token_id", "_token_index")) and value and "vocab_size" not in keep
-        ):
-            value = _VOCABULARY - 1 if isinstance(value, list) or value >= _VOCABULARY else value
-        elif key == "mrope_section":
-            value = [2, 3, 3]
-        result[key] = value
-    return result
+    return {key: _small(str(key), value, layers, keep) for key, value in settings.items()}
+
+
+def _small(key, value, layers, keep):
+    if key in keep or key in ("id2label", "label2id"):
+        return value
+    if isinstance(value, dict):
+        return _shrunk(value, keep)
+    if value is None:
+        return _SMALL[key] if key in _OFTEN_UNSET and "what is unset" not in keep else None
+    if key in _SMALL and type(value) is int:
+        return min(value, _SMALL[key])
+    if key == "mrope_section":
+        return [2, 3, 3]
+    if key.endswith(("_token_id", "_token_index")) and "vocab_size" not in keep:
+        return min(value, _VOCABULARY - 1) if isinstance(value, int) else _VOCABULARY - 1
+    is_for_each_layer = isinstance(value, list) and len(value) == layers and layers > 2
+    if is_for_each_layer and "num_hidden_layers" not in keep:
+        return [value[0], value[-1]]
+    return value
 
 
 @functools.cache
