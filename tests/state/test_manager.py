@@ -412,3 +412,20 @@ def test_a_step_under_another_number_is_warned_of(tmp_path):
     os.rename(manager.path(1), manager.path(9))
     with pytest.warns(RuntimeWarning, match="folder of step 9 holds step 1"):
         assert manager.restore(state_at(0)) == 9
+
+
+def test_a_shard_of_an_earlier_save_of_the_step_is_damage(tmp_path):
+    manager = saved(place := OnDisk(tmp_path), [1, 2], max_shard_size=400)
+    old = place.get(shard := "step-00000002/model-00002-of-00002.safetensors")
+    manager.save(2, state_at(2) | {"b": np.zeros(100, "f4")}).result()
+    place.put(shard, old)
+    with pytest.warns(RuntimeWarning, match="different steps or saves"):
+        assert restored(CheckpointManager(place.root)) == 1
+
+
+def test_shards_that_a_stray_file_hides_are_kept(tmp_path):
+    saved(place := OnDisk(tmp_path), [1])
+    saved(place, [2], max_shard_size=400)
+    place.put("step-00000002/model.safetensors", place.get("step-00000001/model.safetensors"))
+    with pytest.warns(RuntimeWarning, match="hides its shards"):
+        assert saved(place, [3], keep_last=1).steps() == [2, 3]

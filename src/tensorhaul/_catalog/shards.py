@@ -179,5 +179,5 @@ def _open_all(
     for_each(names, lambda: open_one, folder.threads() if len(names) > 1 else 1)
     steps = {(file.table.metadata or {}).get(annotations.STEP) for file in files.values()}
     if len(steps) > 1:
-        raise bad_file(source, "its shards are of different steps. Get it again.")
+        raise bad_file(source, "its shards are of different steps or saves. Get it again.")
     return [files[name] for name in names]

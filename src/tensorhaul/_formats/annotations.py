@@ -58,6 +58,7 @@ class Step(Versioned):
     step: int
     metrics: dict[str, str]  # as text, since JSON has no NaN
     has_checksums: bool
+    save: str = ""  # random, which tells the files of two saves of one step apart
 
 
 class _Convention(Versioned):

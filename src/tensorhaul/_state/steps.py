@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import re
+import secrets
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -43,7 +44,8 @@ def record_of(step: int, metrics: Mapping[str, Any] | None, *, has_checksums: bo
             numbers[name] = repr(float(number + 0))  # which refuses text
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"the metric {quote(name)} is not one number") from None
-    return msgspec.json.encode(annotations.Step(1, step, numbers, has_checksums)).decode()
+    record = annotations.Step(1, step, numbers, has_checksums, save=secrets.token_hex(8))
+    return msgspec.json.encode(record).decode()
 
 
 def record_in(catalog: Catalog) -> annotations.Step | None:
@@ -130,8 +132,17 @@ class Steps:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(catalog.close)
             _check_headers(catalog)
+            self._check_not_hidden(step, catalog)
             cleanup.pop_all()
         return catalog
+
+    def _check_not_hidden(self, step: int, catalog: Catalog) -> None:
+        """A single file wins over an index, so a stray one would hide the step's own shards."""
+        record = record_in(catalog)
+        if record is None or record.step == step or not set(_ENTRIES) <= set(self._own_files(step)):
+            return
+        cause = f"its {_ENTRIES[0]} is of step {record.step}, and hides its shards. Remove that."
+        raise bad_file(catalog.name, cause)
 
     def absent(self, step: int) -> FileNotFoundError:
         cause = f"The run has no step {step}, or no longer; `steps()` lists those that it has"
