@@ -138,8 +138,8 @@ def test_every_kind_of_bias(tmp_path, bias):
 
 def test_every_task_and_every_kind_of_adapter(tmp_path):
     expected = train(tmp_path)
-    for task in peft.TaskType:
-        edit(tmp_path, task_type=task.value)
+    for task in (*(task.value for task in peft.TaskType), "CASUAL_LM"):
+        edit(tmp_path, task_type=task)
         torch.testing.assert_close(merge(tmp_path), expected)
     for kind in set(peft.PeftType) - {peft.PeftType.LORA}:
         edit(tmp_path, peft_type=kind.value)
@@ -179,7 +179,6 @@ def test_older_and_later_settings_that_are_off(tmp_path, settings):
         ("enable_lora", [True, False, True]),
         ("init_lora_weights", "later"),
         ("bias", "later"),
-        ("task_type", "LATER"),
         ("use_dora", True),  # which its tensors contradict
         ("lora_bias", True),
     ],

@@ -152,16 +152,17 @@ def test_a_classifier_gets_its_class_and_labels(tmp_path):
     based(tmp_path, llama())
     labels = {0: "bad", 1: "fair", 2: "good"}
     kind = transformers.LlamaForSequenceClassification
-    model = kind.from_pretrained(tmp_path / "base", id2label=labels)
+    model = kind.from_pretrained(tmp_path / "base", id2label=labels, pad_token_id=7)
     expected = train(tmp_path, model, task_type="SEQ_CLS")
     expected.config.save_pretrained(tmp_path / "adapter")
     with pytest.warns(RuntimeWarning, match="has no 'lm_head.weight'"):
         config = assert_merges_to(tmp_path, expected).config
     assert (config.id2label, config.architectures) == (labels, [kind.__name__])
+    assert config.pad_token_id == 7
 
 
 def test_a_classifiers_layer_that_nobody_saved_is_named(tmp_path):
-    based(tmp_path, transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)))
+    based(tmp_path, bert())
     model = transformers.BertForSequenceClassification.from_pretrained(tmp_path / "base")
     train(tmp_path, model, task_type="SEQ_CLS", target_modules=["query"])
     with pytest.raises(tensorhaul.NoMatchError, match=r"pooler.*random in training"):
@@ -240,19 +241,101 @@ def test_without_transformers_the_unambiguous_is_merged(tmp_path, is_tied, rows,
 
 
 @pytest.mark.usefixtures("no_transformers")
+@pytest.mark.parametrize("setting", ["target_modules", "modules_to_save"])
+def test_without_transformers_a_head_gets_its_usual_name_with_a_warning(tmp_path, setting):
+    model = based(tmp_path, llama(tie_word_embeddings=True))
+    expected = train(tmp_path, model, **{setting: ["embed_tokens"]})
+    with pytest.warns(RuntimeWarning, match="which most models call it"):
+        assert_merges_to(tmp_path, expected)
+
+
+def bert():
+    return transformers.BertForMaskedLM(transformers.BertConfig(**SIZES))
+
+
+def gpt_oss():
+    sizes = SIZES | {"intermediate_size": 16, "num_local_experts": 2, "num_experts_per_tok": 1}
+    return transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes))
+
+
 @pytest.mark.parametrize(
     ("make", "settings"),
     [
-        (lambda: llama(tie_word_embeddings=True), {"target_modules": ["embed_tokens"]}),
-        (lambda: llama(tie_word_embeddings=True), {"modules_to_save": ["embed_tokens"]}),
+        (bert, {"target_modules": ["word_embeddings"], "task_type": None}),
         (mixtral, {"target_modules": "all-linear"}),
-        (mixtral, {"modules_to_save": ["gate"]}),
+        (gpt_oss, {"target_parameters": ["experts.down_proj"]}),
     ],
 )
-def test_without_transformers_the_rest_asks_for_it(tmp_path, make, settings):
-    train(tmp_path, based(tmp_path, make()), **settings)
+def test_what_is_in_doubt_asks_for_transformers(tmp_path, monkeypatch, make, settings):
+    expected = train(tmp_path, based(tmp_path, make()), **settings)
+    assert_merges_to(tmp_path, expected, dedupe=True)
+    monkeypatch.setattr(choosing, "_has_transformers", lambda: False)
     with pytest.raises(tensorhaul.Error, match=r"pip install \"tensorhaul\[transformers\]"):
         merge(tmp_path)
+
+
+def siglip(folder):
+    config = transformers.SiglipConfig(text_config=SIZES, vision_config=SIZES | {"image_size": 32})
+    return based(folder, transformers.SiglipModel(config))
+
+
+def test_an_adapter_of_one_tower(tmp_path):
+    whole = siglip(tmp_path)
+    tower = transformers.SiglipVisionModel.from_pretrained(tmp_path / "base")
+    whole.vision_model = train(tmp_path, tower, task_type=None)
+    assert_merges_to(tmp_path, whole)
+    edit(tmp_path / "adapter/adapter_config.json", auto_mapping=None)
+    with pytest.raises(tensorhaul.NoMatchError, match="whether it is for a Siglip"):
+        merge(tmp_path)
+
+
+@pytest.mark.parametrize("key", ["attention", "out_proj"])
+def test_multi_head_attention_has_one_alpha(tmp_path, key):
+    settings = {"target_modules": ["attention"], "alpha_pattern": {key: 32}, "task_type": None}
+    assert_merges_to(tmp_path, train(tmp_path, siglip(tmp_path), **settings))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"target_modules": ["embed_tokens"]}, {"trainable_token_indices": [3]}]
+)
+def test_a_layer_that_does_more_than_apply_its_weight(tmp_path, monkeypatch, settings):
+    class Normed(torch.nn.Embedding):
+        def forward(self, tokens):
+            return torch.nn.functional.normalize(super().forward(tokens), dim=-1)
+
+    train(tmp_path, based(tmp_path, llama()), **settings)
+    monkeypatch.setattr(torch.nn, "Embedding", Normed)
+    with pytest.raises(tensorhaul.UnsupportedError, match="does more than apply"):
+        merge(tmp_path)
+
+
+def test_a_padded_embedding_that_is_cut_to_its_tokenizer(tmp_path):
+    model = based(tmp_path, llama())
+    model.resize_token_embeddings(36)
+    expected = train(tmp_path, model)
+    (tmp_path / "adapter/tokenizer.json").write_text("{}")
+    assert_merges_to(tmp_path, expected)
+    assert (tmp_path / "out/tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("head", ["letters", "boxes", "regression"])
+def test_other_heads_of_a_new_size(tmp_path, head):
+    sizes = SIZES | {"num_conv_pos_embedding_groups": 2, "image_size": [32, 32]}
+    name, before, after, saved = {
+        "letters": ("Wav2Vec2ForCTC", {"conv_dim": [4] * 7}, {"vocab_size": 9}, "lm_head"),
+        "boxes": ("YolosForObjectDetection", {}, {"num_labels": 5}, "class_labels_classifier"),
+        "regression": (
+            "LlamaForSequenceClassification",
+            {"problem_type": "single_label_classification"},
+            {"num_labels": 1, "problem_type": None},
+            "score",
+        ),
+    }[head]
+    kind = getattr(transformers, name)
+    based(tmp_path, kind(kind.config_class(**sizes | before)))
+    model = kind.from_pretrained(tmp_path / "base", ignore_mismatched_sizes=True, **after)
+    settings = {"target_modules": r".*(q_proj|query)", "modules_to_save": [saved]}
+    assert_merges_to(tmp_path, train(tmp_path, model, task_type=None, **settings))
 
 
 MOVES = {

@@ -121,6 +121,13 @@ def test_what_is_not_understood_is_named(tmp_path, setting):
         merged(tmp_path)
 
 
+def test_a_saved_tensor_of_another_shape_is_refused(tmp_path):
+    write_base(tmp_path, {"a.weight": floats(8, 4), "layers.0.b.weight": floats(8, 6)})
+    write_adapter(tmp_path, factors("a.", 8, 4) | {"layers.0.b.weight": floats(8, 3)})
+    with pytest.raises(ValueError, match="does not fit"):
+        merged(tmp_path)
+
+
 def test_the_parts_of_ranks_are_named(tmp_path):
     write_base(tmp_path, {"a.weight": floats(8, 4)})
     write_adapter(tmp_path, factors("a.", 8, 2), tensor_parallel_degree=2)

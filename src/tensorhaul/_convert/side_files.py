@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.model_folder import Part, read_config
-from tensorhaul._common.text.messages import printable, warn
 from tensorhaul._common.values.dtypes import CASTABLE, LABELS, DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._convert import embeddings, quantized_warnings, tokenizer_files
@@ -118,13 +117,7 @@ def _tokenizer_of(adapted: Adapted, part: Part) -> list[SideFile]:
     folder = adapted.tokenizer
     if folder is None:
         return []
-    names = tokenizer_files.names_in(folder)
-    if not names:
-        warn(
-            f"{printable(folder.name)} adds tokens, but holds no tokenizer, so the result has the "
-            "base's; save the one that it was trained with into the result"
-        )
-    return [SideFile(part.path + name, folder) for name in names]
+    return [SideFile(part.path + name, folder) for name in tokenizer_files.names_in(folder)]
 
 
 def _without_replaced(names: list[str], tokenizer: list[SideFile]) -> list[str]:

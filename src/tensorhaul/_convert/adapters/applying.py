@@ -8,6 +8,7 @@ import msgspec
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.expression import Expression
 from tensorhaul._common.text.messages import listing, printable, quote, warn
+from tensorhaul._convert import tokenizer_files
 from tensorhaul._convert.adapters import lora
 from tensorhaul._convert.adapters.opening import config_in, open_adapter
 from tensorhaul._convert.models.model import Base, Config
@@ -21,7 +22,7 @@ class Adapted(msgspec.Struct, frozen=True, kw_only=True):
 
     tensors: LazyTensors
     config: Config | None = None  # if it has changed
-    tokenizer: Folder | None = None  # that of an adapter with new tokens, which may hold one
+    tokenizer: Folder | None = None  # where one is that replaces the base's
 
 
 def adapted(
@@ -41,8 +42,14 @@ def adapted(
         adapter = open_adapter(source, folder)
         merged = lora.merged(base, adapter, scale)
         tensors = merged.tensors
-        if merged.has_new_tokens:
-            tokenizer = adapter.folder
+        if writes_config and (merged.new_tokens or merged.has_trained_tokens):
+            if tokenizer_files.names_in(adapter.folder):
+                tokenizer = adapter.folder
+            elif merged.new_tokens > 0:
+                warn(
+                    f"{adapter.where} adds tokens, but holds no tokenizer, so the result has the "
+                    "base's; save the one that it was trained with into the result"
+                )
         if writes_config and merged.unused:
             warn(f"{adapter.where}: its model has no {listing(merged.unused)}, which is left out")
             unused = set(merged.unused)

@@ -7,6 +7,7 @@ change, and names stay tied only if their changes are equal.
 import math
 from collections.abc import Sequence
 
+import msgspec
 import numpy as np
 
 from tensorhaul._common.text.messages import option, quote
@@ -31,7 +32,9 @@ def merged(base: Base, adapter: Adapter, scale: float) -> Merged:
         merge.replace_rows(tokens)
     for update in edits.updates:
         merge.add(update, float(scale) * update.scaling)
-    return model.merged(merge.changes)
+    return msgspec.structs.replace(
+        model.merged(merge.changes), has_trained_tokens=bool(edits.tokens)
+    )
 
 
 class _Merge:

@@ -172,7 +172,8 @@ class PaddleAdapter(Adapter):
         if len(tensor.shape) != 2 or is_torchs is False:
             return Saved(name, tensor, is_copy=False)
         if old is not None and tensor.shape[0] != tensor.shape[1]:
-            is_flipped = old.shape == tensor.shape[::-1]
+            # Its vocabulary or its labels may differ, but its width does not.
+            is_flipped = tensor.shape[0] == old.shape[-1] and tensor.shape != old.shape
             return Saved(name, tensor.T if is_flipped else tensor, is_copy=False)
         if is_linear and self._needing_layout(is_torchs, name):
             return Saved(name, tensor.T, is_copy=False)

@@ -5,12 +5,12 @@ import math
 import re
 from collections.abc import Iterator
 
-from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.errors import NoMatchError, UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._convert.adapters.adapter import Adapter, Edits, Saved, Tokens, Update
 from tensorhaul._convert.adapters.alpha_patterns import AlphaPatterns
-from tensorhaul._convert.adapters.peft_config import CONFIG, AdapterConfig
+from tensorhaul._convert.adapters.peft_config import CONFIG, TASKS, AdapterConfig
 from tensorhaul._convert.adapters.peft_tensors import Layer, sorted_tensors
 from tensorhaul._convert.models.choosing import model_for
 from tensorhaul._convert.models.model import Base, Config, Model, Training
@@ -47,7 +47,7 @@ class PeftAdapter(Adapter):
         class_name = (config.auto_mapping or {}).get("base_model_class")
         self._training = Training(
             source=name,
-            task=config.task_type,
+            task=config.task_type if config.task_type in TASKS else None,
             class_name=str(class_name) if class_name else None,
             layers=[*self._depths, *self._tensors.tokens],
             saved={name: tensor.shape for name, tensor in whole.items()},
@@ -101,6 +101,7 @@ class PeftAdapter(Adapter):
         found = {}
         for module, rows in self._tensors.tokens.items():
             name = self.parameter(model, base, f"{module}.weight")
+            self._check_plain(model, name)
             found[name] = Tokens(name, self._token_indices(module, rows), rows, follows_ties=False)
         is_for_input = isinstance(self._config.trainable_token_indices, list)
         for name, tokens in list(found.items()):
@@ -127,6 +128,13 @@ class PeftAdapter(Adapter):
             raise self._contradiction(cause)
         return indices
 
+    def _check_plain(self, model: Model, name: str) -> None:
+        if model.does_more(name):
+            raise UnsupportedError(
+                f"{self.where}: the layer of {quote(name)} does more than apply that weight, so no "
+                "merge can give its outputs; keep it as an adapter"
+            )
+
     def _scaling(self, path: str, rank: int) -> float:
         return self._alphas.of(path) / (math.sqrt(rank) if self._config.use_rslora else rank)
 
@@ -137,6 +145,7 @@ class PeftAdapter(Adapter):
             raise self.lacking(model, base, f"{module}.weight")
         if self._depths[module] != [0]:
             raise self._contradiction(f"{quote(module)} has more updates than target_parameters")
+        self._check_plain(model, name)
         parts = self._tensors.layers[Layer(module, 0)]
         rank = parts["down"].shape[0]
         down = parts["down"].reshape(rank, -1)
@@ -144,14 +153,19 @@ class PeftAdapter(Adapter):
         bias = None
         if "bias" in parts:
             last = name.rpartition(".")[2].removesuffix("weight") + "bias"
-            bias = self.parameter(model, base, f"{module}.{last}"), parts["bias"]
+            if (bias_name := model.find(f"{module}.{last}")) is None:
+                cause = f"lora_bias is on, but {quote(module)} has no bias to add it to"
+                raise NoMatchError(f"{self.where}: {cause}; keep it as an adapter")
+            bias = bias_name, parts["bias"]
+        # The `out_proj` of a MultiheadAttention is adapted with that, and by its settings.
+        parent = module.removesuffix(".out_proj")
         is_embedding = module in self._tensors.embeddings
         shape = up.shape[0], down.shape[1]
         return Update(
             name=name,
             up=up,
             down=down,
-            scaling=self._scaling(module, rank),
+            scaling=self._scaling(parent if parent in self._depths else module, rank),
             has_inputs_first=is_embedding or self._has_inputs_first(model, base, name, shape),
             magnitude=parts.get("magnitude"),
             bias=bias,

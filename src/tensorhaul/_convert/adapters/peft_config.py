@@ -56,7 +56,8 @@ _WITHOUT_EFFECT = {
 # These choose the adapter's first values, and leave the base's weights alone.
 _STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 _BIASES = ("none", "all", "lora_only")
-_TASKS = (
+# A task only helps to find the model's class, so another, such as "CASUAL_LM", counts as none.
+TASKS = (
     *("CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS"),
     *("TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION"),
 )
@@ -83,11 +84,9 @@ def _check_values(file: str, config: AdapterConfig) -> None:
     if isinstance(start, str) and start.lower() not in _STARTS:
         cause = f"its start, init_lora_weights={quote(start)}, may have changed the base's weights"
         raise _unsupported(file, f"{cause}; {USE_PEFT}")
-    for name, known in (("bias", _BIASES), ("task_type", _TASKS)):
-        value = getattr(config, name)
-        if value and value not in known:
-            cause = f"its {name}, {quote(value)}, is none of {listing(known)}"
-            raise _unsupported(file, f"{cause}; correct it, or {USE_PEFT}")
+    if config.bias and config.bias not in _BIASES:
+        cause = f"its bias, {quote(config.bias)}, is none of {listing(_BIASES)}"
+        raise _unsupported(file, f"{cause}; correct it, or {USE_PEFT}")
 
 
 def _check_other_settings(file: str, settings: dict[str, Any]) -> None:

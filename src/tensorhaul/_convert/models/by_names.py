@@ -1,11 +1,11 @@
 """A model of which only the stored names, and perhaps a config, are known.
 
-It does what is unambiguous. The usual names of embeddings and heads serve only to notice doubt.
+It does what is unambiguous. Where it goes by the usual name of a head, it says so.
 """
 
 import functools
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote, warn
@@ -19,13 +19,15 @@ from tensorhaul._convert.models.model import (
     Model,
     Training,
 )
-from tensorhaul._convert.models.places import Written, are_equal
+from tensorhaul._convert.models.places import Written, are_equal, without_ties
+from tensorhaul._convert.models.stored_names import StoredNames, is_in_a_layer
 from tensorhaul._lazy.tensor import LazyTensor, LazyTensors
 
 _TIE = "tie_word_embeddings"
 _WITH_A_HEAD = ("_LM", "ForCausalLM", "ForMaskedLM", "LMHeadModel", "ConditionalGeneration")
 _PACKED = ("qweight", "weight_packed")
-_MOST_PREFIXES = 10
+_CAUSAL = ("CAUSAL_LM", "ForCausalLM", "LMHeadModel")
+_HEAD = "lm_head.weight"
 
 
 class NamedModel(Model):
@@ -35,62 +37,24 @@ class NamedModel(Model):
         self._tensors = base.tensors
         self._training = training
         self._where = printable(training.source)
-        self._by_module: dict[str, list[str]] = {}
-        for name in self._tensors:
-            module, _, last = name.rpartition(".")
-            self._by_module.setdefault(module, []).append(last)
-        self._dropped, self._added = self._prefixes()
-
-    def _prefixes(self) -> tuple[str, str]:
-        """What to drop and to add. A body is under a prefix in a model with a head."""
-        layers = self._training.layers
-        dropped = ["", *_first_parts(layers)][:_MOST_PREFIXES]
-        added = ["", *_first_parts(self._tensors)][:_MOST_PREFIXES]
-        pairs = [(old, new) for old in dropped for new in added]
-        if not self._training.renames_prefix:
-            pairs = [pair for pair in pairs if not all(pair)]
-        parents = {_module(module) for module in self._by_module}
-
-        def found(pair: tuple[str, str]) -> tuple[int, int]:
-            moved = [pair[1] + layer.removeprefix(pair[0]) for layer in layers]
-            # A fused layer is not stored itself, but beside its parts.
-            beside = sum(_module(layer) in parents for layer in moved)
-            return sum(layer in self._by_module for layer in moved), beside
-
-        return max(pairs, key=found)
-
-    def _stored(self, name: str) -> str:
-        moved = self._added + name.removeprefix(self._dropped)
-        return moved if moved in self._tensors or moved in self._by_module else name
+        self._names = StoredNames(base.tensors, training)
 
     def find(self, name: str) -> str | None:
-        stored = self._stored(name)
-        if stored in self._tensors or self._is_surely_new(name):
-            return stored
-        return None
+        stored = self._names.tensor(name)
+        return stored or (name if self._is_surely_new(name) else None)
 
     def _is_surely_new(self, name: str) -> bool:
         """Whether it is a saved head, and no stored tensor that its library renames."""
         shape = self._training.saved.get(name)
-        if shape is None or name.partition(".")[0] + "." in self._stored_first_parts:
-            return False
-        if (tuple(name.split(".")[-2:]), shape) in self._endings:
+        if shape is None or self._names.may_be_renamed(name, shape):
             return False
         if self._training.task in CLASSIFYING_TASKS or len(shape) < 2:
             return True
         alike = [other for other, tensor in self._tensors.items() if tensor.shape == shape]
         return not alike or alike == self._token_matrices[:1] == self._token_matrices
 
-    @functools.cached_property
-    def _stored_first_parts(self) -> set[str]:
-        return {self._dropped, *_first_parts(self._tensors)}
-
-    @functools.cached_property
-    def _endings(self) -> set[object]:
-        return {(tuple(name.split(".")[-2:]), t.shape) for name, t in self._tensors.items()}
-
     def parameters_of(self, module: str) -> list[str]:
-        return self._by_module.get(self._stored(module), [])
+        return self._names.parameters_of(module)
 
     def knows_order(self) -> bool:
         return False
@@ -144,6 +108,8 @@ class NamedModel(Model):
         return name == embeddings.input_name(self._tensors)
 
     def has_inputs_first(self, name: str) -> bool | None:
+        if name not in self._tensors or len(self._tensors[name].shape) != 2:
+            return None
         if embeddings.is_head(name):
             return False
         return self._layouts.get(_module(_module(name)))
@@ -167,15 +133,37 @@ class NamedModel(Model):
         config = self._base.config
         if sizes is not None:
             config = self._with_vocabulary(result, *sizes)
-        if self._is_untied(changes, result):
+        has_new_head = self._has_new_head(result, sizes)
+        if config is not None and (has_new_head or self._training.task in CLASSIFYING_TASKS):
+            warn(f"{self._where}: the config does not get its class and labels; {self.cure}")
+        if self._untie(changes, result):
+            result = without_ties(result)
             if config is None:
                 warn(f"{self._where} unties tensors that were tied; set {_TIE} to false")
             else:
                 config = _with_setting(config, _TIE, False) | {_TIE: False}
-        if config is not None and self._training.task in CLASSIFYING_TASKS:
-            warn(f"{self._where}: the config does not get its class and labels; {self.cure}")
-        has_new_tokens = sizes is not None and sizes[1] > sizes[0]
-        return Merged(tensors=result, config=config, has_new_tokens=has_new_tokens)
+        new_tokens = 0 if sizes is None else sizes[1] - sizes[0]
+        return Merged(tensors=result, config=config, new_tokens=new_tokens)
+
+    def _has_new_head(self, result: LazyTensors, sizes: tuple[int, int] | None) -> bool:
+        """Raises if a tensor has a new shape that neither tokens nor labels explain."""
+        old_size, new_size = sizes or (0, 0)
+        has_one = False
+        for name, tensor in result.items():
+            if name not in self._tensors:
+                has_one |= not embeddings.is_head(name)
+                continue
+            old = self._tensors[name].shape
+            if tensor.shape == tuple(new_size if size == old_size else size for size in old):
+                continue
+            changed_axes = sum(ours != theirs for ours, theirs in zip_longest(tensor.shape, old))
+            if changed_axes > 1 or is_in_a_layer(name):
+                raise ValueError(
+                    f"{self._where}: its {quote(name)} of shape {tensor.shape} does not fit the "
+                    f"base's, of shape {old}. Merge it into the model that it was trained on."
+                )
+            has_one = True
+        return has_one
 
     def _vocabulary_sizes(self, result: LazyTensors) -> tuple[int, int] | None:
         """Before and after, if they differ."""
@@ -194,13 +182,10 @@ class NamedModel(Model):
             raise self._unclear("changes the vocabulary, and the config has several sizes, or none")
         return _with_setting(config, "vocab_size", new)
 
-    def _is_untied(self, changes: Mapping[str, Change], result: LazyTensors) -> bool:
-        """Whether the adapter parts tied tensors. Raises if more may be tied than is stored."""
-        is_parted = any(
-            changes.get(other) is not changes[name]
-            for name in changes
-            for other in self.ties_of(name)
-        )
+    def _untie(self, changes: Mapping[str, Change], result: LazyTensors) -> bool:
+        """Whether the adapter parts tied tensors. It may add a head that was not stored."""
+        groups = {ties[0]: ties for ties in map(self.ties_of, changes)}
+        is_parted = any(len(set(map(changes.get, ties))) > 1 for ties in groups.values())
         if not self._may_tie or not self._token_matrices:
             return is_parted
         shape = result[self._token_matrices[0]].shape
@@ -209,12 +194,27 @@ class NamedModel(Model):
         if not apart:
             return is_parted
         # An encoder and a decoder may each have one more name for the embedding.
-        is_clear = self._base.config is None or self._training.task == "CAUSAL_LM"
-        if len(matrices) == 1 or not is_clear:
+        is_causal = (self._training.task or self._training.class_name or "").endswith(_CAUSAL)
+        if not is_causal and (len(matrices) == 1 or self._base.config is not None):
             cause = f"changes {quote(apart[0])} alone, and other layers may be tied to it"
             raise self._unclear(cause)
+        if len(matrices) == 1:
+            self._add_head(result, apart[0])
+            return True
         is_new = any(name not in self._tensors for name in matrices)
         return is_parted or (is_new and not are_equal(*(result[name] for name in matrices[:2])))
+
+    def _add_head(self, result: LazyTensors, embedding: str) -> None:
+        """The head keeps the embedding's old values."""
+        if result[embedding].shape != self._tensors[embedding].shape:
+            raise self._unclear(
+                f"resizes {quote(embedding)}, but lacks the head that was tied to it"
+            )
+        result[_HEAD] = self._tensors[embedding]
+        warn(
+            f"{self._where} changes {quote(embedding)} alone, so the head that was tied to it is "
+            f"stored as {quote(_HEAD)}, which most models call it. To be sure, {self.cure}."
+        )
 
     def _unclear(self, cause: str) -> Exception:
         return UnsupportedError(f"{self._where} {cause}; {self.cure}")
@@ -222,10 +222,6 @@ class NamedModel(Model):
 
 def _module(name: str) -> str:
     return name.rpartition(".")[0]
-
-
-def _first_parts(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(re.sub(r"(?s)\..*", ".", name) for name in names))
 
 
 def _values_of(config: Config, setting: str) -> Iterator[object]:

@@ -10,83 +10,27 @@ from transformers.pytorch_utils import Conv1D
 from tensorhaul._common.text.errors import NoMatchError, UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote, warn
 from tensorhaul._convert.models import resizing
+from tensorhaul._convert.models.layer_kinds import does_more
 from tensorhaul._convert.models.loading import Loading
 from tensorhaul._convert.models.meta_model import (
     TIE,
     MetaModel,
-    classes_to_try,
     quiet_and_offline,
 )
 from tensorhaul._convert.models.model import (
     CLASSIFYING_TASKS,
     Base,
     Change,
-    Config,
     Merged,
     Model,
     Training,
 )
-from tensorhaul._convert.models.places import Place, Whole, Written, are_equal, cut
+from tensorhaul._convert.models.places import Place, Whole, Written, are_equal, cut, without_ties
 from tensorhaul._convert.models.tracing import NotAMoveError
 from tensorhaul._lazy.joining import concatenate
 from tensorhaul._lazy.tensor import LazyTensor, as_lazy
 
 _USE_PEFT = "merge it with PEFT's merge_and_unload"
-
-
-class NoModelError(Exception):
-    """transformers has no class with the adapter's layers. The text says why."""
-
-
-def model_for(base: Base, training: Training) -> "TransformersModel":
-    """The first class that has the adapter's names, or else one that once had them."""
-    assert base.config is not None
-    with quiet_and_offline():
-        built = []
-        for meta in _built(base.config, training):
-            names = [*training.layers, *training.saved]
-            if all(name in meta.modules or name in meta.state for name in names):
-                return TransformersModel(base, training, meta, has_older_names=False)
-            built.append(meta)
-        for meta in built:
-            if _knows_older_names(Loading(meta, base.tensors), meta, base, training):
-                return TransformersModel(base, training, meta, has_older_names=True)
-    raise NoModelError(f"transformers' {built[0].kind.__name__} has other layers")
-
-
-def _built(settings: Config, training: Training) -> Iterator[MetaModel]:
-    tried = set()
-    failure = f"transformers has no class for a {quote(settings['model_type'])}"
-    is_any_built = False
-    try:
-        for kind in classes_to_try(settings, training):
-            if kind in tried:
-                continue
-            tried.add(kind)
-            try:
-                meta = MetaModel(kind, settings)
-            except Exception as error:  # a config can make a model's code fail in any way
-                failure = f"transformers cannot build a {kind.__name__}: {quote(str(error))}"
-            else:
-                is_any_built = True
-                yield meta
-    except (KeyError, ValueError, ImportError):  # an unknown type, or one that needs a package
-        pass
-    if not is_any_built:
-        raise NoModelError(failure)
-
-
-def _knows_older_names(loading: Loading, meta: MetaModel, base: Base, training: Training) -> bool:
-    """Before transformers 5, a model's names in memory were those of its files."""
-
-    def loads(name: str) -> bool:
-        parameter, converter = loading.route(name)
-        return parameter in meta.state and (converter is None or name in base.tensors)
-
-    def has_layer(layer: str) -> bool:
-        return layer in meta.modules or loads(f"{layer}.weight")
-
-    return all(map(has_layer, training.layers)) and all(map(loads, training.saved))
 
 
 class TransformersModel(Model):
@@ -165,6 +109,9 @@ class TransformersModel(Model):
         module = self._meta.modules.get(_module(name))
         return isinstance(module, Conv1D) or bool(getattr(module, "is_transposed", False))
 
+    def does_more(self, name: str) -> bool:
+        return does_more(self._meta.modules.get(_module(name)))
+
     def _place_of(self, name: str) -> Place:
         try:
             return self._loading.place_of(name)
@@ -191,11 +138,14 @@ class TransformersModel(Model):
             self._check_complete(changes)
             config = config | {"architectures": [final.kind.__name__]}
             unused = [n for n, new in self._loading.unused.items() if self._has_no_place(new)]
-        embeddings = self._meta.names_of("get_input_embeddings")
-        has_grown = any(self._meta.shape(n) > self._as_published.shape(n) for n in embeddings)
-        return Merged(
-            tensors=written.tensors, config=config, has_new_tokens=has_grown, unused=unused
+        tensors = without_ties(written.tensors) if parted else written.tensors
+        return Merged(tensors=tensors, config=config, new_tokens=self._new_tokens(), unused=unused)
+
+    def _new_tokens(self) -> int:
+        old, new = (
+            meta.model.config.get_text_config() for meta in (self._as_published, self._meta)
         )
+        return (getattr(new, "vocab_size", 0) or 0) - (getattr(old, "vocab_size", 0) or 0)
 
     def _place_for(self, name: str, change: Change) -> Place:
         place = self._place_of(name)

@@ -14,11 +14,11 @@ def model_for(base: Base, training: Training) -> Model:
         return NamedModel(base, training, cure)
     if not _has_transformers():
         return NamedModel(base, training, f"transformers 5 can tell, so {_INSTALL}")
-    from tensorhaul._convert.models import by_transformers
+    from tensorhaul._convert.models import trained_class
 
     try:
-        return by_transformers.model_for(base, training)
-    except by_transformers.NoModelError as error:
+        return trained_class.model_for(base, training)
+    except trained_class.NoModelError as error:
         return NamedModel(base, training, f"{error}, so use PEFT's merge_and_unload")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -67,6 +68,11 @@ def classes_to_try(settings: Config, training: Training) -> Iterator[Any]:
     yield from _mapped(transformers.MODEL_MAPPING, config_class)
 
 
+def related_classes(kind: Any) -> Iterator[Any]:
+    """All that its file defines: those with other heads, and those of its towers."""
+    return _named(list(getattr(sys.modules[kind.__module__], "__all__", ())))
+
+
 def _named(names: list[Any]) -> Iterator[Any]:
     for name in names:
         found = getattr(transformers, str(name), None)
@@ -84,9 +90,9 @@ class MetaModel:
         self.kind = kind
         self.settings = settings
         self._whole_config = parsed(settings)
-        config = self._whole_config
-        if not isinstance(config, kind.config_class):
-            config = config.get_text_config()  # the language model of one that also sees
+        # The class may be for one tower of the model.
+        own = (each for each in _configs_in(self._whole_config) if type(each) is kind.config_class)
+        config = next(own, self._whole_config)
         with torch.device("meta"):
             self.model = kind._from_config(config, attn_implementation="eager")
         self.modules: dict[str, Any] = dict(self.model.named_modules(remove_duplicate=False))
@@ -127,14 +133,15 @@ class MetaModel:
             settings["vocab_size"] = rows  # a copy at the top, which other programs read
         return MetaModel(self.kind, settings)
 
-    def with_labels(self, labels: list[str]) -> "MetaModel":
-        def relabel(scrap: MetaModel) -> None:
-            scrap.model.config.id2label = {str(n): label for n, label in enumerate(labels)}
-            scrap.model.config.label2id = {label: n for n, label in enumerate(labels)}
+    def with_settings(self, new: Config) -> "MetaModel":
+        def change(scrap: MetaModel) -> None:
+            for key, value in new.items():
+                setattr(scrap.model.config, key, value)
 
-        settings = self._settings_after(relabel)
-        for count in settings.keys() & {"num_labels", "_num_labels"}:
-            settings[count] = len(labels)
+        settings = self._settings_after(change)
+        if "id2label" in new:
+            for count in settings.keys() & {"num_labels", "_num_labels"}:
+                settings[count] = len(new["id2label"])
         return MetaModel(self.kind, settings)
 
     def untied(self) -> "MetaModel | None":

@@ -53,7 +53,8 @@ class Change(NamedTuple):
 class Merged(msgspec.Struct, frozen=True, kw_only=True):
     tensors: LazyTensors
     config: Config | None
-    has_new_tokens: bool = False
+    new_tokens: int = 0  # fewer than none if a padded embedding was cut to its tokenizer
+    has_trained_tokens: bool = False
     unused: Sequence[str] = ()  # stored tensors that the class in the new config has no place for
 
 
@@ -91,6 +92,10 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def has_inputs_first(self, name: str) -> bool | None:
         """Whether a matrix, or each of a stack, is (in, out). None if that is not known."""
+
+    def does_more(self, name: str) -> bool:
+        """Whether a weight's layer is known to do more than apply it."""
+        return False
 
     @abc.abstractmethod
     def knows_order(self) -> bool:

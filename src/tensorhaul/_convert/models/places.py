@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from tensorhaul._common.values.dtypes import CASTABLE, DType, byte_size
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._compute.arithmetic import converted, rounded, working_dtype
+from tensorhaul._compute.moves import Reinterpreted, moved
 from tensorhaul._convert.models.model import Change
 from tensorhaul._lazy.joining import concatenate
 from tensorhaul._lazy.tensor import LazyTensor, LazyTensors
@@ -162,6 +163,19 @@ class Written:
             self.put(place.name, self.tensors[place.name], change)
         else:
             place.write(self.tensors, change)
+
+
+def without_ties(tensors: LazyTensors) -> LazyTensors:
+    """The same values, of which no two count as one tensor, so that `dedupe` stores each."""
+    seen = set()
+    result = {}
+    for name, tensor in tensors.items():
+        values = tensor._expression
+        if values.identity() in seen:
+            tensor = LazyTensor(moved(values, lambda source: Reinterpreted(source, source.dtype)))
+        seen.add(values.identity())
+        result[name] = tensor
+    return result
 
 
 def are_equal(one: LazyTensor, other: LazyTensor) -> bool:
