@@ -129,6 +129,7 @@ def conversions(bench):
     yield bench.conversion("Transpose 16 GB", model, convert(transpose="*_proj.*"), transposed)
 
     adapter = bench.folder / "adapter"
+    assert transformers.LlamaForCausalLM  # so that the merge's import counts no more than torch's
 
     def merged(name, weight):
         factors = safetensors.torch.load_file(adapter / "adapter_model.safetensors")

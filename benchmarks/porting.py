@@ -80,6 +80,7 @@ def cases(folder, model):
     def plain(source):
         return {"plain conversion": lambda _: tensorhaul.save(tensorhaul.open(source), out)}
 
+    assert transformers.BartModel and transformers.BartForConditionalGeneration  # imports them
     harness.in_child(make_adapter)
     common = {"setup": clear, "memory": 2 << 30}
     yield Case(

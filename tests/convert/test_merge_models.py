@@ -37,11 +37,11 @@ def based(folder, model):
     return type(model).from_pretrained(folder / "base")
 
 
-def train(folder, model, **settings):
+def train(folder, model, saves_embeddings="auto", **settings):
     usual = {"r": 2, "lora_alpha": 3, "task_type": "CAUSAL_LM", "target_modules": ["q_proj"]}
     adapted = peft.get_peft_model(model, peft.LoraConfig(**usual | settings))
     disturb(adapted)
-    adapted.save_pretrained(folder / "adapter")
+    adapted.save_pretrained(folder / "adapter", save_embedding_layers=saves_embeddings)
     return as_trained(adapted)
 
 
@@ -333,9 +333,10 @@ def test_other_heads_of_a_new_size(tmp_path, head):
     }[head]
     kind = getattr(transformers, name)
     based(tmp_path, kind(kind.config_class(**sizes | before)))
-    model = kind.from_pretrained(tmp_path / "base", ignore_mismatched_sizes=True, **after)
+    config = kind.config_class(**sizes | before | after)
+    model = kind.from_pretrained(tmp_path / "base", config=config, ignore_mismatched_sizes=True)
     settings = {"target_modules": r".*(q_proj|query)", "modules_to_save": [saved]}
-    assert_merges_to(tmp_path, train(tmp_path, model, task_type=None, **settings))
+    assert_merges_to(tmp_path, train(tmp_path, model, False, task_type=None, **settings))
 
 
 MOVES = {

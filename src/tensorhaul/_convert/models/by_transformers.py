@@ -139,13 +139,8 @@ class TransformersModel(Model):
             config = config | {"architectures": [final.kind.__name__]}
             unused = [n for n, new in self._loading.unused.items() if self._has_no_place(new)]
         tensors = without_ties(written.tensors) if parted else written.tensors
-        return Merged(tensors=tensors, config=config, new_tokens=self._new_tokens(), unused=unused)
-
-    def _new_tokens(self) -> int:
-        old, new = (
-            meta.model.config.get_text_config() for meta in (self._as_published, self._meta)
-        )
-        return (getattr(new, "vocab_size", 0) or 0) - (getattr(old, "vocab_size", 0) or 0)
+        new_tokens = self._meta.vocabulary() - self._as_published.vocabulary()
+        return Merged(tensors=tensors, config=config, new_tokens=new_tokens, unused=unused)
 
     def _place_for(self, name: str, change: Change) -> Place:
         place = self._place_of(name)

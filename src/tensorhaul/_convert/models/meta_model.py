@@ -119,6 +119,10 @@ class MetaModel:
         paths = [path for path, module in self.modules.items() if module is layer]
         return [f"{path}.weight" for path in paths if f"{path}.weight" in self.state]
 
+    def vocabulary(self) -> int:
+        """0 for a model that has none."""
+        return getattr(self.model.config.get_text_config(), "vocab_size", None) or 0
+
     def with_vocabulary(self, rows: int) -> "MetaModel":
         def resize(scrap: MetaModel) -> None:
             # A model's own method may change further settings. Some fail on the meta device, and
@@ -128,8 +132,7 @@ class MetaModel:
             scrap.model.config.get_text_config().vocab_size = rows
 
         settings = self._settings_after(resize)
-        old_size = getattr(self.model.config.get_text_config(), "vocab_size", None)
-        if old_size is not None and settings.get("vocab_size") == old_size:
+        if settings.get("vocab_size") == self.vocabulary():
             settings["vocab_size"] = rows  # a copy at the top, which other programs read
         return MetaModel(self.kind, settings)
 

@@ -66,9 +66,8 @@ def _settings_to_try(
         growth = shapes[name][0] - meta.shape(name)[0]
     numbered = [f"LABEL_{number}" for number in range(len(config.id2label or ()) + growth)]
     yield {"problem_type": None} | _labelled(numbered) | told
-    yield {
-        "vocab_size": config.vocab_size + growth
-    } | told  # a speech model has it only in its head
+    # A model of speech has a vocabulary only in its head.
+    yield {"vocab_size": config.vocab_size + growth} | told
 
 
 def _has_another_tasks_labels(meta: MetaModel, training: Training) -> bool:
