@@ -23,7 +23,8 @@ from tensorhaul._checks.values import (
 from tensorhaul._common.runtime.pipeline import Pace, Pipeline, Task
 from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._common.values.dtypes import CASTABLE
-from tensorhaul._common.values.tensors import Bytes
+from tensorhaul._common.values.tensors import Bytes, flat_bytes
+from tensorhaul._kernels import gaps as kernel
 from tensorhaul._read.pieces import tensor_tasks
 
 
@@ -139,6 +140,12 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
             yield Task.of(tally, Pace.COMPUTES, x.nbytes + y.nbytes)
 
     def _tally(self, name: str, x: Values, y: Values) -> Tally:
+        left_dtype = self.left.tensors[name].dtype
+        right_dtype = self.right.tensors[name].dtype
+        if not (self.atol or self.rtol) and {left_dtype, right_dtype} <= set(kernel.DTYPES):
+            found = kernel.measure_gaps(flat_bytes(x), left_dtype, flat_bytes(y), right_dtype)
+            if math.isfinite(found.squared_size + found.squared_error):
+                return Tally(total=len(x), **found._asdict())
         whole = Tally()
         rooms = np.empty((2, min(BLOCK, len(x))))
         with np.errstate(all="ignore"):
@@ -150,7 +157,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
         left_dtype = self.left.tensors[name].dtype
         right_dtype = self.right.tensors[name].dtype
         if left_dtype in CASTABLE and right_dtype in CASTABLE:
-            # The usual case, with no copies but these two.
+            # With no copies but these two.
             wide_y = widen(y, right_dtype, rooms[1])
             tally = Tally(total=len(x), squared_size=sum_of_squares(wide_y))
             other_bits = int(np.count_nonzero(_bits(x) != _bits(y))) if x.dtype == y.dtype else None

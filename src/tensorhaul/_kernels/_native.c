@@ -86,6 +86,27 @@ static PyObject *scaled(PyObject *module, PyObject *args) {
     return finish(over, &codes, &out);
 }
 
+static PyObject *gaps(PyObject *module, PyObject *args) {
+    Py_buffer x, y, out;
+    int x_kind, y_kind, portable = 0;
+    if (!PyArg_ParseTuple(args, "y*iy*iw*|p", &x, &x_kind, &y, &y_kind, &out, &portable))
+        return NULL;
+    int fits = is_kind(x_kind) && is_kind(y_kind) && x_kind != F64 && y_kind != F64;
+    size_t n = fits ? (size_t)x.len / WIDTH[x_kind] : 0, differing = 0;
+    fits = fits && holds(&x, n, WIDTH[x_kind]) && holds(&y, n, WIDTH[y_kind]) &&
+           holds(&out, 1, sizeof(gap_lanes));
+    if (fits) {
+        gap_lanes lanes;
+        RUN(differing = measure_gaps(has_avx2 && !portable, x.buf, x_kind, y.buf, y_kind, n, &lanes));
+        memcpy(out.buf, &lanes, sizeof lanes);
+    }
+    PyBuffer_Release(&out);
+    if (!fits) return finish(-1, &x, &y);
+    PyBuffer_Release(&x);
+    PyBuffer_Release(&y);
+    return PyLong_FromSize_t(differing);
+}
+
 static int has_plain_rows(const Py_buffer *matrix) {
     return matrix->ndim == 2 && matrix->strides[0] >= 0 && matrix->strides[1] == matrix->itemsize;
 }
@@ -117,6 +138,7 @@ static PyMethodDef METHODS[] = {
     {"blocks", blocks, METH_VARARGS, "blocks(source, type, out, kind, portable=False) -> overflowed"},
     {"scaled", scaled, METH_VARARGS,
      "scaled(codes, packing, table, scales, zeros, rows, group, lead, out, kind, portable=False)"},
+    {"gaps", gaps, METH_VARARGS, "gaps(x, kind, y, kind, lanes, portable=False) -> how many differ"},
     {"transpose", transpose, METH_VARARGS, "transpose(matrix, out) -> whether it could"},
     {NULL, NULL, 0, NULL},
 };

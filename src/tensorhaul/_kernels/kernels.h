@@ -61,6 +61,12 @@ typedef struct {
 } scaled_rows;
 int decode_scaled(int fast, const scaled_rows *in, char *out, int to);
 
+enum { LANES = 256 }; /* value i adds to lane i % LANES */
+typedef struct { double squared_error[LANES], squared_size[LANES], largest[LANES]; } gap_lanes;
+/* For any kinds but F64. Returns how many values differ. */
+size_t measure_gaps(int fast, const char *x, int x_kind, const char *y, int y_kind, size_t n,
+                    gap_lanes *out);
+
 enum { TALL = 256, WIDE = 1024 }; /* a transposed tile's rows, and the bytes in each */
 typedef char line[WIDE + 64];
 void transpose_values(size_t width, const char *in, size_t in_step, char *out, size_t out_step,
