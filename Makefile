@@ -28,9 +28,9 @@ FUZZ = PYTHONPATH=tests:$$PYTHONPATH .venv-fuzz/bin/python tests/formats/fuzzing
 	$(@D)/bin/pip install --quiet --no-compile --requirement $< --editable .
 	touch $@
 
-.venv-test/oracles: requirements/oracles.txt .venv-test/ready
+.venv-test/oracles .venv-test/trainers: .venv-test/%: requirements/%.txt .venv-test/ready
 	rm -rf $@
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation --requirement $< --target $@
+	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --no-deps --no-build-isolation --requirement $< --target $@
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(FILE),"$(FILE)")
@@ -46,7 +46,7 @@ check: lint .venv-test/oracles
 	TENSORHAUL_TEST_FRAMEWORKS=numpy,torch,paddle,jax,mlx,raw \
 		TENSORHAUL_TEST_EXAMPLES=10 TENSORHAUL_TEST_MUTATIONS=200 $(PYTEST) --dist worksteal --quick
 
-test: lint .venv-test/oracles
+test: lint .venv-test/oracles .venv-test/trainers
 	$(PYTEST) --dist loadgroup
 
 test-oldest: .venv-oldest/ready
@@ -96,7 +96,7 @@ test-integrations: .venv-integrations/vllm .venv-integrations-paddle/ready
 	$(call ECOSYSTEM,integrations-paddle,paddleformers paddle_adapters)
 
 fuzz: $(addprefix fuzz-,header index stream program pdparams torch torch_ranks paddle_ranks state gguf \
-	schemes kernels)
+	schemes kernels zero2 zero3 rank_files orbax)
 
 fuzz-%: .venv-fuzz/ready
 	$(FUZZ)
@@ -122,7 +122,7 @@ gpu-wheels:
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py
 
-bench: .venv-test/ready
+bench: .venv-test/trainers
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-ranks: .venv-test/ready

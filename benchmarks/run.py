@@ -20,6 +20,7 @@ SUITES = [
     "shards",
     "formats",
     "distributed",
+    "trainers",
     "runs",
     "porting",
     "quantized",

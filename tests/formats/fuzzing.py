@@ -19,11 +19,14 @@ if __name__ == "__main__":
 
     with atheris.instrument_imports(include=["tensorhaul"]):
         import tensorhaul._formats.gguf.header
+        import tensorhaul._formats.orbax.trees
         import tensorhaul._formats.paddle.distributed
         import tensorhaul._formats.paddle.pdiparams
         import tensorhaul._formats.paddle.pdparams
         import tensorhaul._formats.torch.archive
+        import tensorhaul._formats.torch.deepspeed
         import tensorhaul._formats.torch.distributed
+        import tensorhaul._formats.torch.rank_files
         import tensorhaul._quantization.schemes
         import tensorhaul._quantization.view
 
@@ -99,6 +102,18 @@ def _ranks(seed, name, data):
         shutil.copytree(DATA / "seeds" / seed, folder, dirs_exist_ok=True)
         Path(folder, name).write_bytes(data)
         _read(folder, None)
+
+
+def _of_a_folder(seed, name):
+    """A target and its seed: one file of a trainer's folder."""
+
+    def read(data):
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(FileNotFoundError):
+            shutil.copytree(DATA / "seeds" / seed, folder, dirs_exist_ok=True)
+            Path(folder, name).write_bytes(data)
+            tensorhaul.load_state(folder, framework="raw")
+
+    return read, f"seeds/{seed}/{name}"
 
 
 def _state(data):
@@ -193,6 +208,10 @@ TARGETS = {
     "torch": (lambda data: _read(data, "torch"), "seeds/*.pt"),
     "torch_ranks": (partial(_ranks, "torch-ranks", ".metadata"), "seeds/torch-ranks/.metadata"),
     "paddle_ranks": (partial(_ranks, "paddle-ranks", "0.metadata"), "seeds/*-ranks/0.metadata"),
+    "zero3": _of_a_folder("zero3", "zero_pp_rank_0_mp_rank_00_model_states.pt"),
+    "zero2": _of_a_folder("zero2", "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt"),
+    "rank_files": _of_a_folder("rank-files", "model_world_size_4_rank_0.pt"),
+    "orbax": _of_a_folder("orbax", "_METADATA"),
     "state": (_state, "seeds/state.json"),
     "gguf": (_gguf, "seeds/*.gguf"),
     "schemes": (_schemes, "seeds/scheme-*.json"),

@@ -6,10 +6,14 @@ import pytest
 import fuzzing
 
 ROUNDS = int(os.environ.get("TENSORHAUL_TEST_MUTATIONS", 3000))
+OF_FOLDERS = ("zero2", "zero3", "rank_files", "orbax")  # each attempt reads several files
 
 
 @pytest.mark.parametrize("name", fuzzing.TARGETS)
 def test_mutated_input_gives_a_result_or_our_error(name):
+    if name == "orbax":
+        pytest.importorskip("tensorstore")  # the lowest versions are tested without the extras
+    rounds = ROUNDS // 15 if name in OF_FOLDERS else ROUNDS
     seeds, rng = fuzzing.seeds(name), random.Random(0)
     assert seeds and all(fuzzing.attempt(name, seed) for seed in seeds)
 
@@ -23,8 +27,8 @@ def test_mutated_input_gives_a_result_or_our_error(name):
             data[at : at + rng.choice([len(piece), len(piece), 0, 1])] = piece
         return bytes(data)
 
-    inputs = (fuzzing.mutate(name, rng.choice(seeds), rng, blindly) for _ in range(ROUNDS))
-    assert sum(not fuzzing.attempt(name, data) for data in inputs) > ROUNDS // 50
+    inputs = (fuzzing.mutate(name, rng.choice(seeds), rng, blindly) for _ in range(rounds))
+    assert sum(not fuzzing.attempt(name, data) for data in inputs) > rounds // 50
 
 
 @pytest.mark.parametrize("file", sorted(fuzzing.DATA.glob("findings/*")), ids=lambda f: f.name)

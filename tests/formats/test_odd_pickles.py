@@ -109,7 +109,7 @@ def test_zero_stage_3_placeholders_are_refused_where_asked_for(tmp_path, path, s
     checkpoint = tensorhaul.open(source)
     for name in ("module.weight", "module.bias", "module.tied"):
         assert "placeholder" in checkpoint.info[name].unreadable
-        with pytest.raises(tensorhaul.UnsupportedError, match=rf"'{name}'.*zero_to_fp32\.py"):
+        with pytest.raises(tensorhaul.UnsupportedError, match=rf"'{name}'.*Open the folder"):
             tensorhaul.load(source, select=name)
     model = torch.nn.ModuleDict({"module": torch.nn.Linear(4, 5)})
     for ask in (
@@ -126,7 +126,7 @@ def test_zero_stage_3_placeholders_are_refused_where_asked_for(tmp_path, path, s
     ):
         with pytest.raises(tensorhaul.UnsupportedError, match="placeholder"):
             ask()
-    assert "zero_to_fp32.py" in run("convert", source, path, "--select", "module.*", status=2)
+    assert "Open the folder" in run("convert", source, path, "--select", "module.*", status=2)
     assert not path.exists()
     buffers = tensorhaul.load(source, select=["module.mean", "module.unused"])
     assert [array.shape for array in buffers.values()] == [(5,), (0,)]

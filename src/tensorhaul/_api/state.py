@@ -9,6 +9,7 @@ from tensorhaul._api.types import SaveStateKeywords, Source, Target
 from tensorhaul._calls import loading, save_sequence
 from tensorhaul._calls.name_rules import NameRules
 from tensorhaul._calls.sources import SourceOptions, open_source
+from tensorhaul._catalog.run_files import wanted_for
 from tensorhaul._common.runtime.progress import ProgressOption, check_progress
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import printable
@@ -209,6 +210,7 @@ def load_state(
                 dequantize=dequantize,
                 io=io,
                 verify=verify,
+                wants=wanted_for(into),
             )
             whole = cleanup.enter_context(contextlib.closing(open_source(source, opening)))
             whole.warn()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._catalog.files import Wants
 from tensorhaul._catalog.sources import open_catalog
 from tensorhaul._common.text.messages import option, quote
 from tensorhaul._common.text.patterns import Select
@@ -23,6 +24,7 @@ class SourceOptions(msgspec.Struct, frozen=True, kw_only=True):
     dequantize: bool | None = None
     io: str = "auto"
     verify: bool = False
+    wants: Wants = Wants.MODEL
 
     def __post_init__(self) -> None:
         if self.dequantize not in (None, True, False):
@@ -60,6 +62,7 @@ def open_source(
         one_pass=one_pass,
         companions=companions,
         drops_trailing=drops_trailing,
+        wants=options.wants,
     )
     try:
         if options.verify:

@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tensorhaul._catalog.files import MissingShardError
-from tensorhaul._common.text.errors import Fault
+from tensorhaul._common.text.errors import Fault, MissingShardError
 from tensorhaul._common.text.messages import listing, quote
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
@@ -54,12 +53,15 @@ class Choice(NamedTuple):
 
     files: list[str]
     format: Format | None = None  # where the files' own names and content would not tell
+    step: str | None = None  # the subfolder that they are in, if the folder is a run's
 
 
-def discover(folder: Folder, format: Format | None, shards: ReadIndex) -> Choice:
+def discover(
+    folder: Folder, format: Format | None, shards: ReadIndex, prefers_state: bool = False
+) -> Choice:
     """Choose an index, a file, a full set of numbered shards, or what ranks wrote.
 
-    `shards` reads an index.
+    `shards` reads an index. With `prefers_state`, a trainer's step wins over a model beside it.
     """
     names = sorted(folder.names())
     for kind in formats.DISTRIBUTED:
@@ -77,6 +79,9 @@ def discover(folder: Folder, format: Format | None, shards: ReadIndex) -> Choice
         names = others
 
     names = [name for name in names if not name.startswith(".")]
+    has_no_model = all(checkpoint.is_extra for checkpoint in _checkpoints(names))
+    if (prefers_state or has_no_model) and (step := _latest_step(folder, names, format)):
+        return step
     found = candidates(names, format, shards) or _by_rare_suffix(names, format)
     if not found:
         return _by_content(folder, names, format)
@@ -86,6 +91,27 @@ def discover(folder: Folder, format: Format | None, shards: ReadIndex) -> Choice
         cause = f"the folder holds several checkpoints: {shown}. {cure}"
         raise bad_file(folder.name, cause, Fault.NOT_DAMAGE)
     return Choice(found[0])
+
+
+def _latest_step(folder: Folder, names: list[str], format: Format | None) -> Choice | None:
+    for kind in formats.DISTRIBUTED:
+        step = kind.step_in(names, folder) if format is None or format.name == kind.name else None
+        if step is None or not is_plain(step):
+            continue
+        inner = folder.names_in(step)
+        if not inner:
+            cause = f"Its latest step, {quote(step)}, is missing; name another of its subfolders"
+            raise MissingShardError(errno.ENOENT, cause, folder.name)
+        if files := kind.own_files(sorted(inner)):
+            if files[0] not in inner:
+                raise _no_metadata(folder, f"{step}/{files[0]}")
+            return Choice(files[:1], kind, step)
+    return None
+
+
+def is_plain(name: str) -> bool:
+    """Whether a name is neither hidden nor a path. A server's listing could name anything."""
+    return name[:1] not in ("", ".") and name != "__pycache__" and not re.search(r"[/\\\0]", name)
 
 
 def every_checkpoint(names: list[str]) -> list[Choice]:

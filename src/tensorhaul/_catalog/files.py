@@ -1,5 +1,6 @@
 """Opens one file, and reads its table."""
 
+import enum
 import errno
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -7,6 +8,7 @@ import msgspec
 
 from tensorhaul._catalog.catalog import OpenFile
 from tensorhaul._common.runtime.threads import for_each
+from tensorhaul._common.text.errors import MissingShardError
 from tensorhaul._common.text.messages import printable, quote, warn
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats.base import Context, Format
@@ -17,13 +19,17 @@ from tensorhaul._storage.urls import is_url
 _NO_CONTEXT = Context()
 
 
-class MissingShardError(FileNotFoundError):
-    pass
-
-
 def missing_shard(source: str, error: FileNotFoundError) -> MissingShardError:
     cause = f"A shard of {printable(source)} is missing; download or copy it"
     return MissingShardError(errno.ENOENT, cause, error.filename)
+
+
+class Wants(enum.IntEnum):
+    """What is to be opened of a folder that holds a run's state in several files."""
+
+    MODEL = 0
+    STATE = 1  # all of it, unless the folder has the model as a checkpoint by itself
+    STATE_BESIDE_THE_MODEL = 2  # all of it, even then
 
 
 class Hints(msgspec.Struct, frozen=True):
@@ -35,6 +41,7 @@ class Hints(msgspec.Struct, frozen=True):
     companions: Callable[[str], Iterable[str]] = lambda name: ()
     drops_trailing: bool = False
     variant: str | None = None
+    wants: Wants = Wants.MODEL
 
 
 AS_SAFETENSORS = Hints(formats.by_name("safetensors"))
@@ -70,6 +77,7 @@ def read_table(
                 file=name,
                 is_guessed=is_guessed,
                 drops_trailing=hints.drops_trailing,
+                with_state=hints.wants is not Wants.MODEL,
             )
             table = format.parse(store, context)
     except BaseException as error:
@@ -101,7 +109,9 @@ class FolderSiblings:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
+        self.name = folder.name
         self.names = folder.names
+        self.storage_options = folder.storage_options
         self.threads = folder.threads
         self.opened: list[Store] = []
 

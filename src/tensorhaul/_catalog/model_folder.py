@@ -6,6 +6,7 @@ import posixpath
 import re
 from typing import Any, NamedTuple
 
+from tensorhaul._catalog.discovery import is_plain as is_plain
 from tensorhaul._common.text.messages import printable
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
@@ -33,6 +34,7 @@ class Part(NamedTuple):
     weights: list[str]  # in any format
     side_files: list[str]
     is_converted: bool  # whether its weights are the model's own
+    side_folder: Folder  # where its side files are
 
 
 def folder_of(source: object) -> Folder | None:
@@ -67,14 +69,21 @@ def parts_of(folder: Folder, path: str = "", is_listed: bool = True) -> list[Par
     all_files, all_subfolders = folder.contents()
     files = sorted(filter(is_plain, all_files))
     weights = [name for name in files if is_weights(name)]
-    if weights and not is_listed:
+    is_of_ranks = any(kind.own_files(files) for kind in formats.DISTRIBUTED)
+    if (weights or is_of_ranks) and not is_listed:
         return []
+    if is_of_ranks and not weights:  # its subfolders hold its data
+        all_subfolders = []
     listed = _listed_subfolders(folder, files)
     # A top folder that lists no parts is the model itself, even if no name looks like weights.
     is_whole_model = not path and not listed
     is_converted = is_listed and _PIPELINE not in files and (bool(weights) or is_whole_model)
-    side_files = [name for name in files if name not in weights]
-    parts = [Part(path, folder, weights=weights, side_files=side_files, is_converted=is_converted)]
+    side_folder = _side_folder(folder, files, all_subfolders)
+    if side_folder is not None:
+        files = sorted(filter(is_plain, side_folder.contents()[0]))
+        all_subfolders = []
+    side_files = [name for name in files if not (is_weights(name) or _is_a_trainers(name))]
+    parts = [Part(path, folder, weights, side_files, is_converted, side_folder or folder)]
     if path.count("/") >= _DEEPEST:
         return parts
     for name in sorted(filter(is_plain, all_subfolders)):
@@ -82,6 +91,18 @@ def parts_of(folder: Folder, path: str = "", is_listed: bool = True) -> list[Par
         if subfolder is not None:
             parts += parts_of(subfolder, f"{path}{name}/", is_listed=name in listed)
     return parts
+
+
+def _side_folder(folder: Folder, files: list[str], subfolders: list[str]) -> Folder | None:
+    """A trainer may keep the model's config and tokenizer in a subfolder."""
+    for kind in formats.DISTRIBUTED:
+        if kind.side_folder in subfolders and kind.own_files(files) and "config.json" not in files:
+            return folder.subfolder(kind.side_folder)
+    return None
+
+
+def _is_a_trainers(name: str) -> bool:
+    return any(kind.is_own_side_file(name) for kind in formats.DISTRIBUTED)
 
 
 def _listed_subfolders(folder: Folder, files: list[str]) -> set[str]:
@@ -93,11 +114,6 @@ def _listed_subfolders(folder: Folder, files: list[str]) -> set[str]:
         if isinstance(modules, list):
             return {str(module.get("path")) for module in modules if isinstance(module, dict)}
     return set()
-
-
-def is_plain(name: str) -> bool:
-    """Whether a name is neither hidden nor a path. A server's listing could name anything."""
-    return name[:1] not in ("", ".") and name != "__pycache__" and not re.search(r"[/\\\0]", name)
 
 
 def stem_for(file: str) -> str:

@@ -10,9 +10,9 @@ import msgspec
 
 from tensorhaul._catalog.catalog import OpenFile
 from tensorhaul._catalog.discovery import Choice, candidates, discover, variant_files
-from tensorhaul._catalog.files import Hints, MissingShardError, missing_shard, read_table
+from tensorhaul._catalog.files import Hints, Wants, missing_shard, read_table
 from tensorhaul._common.runtime.threads import for_each
-from tensorhaul._common.text.errors import FormatError, UnsupportedError
+from tensorhaul._common.text.errors import FormatError, MissingShardError, UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote
 from tensorhaul._common.text.patterns import Select, selected
 from tensorhaul._formats import annotations, shard_index
@@ -39,7 +39,10 @@ def open_folder(
             return Choice(entries)
         if files := variant_in(folder, hints.variant, hints.format):
             return Choice(files)
-        return discover(folder, hints.format, lambda name: indexed_files(folder, name))
+        prefers_state = hints.wants is Wants.STATE_BESIDE_THE_MODEL
+        return discover(
+            folder, hints.format, lambda name: indexed_files(folder, name), prefers_state
+        )
 
     for attempt in range(_ATTEMPTS):
         stamp = folder.stamp()
@@ -54,7 +57,8 @@ def open_folder(
                     return [read_table(store, hints, folder, entries[0])]
                 files = _open_indexed(folder, index, hints, select)
             else:
-                files = _open_all(folder, chosen.files, hints, folder.name, chosen.format)
+                inner = folder.subfolder(chosen.step) if chosen.step else None
+                files = _open_all(inner or folder, chosen.files, hints, folder.name, chosen.format)
             if (index is None or index.is_current()) and (stamp is None or choose() == chosen):
                 return files
         except (FormatError, FileNotFoundError):

@@ -1,5 +1,6 @@
 """From whatever names a checkpoint to an open catalog."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -8,9 +9,11 @@ from typing import NamedTuple
 import msgspec
 
 from tensorhaul._catalog.catalog import Catalog, OpenFile
-from tensorhaul._catalog.files import Hints, MissingShardError, read_table
+from tensorhaul._catalog.files import Hints, Wants, read_table
+from tensorhaul._catalog.run_files import with_run_files
 from tensorhaul._catalog.shards import open_folder
 from tensorhaul._common.runtime.threads import for_each
+from tensorhaul._common.text.errors import MissingShardError
 from tensorhaul._common.text.messages import quote
 from tensorhaul._common.text.patterns import Select
 from tensorhaul._formats import registry as formats
@@ -37,6 +40,7 @@ def open_catalog(
     one_pass: bool = False,
     companions: Callable[[str], Iterable[str]] = lambda name: (),
     drops_trailing: bool = False,
+    wants: Wants = Wants.MODEL,
 ) -> Catalog:
     """Open a checkpoint. With `select`, shards that hold none of it may stay unopened.
 
@@ -49,6 +53,7 @@ def open_catalog(
         companions=companions,
         drops_trailing=drops_trailing,
         variant=variant,
+        wants=wants,
     )
     if isinstance(source, Folder):
         name = source.name
@@ -113,7 +118,16 @@ def _open_list(sources: Sequence[object], hints: Hints) -> tuple[str, list[OpenF
     name = next(iter(files), "")
     if len(files) > 1:
         name += f" and {len(files) - 1} more"
-    return name, list(files.values())
+    return name, _joined_if_of_ranks(list(files.values()))
+
+
+def _joined_if_of_ranks(files: list[OpenFile]) -> list[OpenFile]:
+    """Files that each hold one rank's pieces of the same tensors count as one."""
+    first, *others = files
+    if not others or not all(file.table.pieces and file.format is first.format for file in files):
+        return files
+    table = first.format.joined({file.store.name: file.table for file in files})
+    return [msgspec.structs.replace(first, table=table, parts=tuple(f.store for f in others))]
 
 
 def _open(
@@ -134,6 +148,10 @@ def _open(
         raise
     except (IsADirectoryError, PermissionError, FileNotFoundError) as error:
         folder, entries = _in_place_of_file(path, parent, name, error)
+    if entries is None and hints.wants is Wants.STATE_BESIDE_THE_MODEL:
+        return shown, with_run_files(
+            folder, functools.partial(open_folder, hints=hints, select=None)
+        )
     return shown, open_folder(folder, entries, hints, select)
 
 

@@ -5,17 +5,20 @@ import json
 import os
 from collections.abc import Iterable
 
+import msgspec
+
 from tensorhaul._calls.sources import SourceOptions, open_source
 from tensorhaul._catalog import discovery, model_folder
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._catalog.files import MissingShardError
+from tensorhaul._catalog.files import Wants
 from tensorhaul._catalog.shards import indexed_files
 from tensorhaul._catalog.sources import Entries
 from tensorhaul._checks import downloads
 from tensorhaul._checks.verification import Verification
 from tensorhaul._common.runtime.progress import ProgressOption
-from tensorhaul._common.text.errors import Fault, FormatError, UnsupportedError
+from tensorhaul._common.text.errors import Fault, FormatError, MissingShardError, UnsupportedError
 from tensorhaul._common.text.messages import listing, plural, printable
+from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
 from tensorhaul._quantization import dequantized, lacking_parts
 from tensorhaul._storage import opening
@@ -65,6 +68,7 @@ class SourceVerification:
 
     def _checkpoint(self, source: object, options: SourceOptions) -> None:
         try:
+            options = msgspec.structs.replace(options, wants=Wants.STATE)
             stored = open_source(source, options).as_stored()
             catalog = dequantized(stored, None if self._finite else False)
         except (FormatError, MissingShardError) as error:
@@ -134,15 +138,14 @@ class SourceVerification:
             return {n for n in names if os.path.join(folder.name, n) in self._seen}
 
         accounted = seen_here()
-        for files, format in discovery.every_checkpoint(names):
+        for files, format, _ in discovery.every_checkpoint(names):
             members = {*files, *_indexed(folder, files[0])}
             if members <= accounted | {files[0]} and members & accounted:
                 accounted |= members
             elif _may_be_ours(folder, files[0]):
                 source = Entries(folder, files) if format is None else folder
-                options = SourceOptions(
-                    dequantize=False, format=None if format is None else format.name
-                )
+                name = format.name if format and format.name in formats.NAMES else None
+                options = SourceOptions(dequantize=False, format=name)
                 with contextlib.suppress(FormatError, UnsupportedError):
                     self._checkpoint(source, options)
                     accounted |= members | seen_here()

@@ -10,11 +10,10 @@ from collections.abc import Iterable, Iterator
 import xxhash
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._catalog.files import MissingShardError
 from tensorhaul._checks.values import count_non_finite
 from tensorhaul._common.runtime.pipeline import Pipeline, Task
 from tensorhaul._common.runtime.progress import Meter, ProgressOption, metering
-from tensorhaul._common.text.errors import FormatError, UnsupportedError
+from tensorhaul._common.text.errors import FormatError, MissingShardError, UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote, warn
 from tensorhaul._common.values.dtypes import MAY_BE_NAN
 from tensorhaul._common.values.tensors import Bytes
@@ -53,6 +52,7 @@ class Verification:
             tensor
             for tensor in readable
             if tensor.name in self._sums
+            or (tensor.expression is not None and catalog.files and not catalog.quantized)
             or (tensor.name not in catalog.ties and (self._scans(tensor) or _is_encoded(tensor)))
         ]
         if reads_data:

@@ -102,10 +102,11 @@ def planned(
             tokenizer = _tokenizer_of(adapted, part)
             files += tokenizer
             names = _without_replaced(names, tokenizer)
+        is_there = is_in_place and part.side_folder is part.folder
         for name in names:
             edited = edits.get(name)
-            if edited is not None or not (is_in_place or name in used):
-                files.append(SideFile(part.path + name, part.folder, edited))
+            if edited is not None or not (is_there or name in used):
+                files.append(SideFile(part.path + name, part.side_folder, edited))
         if catalog is not None:
             quantized_warnings.of_stale_files(target, part.path, brought=names)
         if dequantizes and CONFIG not in edits:
@@ -134,13 +135,13 @@ def _edits(
     """The new contents of the configs that describe these weights; None for one that holds."""
     edits = {}
     if CONFIG in part.side_files:
-        edits[CONFIG] = _edited_config(part.folder, changes)
+        edits[CONFIG] = _edited_config(part.side_folder, changes)
     if changes.dequantizes and quantization.PARAMS in part.side_files:
         # Mistral publishes its weights twice. In place, the copy that was not converted stays.
         converted = {os.path.basename(name) for name in catalog.stores}
         has_its_own = any(map(quantization.is_mistrals, part.weights))
         if not (is_in_place and has_its_own) or any(map(quantization.is_mistrals, converted)):
-            old = quantization.read_params(part.folder)
+            old = quantization.read_params(part.side_folder)
             edits[quantization.PARAMS] = _encoded(old, quantization.without_settings(old))
     return edits
 

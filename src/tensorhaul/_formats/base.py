@@ -11,7 +11,7 @@ from tensorhaul._common.text.messages import printable, quote
 from tensorhaul._common.values.block_types import BlockType
 from tensorhaul._common.values.dtypes import DType, OtherDType, byte_size
 from tensorhaul._common.values.tensors import Shape
-from tensorhaul._formats.stored_tensor import ByteSource, Refusal, StoredTensor
+from tensorhaul._formats.stored_tensor import ByteSource, Chunk, Refusal, StoredTensor
 
 REPAIR = "`tensorhaul convert FILE NEW.safetensors` writes a copy without them."
 
@@ -33,13 +33,19 @@ class Table(msgspec.Struct, frozen=True):
     blocks: dict[str, BlockType] = {}  # the tensors whose bytes are quantised blocks
     # The shapes of the values, for those of them that were stored in another to fill the blocks.
     block_shapes: dict[str, Shape] = {}
+    # Of each tensor that ranks share, this file's chunks. Such a table is joined with the others'.
+    pieces: dict[str, list[Chunk]] = {}
     splits: int = 1  # how many numbered files it says that its checkpoint has
 
 
 class Siblings(Protocol):
     """The other files of a folder."""
 
+    name: str  # its path or URL
+
     def names(self) -> list[str]: ...
+
+    def storage_options(self) -> Mapping[str, Any]: ...
 
     def find(self, name: str) -> ByteSource | None:
         """A file to look at, if it is there."""
@@ -59,6 +65,7 @@ class Context(msgspec.Struct, frozen=True):
     file: str = ""  # its name in `folder`
     is_guessed: bool = False  # whether only the content speaks for the format
     drops_trailing: bool = False  # whether bytes after its end are a fault, and not an error
+    with_state: bool = False  # whether a trainer's whole state is wanted, and not just its model
 
 
 class TensorOutline(Protocol):
@@ -130,6 +137,10 @@ class Format(abc.ABC):
     def writer(self) -> FormatWriter | None:
         return None
 
+    def joined(self, tables: Mapping[str, Table]) -> Table:
+        """One table from those of several ranks' files, by the files' names, that have `pieces`."""
+        raise NotImplementedError
+
     def loose_files(self, names: Sequence[str], start_of: Callable[[str], bytes]) -> list[str]:
         """Those of a folder's files that together are one checkpoint, under any suffix."""
         return []
@@ -140,10 +151,29 @@ class DistributedFormat(Format):
 
     suffixes = ()
     has_description = True  # whether a file describes it, which then means the whole checkpoint
+    side_folder: str | None = None  # where the model's config and tokenizer lie, if not beside it
 
     @abc.abstractmethod
     def own_files(self, names: Sequence[str]) -> list[str]:
         """First the file to parse, even if it is missing; then the others. Empty if none is its."""
+
+    def step_in(self, names: Sequence[str], run: "Run") -> str | None:
+        """In a run's folder, the subfolder of its latest step."""
+        return None
+
+    def is_own_side_file(self, name: str) -> bool:
+        """Whether a file says something only of this format, so that a conversion leaves it out."""
+        return False
+
+
+class Run(Protocol):
+    """A folder that may hold a trainer's steps."""
+
+    def subfolders(self) -> list[str]: ...
+
+    def text_of(self, name: str) -> str: ...
+
+    def names_in(self, subfolder: str) -> list[str]: ...
 
 
 def bad_file(file: str, cause: str, fault: Fault = Fault.DAMAGE, tensor: str = "") -> FormatError:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from tensorhaul._common.text.errors import FormatError
 from tensorhaul._common.text.messages import printable, quote
-from tensorhaul._formats import gguf, paddle, safetensors, torch
+from tensorhaul._formats import gguf, orbax, paddle, safetensors, torch
 from tensorhaul._formats.base import DistributedFormat, Format
 from tensorhaul._formats.stored_tensor import ByteSource
 
@@ -15,9 +15,13 @@ DISTRIBUTED: tuple[DistributedFormat, ...] = (
     torch.TorchDistributed(),
     paddle.PaddleDistributed(),
     safetensors.RankShards(),
+    torch.RankFiles(),
+    torch.DeepSpeed(),
+    orbax.Orbax(),
 )
 
 _BY_NAME = {format.name: format for format in ALL}
+NAMES = tuple(_BY_NAME)
 _BY_SUFFIX = {suffix: format for format in ALL for suffix in format.suffixes}
 _FOREIGN_SUFFIXES = (
     *(".gguf", ".ggml", ".onnx", ".npz", ".npy", ".h5", ".hdf5", ".keras", ".pb", ".tflite"),

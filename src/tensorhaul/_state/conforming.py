@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorhaul._formats import restructuring, structure
 from tensorhaul._formats.structure import Unbuilt, joined
-from tensorhaul._frameworks.roles import Stateful
+from tensorhaul._frameworks.roles import Convertible, Role, Stateful, Template
 from tensorhaul._state import containers
 
 
@@ -80,6 +80,14 @@ def without_other_attributes(saved: Any, own: Any) -> Any:
     if not isinstance(saved, Mapping) or not isinstance(own, Mapping):
         return saved
     return {key: item for key, item in saved.items() if key in own}
+
+
+def as_orbax_restores(saved: Any, target: Any, role: Role | None) -> Any:
+    """Orbax saves a tuple as a list, an empty one as None, and an NNX variable as a dict."""
+    if isinstance(target, tuple) and (type(saved) is list or (saved is None and not target)):
+        return tuple(saved or ())
+    is_variable = type(saved) is dict and list(saved) == ["value"]
+    return saved["value"] if is_variable and isinstance(role, Template | Convertible) else saved
 
 
 def without_unwanted_wrapper(saved: Any, wanted: Mapping[Any, Any]) -> Any:

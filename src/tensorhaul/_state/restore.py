@@ -138,6 +138,8 @@ class Restore:
             self.findings.classless.append(path)
 
         role = self._role_of(target, path)
+        if self._is_foreign and not is_private:
+            saved = conforming.as_orbax_restores(saved, target, role)
         if isinstance(role, Model):
             return self._model(saved, role, target, path)
         if isinstance(role, Stateful):

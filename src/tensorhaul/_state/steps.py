@@ -11,9 +11,8 @@ import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._catalog.discovery import candidates
-from tensorhaul._catalog.files import MissingShardError
 from tensorhaul._catalog.sources import Entries, open_catalog
-from tensorhaul._common.text.errors import Fault, FormatError
+from tensorhaul._common.text.errors import Fault, FormatError, MissingShardError
 from tensorhaul._common.text.messages import check_text, listing, plural, quote
 from tensorhaul._formats import annotations
 from tensorhaul._formats.base import bad_file

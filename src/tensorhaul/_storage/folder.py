@@ -4,6 +4,8 @@ import abc
 import contextlib
 import importlib
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from tensorhaul._storage import opening
 from tensorhaul._storage.base import Store
@@ -48,6 +50,18 @@ class Folder(abc.ABC):
         """A file's first bytes, to tell its kind by."""
         with contextlib.closing(self.open(name)) as store:
             return store.read(0, 32)
+
+    def text_of(self, name: str) -> str:
+        """A file of a few words."""
+        with contextlib.closing(self.open(name)) as store:
+            return store.read(0, 1024).decode(errors="replace").strip()
+
+    def names_in(self, subfolder: str) -> list[str]:
+        folder = self.subfolder(subfolder)
+        return [] if folder is None else folder.names()
+
+    def storage_options(self) -> Mapping[str, Any]:
+        return {}
 
     def has(self, name: str) -> bool:
         try:

@@ -58,3 +58,7 @@ class NoMatchWarning(UserWarning):
 
 class CastOverflowWarning(RuntimeWarning):
     """A cast turned finite values into infinities."""
+
+
+class MissingShardError(FileNotFoundError):
+    """A checkpoint lacks one of its files."""

@@ -12,6 +12,7 @@ import huggingface_hub.constants
 import torch
 import transformers
 
+from tensorhaul._common.runtime.host_memory import paused_collector
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._convert.models.model import CLASSIFYING_TASKS, Config, Training
 
@@ -33,7 +34,8 @@ def quiet_and_offline() -> Iterator[None]:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     huggingface_hub.constants.HF_HUB_OFFLINE = True
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # Each full collection would walk all that torch and transformers have imported.
+        with warnings.catch_warnings(action="ignore"), paused_collector(worthwhile=True):
             yield
     finally:
         transformers.logging.set_verbosity(verbosity)

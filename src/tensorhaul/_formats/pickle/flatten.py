@@ -9,9 +9,11 @@ from typing import Any
 import msgspec
 
 from tensorhaul._common.runtime.host_memory import extent
-from tensorhaul._common.text.messages import listing, quote
+from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import listing, printable, quote
 from tensorhaul._common.values.dtypes import DType
-from tensorhaul._common.values.tensors import row_major
+from tensorhaul._common.values.tensors import Shape, row_major
+from tensorhaul._formats.assembly import assemble
 from tensorhaul._formats.base import Table, bad_file, damaged_tensor, unsupported_tensor
 from tensorhaul._formats.pickle.graph import Children, Graph, children
 from tensorhaul._formats.pickle.nesting import Nesting
@@ -59,6 +61,7 @@ class _Flattener:
         self._state = state
         self._dialect = dialect
         self._tensors: dict[str, StoredTensor] = {}
+        self._pieces: dict[str, list[Chunk]] = {}
         self._values: dict[str, str] = {}
         self._ties: dict[str, str] = {}
         self._first_names: dict[object, str] = {}  # of each view of the data, to find ties
@@ -85,6 +88,7 @@ class _Flattener:
             metadata=self._values or None,
             size=self._reader.size or 0,
             ties=self._ties,
+            pieces=self._pieces,
             plain_values=list(self._values),
             notes=self._notes(),
             nesting=functools.partial(nesting.of, root),
@@ -236,6 +240,8 @@ class _Flattener:
             }
         elif array.refusal or not isinstance(dtype, DType):
             self._tensors[name] = unsupported_tensor(name, dtype, shape, file, array.refusal)
+        elif array.pieces is not None:
+            self._add_pieces(name, dtype, shape, array.pieces)
         else:
             chunk = self._chunk(name, dtype, array)
             self._tensors[name] = StoredTensor.of_chunks(name, dtype, shape, [chunk])
@@ -243,6 +249,25 @@ class _Flattener:
             first = self._first_names.setdefault(view, name)
             if first != name and 0 not in shape:
                 self._ties[name] = first
+
+    def _add_pieces(
+        self, name: str, dtype: DType, shape: Shape, pieces: list[tuple[Shape, Array]]
+    ) -> None:
+        file = self._reader.name
+        if any(values.dtype is not dtype for _, values in pieces):
+            raise self._bad(f"tensor {quote(name)} has pieces of another dtype")
+        chunks = [
+            msgspec.structs.replace(self._chunk(name, dtype, values), origin=origin)
+            for origin, values in pieces
+        ]
+        self._pieces[name] = chunks
+        if sum(math.prod(chunk.shape) for chunk in chunks) == math.prod(shape):
+            self._tensors[name] = assemble(name, dtype, shape, chunks, file)
+            return
+        cause = "has only one rank's part here"
+        cure = "open the folder of all ranks' files, or pass a list of them"
+        error = UnsupportedError(f"{printable(file)}: tensor {quote(name)} {cause}; {cure}")
+        self._tensors[name] = damaged_tensor(name, dtype, shape, file, error, f"it {cause}")
 
     def _chunk(self, name: str, dtype: DType, array: Array) -> Chunk:
         """Where an array's values lie. Raises unless they are all inside its data."""

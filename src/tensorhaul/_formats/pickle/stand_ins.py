@@ -48,6 +48,8 @@ class Array(Buildable):
     refusal: str = ""  # why it cannot be read, whatever its dtype
     attached: Any = None  # its attributes, or the objects that are its values
     is_from_numpy: bool = False
+    # For a tensor that ranks share, in the place of data: each of its boxes' origin and values.
+    pieces: "list[tuple[Shape, Array]] | None" = None
 
     def build(self, state: Any) -> None:
         """Take the state of a NumPy array, which may begin with a version."""

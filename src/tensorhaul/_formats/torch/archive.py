@@ -19,7 +19,7 @@ from tensorhaul._formats.pickle.objects import Blob
 from tensorhaul._formats.pickle.stand_ins import allow
 from tensorhaul._formats.pickle.unpickler import Unpickler
 from tensorhaul._formats.stored_tensor import ByteSource
-from tensorhaul._formats.torch import deepspeed, modules, zip_file
+from tensorhaul._formats.torch import modules, placeholders, zip_file
 from tensorhaul._formats.torch.stand_ins import ALLOWED, Storages, as_tensor
 from tensorhaul._formats.torch.zip_file import ZipFile
 
@@ -54,7 +54,7 @@ def parse(reader: ByteSource) -> Table:
     if start.startswith(b"PK"):
         return parse_zip(reader, 0, size)
     state = _read_pickles(reader, size)
-    return deepspeed.refusing_placeholders(flatten(reader, state, _DIALECT), state.root)
+    return placeholders.refusing_placeholders(flatten(reader, state, _DIALECT), state.root)
 
 
 def _read_pickles(reader: ByteSource, size: int) -> Unpickled:
@@ -171,7 +171,7 @@ def _other_archive(reader: ByteSource, archive: ZipFile) -> Exception:
 
 
 @dataclasses.dataclass
-class _Inflated:
+class Inflated:
     """A compressed member's bytes, as a `ByteSource`."""
 
     name: str
@@ -202,7 +202,7 @@ def parse_zip(reader: ByteSource, start: int, end: int, name: str = "") -> Table
             dialect = msgspec.structs.replace(dialect, module_parts=classes.parts)
             state = _with_script_constants(reader, archive, state)
         table = flatten(reader, state, dialect, name)
-        return deepspeed.refusing_placeholders(table, state.root)
+        return placeholders.refusing_placeholders(table, state.root)
 
 
 def _with_script_constants(reader: ByteSource, archive: ZipFile, state: Unpickled) -> Unpickled:
@@ -242,7 +242,7 @@ def _unpickle(reader: ByteSource, archive: ZipFile, stem: str) -> Unpickled:
     source = reader
     start = member.offset
     if is_compressed:
-        source = _Inflated(reader.name, archive.read(f"{stem}.pkl", _MAX_PICKLE))
+        source = Inflated(reader.name, archive.read(f"{stem}.pkl", _MAX_PICKLE))
         start = 0
     storages = Storages()
     unpickler = Unpickler(
@@ -261,4 +261,8 @@ def _unpickle(reader: ByteSource, archive: ZipFile, stem: str) -> Unpickled:
         data.offset = found.offset
         data.decode = found.decode
         data.crc = found.crc
-    return Unpickled(root, unknown=list(unpickler.unknown), nameless=unpickler.dict_attributes)
+    # What describes a rank's part of a tensor has been read, though none of it was built.
+    unknown = [name for name in unpickler.unknown if not name.startswith("torch.distributed.")]
+    if len(unknown) < len(unpickler.unknown):  # a ShardedTensor names its nested classes with it
+        unknown = [name for name in unknown if not name.endswith(".getattr")]
+    return Unpickled(root, unknown=unknown, nameless=unpickler.dict_attributes)

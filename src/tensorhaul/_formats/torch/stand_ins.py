@@ -18,6 +18,7 @@ from tensorhaul._formats.pickle.stand_ins import (
     mapped,
     sizes,
 )
+from tensorhaul._formats.torch import shards
 
 # Each storage's dtype, by its plain name if safetensors lacks it, and the bytes of one element.
 _STORAGES: dict[str, tuple[DType | str, int]] = {
@@ -130,11 +131,29 @@ def _with_state(tensor: Any, state: Any) -> Any:
     return tensor
 
 
-def _from_type(function: Any, _kind: Any, arguments: Any, state: Any) -> Any:
+def _from_type(function: Any, kind: Any, arguments: Any, state: Any) -> Any:
     """A subclass, or a tensor with attributes."""
     if function.call is None or function.call is _from_type:
         return Placeholder(function.name, (arguments,), state)
-    return _with_state(function.call(*arguments), state)
+    tensor = function.call(*arguments)
+    if type(kind) is Global and kind.name.endswith(".DTensor") and type(tensor) is Array:
+        return _dtensor(tensor, state)
+    if type(kind) is Global and kind.name.endswith(".ShardedTensor"):
+        shape, dtype, pieces = shards.pieces_of_sharded_tensor(state)
+        return Array(dtype_of(dtype), shape, pieces=pieces)
+    return _with_state(tensor, state)
+
+
+def _dtensor(outline: Array, state: Any) -> Array:
+    """Its attributes are slots, which come after the ordinary ones."""
+    slots = state[1] if type(state) is tuple else state
+    try:
+        pieces = shards.pieces_of_dtensor(outline.shape, slots)
+    except ValueError as error:
+        return Array(outline.dtype, outline.shape, refusal=str(error))
+    except (AttributeError, LookupError, TypeError):  # another release's, or another class
+        return outline
+    return Array(outline.dtype, outline.shape, pieces=pieces)
 
 
 def _from_host(values: Any, dtype: Any, *_: Any) -> Any:

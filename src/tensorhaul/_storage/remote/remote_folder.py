@@ -55,6 +55,9 @@ class RemoteFolder(Folder):
             raise IsADirectoryError
         return open_remote(self.name + name, lambda: self.location(name))
 
+    def storage_options(self) -> Options:
+        return self.options
+
     def has(self, name: str) -> bool:
         with contextlib.suppress(PermissionError):  # as many servers say of what they lack
             return super().has(name)
