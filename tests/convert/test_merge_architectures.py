@@ -12,6 +12,7 @@ ARCHITECTURES = [
     ("causal", "gpt_neox"),  # a head under another name
     ("causal", "mixtral"),  # experts that are stacked as they are loaded
     ("causal", "gpt_oss"),  # stacks that are (in, out)
+    ("causal", "nemotron_h"),  # an infinity in its config
     ("masked", "bert"),  # a tied bias
     ("masked", "nomic_bert"),  # queries, keys and values that are cut apart as they are loaded
     ("seq2seq", "bart"),  # three names for an embedding, and a buffer for each token

@@ -200,3 +200,9 @@ def test_every_placement(meshes, tmp_path):
         assert_equal(found, {name: whole(len(tensor)) for name, tensor in found.items()})
     with pytest.raises(UnsupportedError, match="Partial"):
         tensorhaul.load(meshes / "partial")
+
+
+def test_the_pickles_of_the_oldest_torch():
+    found = tensorhaul.load(Path(__file__).parents[1] / "data/ranks-of-torch-2.4", "torch")
+    assert len(found) == 8
+    assert_equal(found, {name: whole(len(tensor)) for name, tensor in found.items()})

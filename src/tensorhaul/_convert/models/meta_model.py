@@ -44,7 +44,8 @@ def quiet_and_offline() -> Iterator[None]:
 
 def parsed(settings: Config) -> Any:
     """transformers' own config class for the model's type. A repository's is never used."""
-    return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(_without_code(settings))
+    kind = transformers.CONFIG_MAPPING[settings["model_type"]]
+    return kind.from_dict(kind._decode_special_floats(_without_code(settings)))  # such as infinity
 
 
 def _without_code(settings: Config) -> Config:
