@@ -161,6 +161,18 @@ def test_a_classifier_gets_its_class_and_labels(tmp_path):
     assert config.pad_token_id == 7
 
 
+@pytest.mark.filterwarnings("ignore:.*which is left out")
+def test_a_config_beside_the_adapter_names_its_class(tmp_path):
+    based(tmp_path, transformers.BertForSequenceClassification(transformers.BertConfig(**SIZES)))
+    model = transformers.BertForTokenClassification.from_pretrained(tmp_path / "base")
+    settings = {"target_modules": ["query"], "modules_to_save": ["classifier"], "task_type": None}
+    expected = train(tmp_path, model, **settings)
+    edit(tmp_path / "adapter/adapter_config.json", auto_mapping=None)
+    expected.config.architectures = classes = [type(expected).__name__]
+    expected.config.save_pretrained(tmp_path / "adapter")
+    assert assert_merges_to(tmp_path, expected).config.architectures == classes
+
+
 def test_a_classifiers_layer_that_nobody_saved_is_named(tmp_path):
     based(tmp_path, bert())
     model = transformers.BertForSequenceClassification.from_pretrained(tmp_path / "base")
@@ -243,7 +255,7 @@ def test_without_transformers_the_unambiguous_is_merged(tmp_path, is_tied, rows,
 @pytest.mark.usefixtures("no_transformers")
 @pytest.mark.parametrize("setting", ["target_modules", "modules_to_save"])
 def test_without_transformers_a_head_gets_its_usual_name_with_a_warning(tmp_path, setting):
-    model = based(tmp_path, llama(tie_word_embeddings=True))
+    model = based(tmp_path, llama(tie_word_embeddings=True, intermediate_size=SIZES["vocab_size"]))
     expected = train(tmp_path, model, **{setting: ["embed_tokens"]})
     with pytest.warns(RuntimeWarning, match="which most models call it"):
         assert_merges_to(tmp_path, expected)

@@ -113,7 +113,14 @@ def test_a_model_beside_a_step_wins_unless_the_optimizer_is_wanted(deepspeed, tm
     tensorhaul.save({"other": torch.ones(1)}, folder / "model.safetensors")
     assert list(tensorhaul.load(folder)) == list(tensorhaul.load_state(folder)) == ["other"]
     into = {"model": (model := Net()), "optimizer": optimizer_of(model)}
-    assert tensorhaul.load_state(folder, into)["global_steps"] == 2
+    torch.save({"last_epoch": 2}, folder / "scheduler.pt")
+    state = tensorhaul.load_state(folder, into)
+    assert state["global_steps"] == state["scheduler"]["last_epoch"] == 2
+
+
+def test_another_programs_file_of_deepspeeds_name_is_read_as_it_is(tmp_path):
+    torch.save({"module": {"w": torch.ones(2)}}, tmp_path / "mp_rank_00_model_states.pt")
+    assert list(tensorhaul.load(tmp_path)) == ["module.w"]
 
 
 @pytest.mark.parametrize("name", ["stage2", "stage3"])
@@ -198,8 +205,9 @@ def test_every_placement(meshes, tmp_path):
         found = tensorhaul.load(source, "torch")
         assert len(found) == 27
         assert_equal(found, {name: whole(len(tensor)) for name, tensor in found.items()})
-    with pytest.raises(UnsupportedError, match="Partial"):
-        tensorhaul.load(meshes / "partial")
+    for name in ("Partial", "shard_order"):
+        with pytest.raises(UnsupportedError, match=f"DTensor with .*{name}"):
+            tensorhaul.load(meshes / "odd", select=name)
 
 
 def test_the_pickles_of_the_oldest_torch():

@@ -3,6 +3,7 @@
 Beside each checkpoint, the first rank leaves what its library says that the checkpoint holds.
 """
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -75,14 +76,21 @@ def train_with_deepspeed(model, optimizer, settings, loss_of):
     return engine
 
 
+def unwrapped(tensors):
+    return {name.replace("_checkpoint_wrapped_module.", ""): t for name, t in tensors.items()}
+
+
 def with_deepspeed(folder):
     sys.path.append(str(Path(sys.prefix, "trainers")))  # `make test` fills it
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
     for name, settings in DEEPSPEED_RUNS.items():
         is_zero = "zero_optimization" in settings
         model = Net(freezes=is_zero)
+        if name in ("stage2", "stage3"):
+            model.conv = checkpoint_wrapper(model.conv)
         optimizer = optimizer_of(model, is_grouped=is_zero)
         engine = train_with_deepspeed(model, optimizer, settings, lambda engine: engine(TOKENS))
         engine.save_checkpoint(folder / name, client_state={"seen": 10})
@@ -102,6 +110,7 @@ def with_deepspeed(folder):
             expected = {"weights": weights, "moments": moments}
             if name in ("stage1", "stage2", "stage3"):
                 expected["script"] = get_fp32_state_dict_from_zero_checkpoint(folder / name)
+            expected = {kind: unwrapped(tensors) for kind, tensors in expected.items()}
             torch.save(expected, folder / f"{name}.pt")
 
     model = llama()
@@ -170,7 +179,7 @@ def with_meshes(folder):
         "hybrid": [Replicate(), Shard(1)],
         "copies": [Replicate(), Replicate()],
     }
-    state = {"buffer": whole(2)}
+    state = {"buffer": whole(2) + dist.get_rank()}
     for rows in (1, 5, 7, 8):
         for name, own in placements.items():
             state[f"{name}{rows}"] = distribute_tensor(whole(rows), mesh, own)
@@ -189,7 +198,10 @@ def with_meshes(folder):
     save_as_verl(folder / "meshes", model=state)
     partial = distribute_tensor(whole(2), mesh["data"], [Replicate()])
     partial._spec.placements = (Partial(),)
-    save_as_verl(folder / "partial", model={"sum": partial})
+    turned = distribute_tensor(whole(8), mesh, [Shard(0), Shard(0)])
+    turned._spec = copy.copy(turned._spec)
+    turned._spec.shard_order = (turned._spec.shard_order[0]._replace(mesh_dims=(1, 0)),)
+    save_as_verl(folder / "odd", model={"Partial": partial, "shard_order": turned})
 
 
 if __name__ == "__main__":

@@ -90,13 +90,15 @@ def test_a_managers_run_resumes_with_the_same_loss(tmp_path):
 
 
 def test_several_items_and_an_nnx_module(tmp_path):
-    layer = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+    layer = nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
     items = {"model": ocp.args.StandardSave(nnx.state(layer)), "data": ocp.args.JsonSave({"at": 5})}
     with ocp.CheckpointManager(tmp_path) as manager:
         manager.save(1, args=ocp.args.Composite(**items))
-    other = nnx.Linear(2, 3, rngs=nnx.Rngs(1))
+    other = nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(1)))
     assert tensorhaul.load_state(tmp_path, into={"model": other})["data"] == {"at": 5}
-    assert np.array_equal(other.kernel[...], layer.kernel[...])
+    assert np.array_equal(other.layers[0].kernel[...], layer.layers[0].kernel[...])
+    (tmp_path / "1/data/metadata").unlink()
+    assert "'data' lacks" in tensorhaul.verify(tmp_path / "1").problems[0]
 
 
 @pytest.mark.parametrize("use_ocdbt", [True, False])

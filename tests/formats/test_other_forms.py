@@ -1,5 +1,7 @@
 """The rarer forms of torch's distributed checkpoints, and the folders of Accelerate."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -22,6 +24,7 @@ WRITERS = {
 def untied():
     model = Net()
     model.head.weight = torch.nn.Parameter(torch.rand(11, 7))
+    model.zone, model.area = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)  # not in sorted order
     return model
 
 
@@ -41,6 +44,7 @@ def test_a_run_resumes(tmp_path, form, is_flat):
     weights, moments = get_state_dict(model, optimizer, options=options)
     writer = dcp.FileSystemWriter(tmp_path, **WRITERS[form])
     dcp.save({"model": weights, "optim": moments}, storage_writer=writer)
+    tensorhaul.load_state(tmp_path, into={"optim": copy.deepcopy(moments)})
     new = {"model": (other := untied()), "optim": optimizer_of(other)}
     tensorhaul.load_state(tmp_path, into=new)
     assert [step(*new.values()) for _ in "12"] == [step(model, optimizer) for _ in "12"]

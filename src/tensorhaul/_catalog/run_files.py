@@ -9,12 +9,13 @@ from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.files import Wants
 from tensorhaul._formats import annotations, states
 from tensorhaul._formats.states import Member
+from tensorhaul._formats.structure import UNORDERED, Noted
 from tensorhaul._storage.folder import Folder
 
 # A file's stem is its key in the state.
 _FILE = re.compile(
     r"((?:optimizer|scheduler|scaler|sampler|random_states|rng_state|custom_checkpoint)(?:_\d+)?"
-    r"|model_\d+)\.(?:bin|pt|pth|pkl|safetensors)"
+    r"|(?:pytorch_)?model_\d+)\.(?:bin|pt|pth|pkl|safetensors)"
 )
 # Under FSDP, Accelerate writes these as distributed checkpoints, each of a dict with one key.
 _SUBFOLDER = re.compile(r"(?:pytorch_(model)_fsdp|(optimizer))_(\d+)")
@@ -47,14 +48,18 @@ def with_run_files(folder: Folder, open_files: Open) -> list[OpenFile]:
             members[key] = _member(parts[key], only_key=kind)
     files = list(filter(None, map(_FILE.fullmatch, sorted(names))))
     if states.MODEL not in parts:
-        model = _model_among(folder, names, open_files)
-        if not (files or parts) or _is_a_state(model):
-            return model
-        parts[states.MODEL] = Catalog(folder.name, model)
-        members[states.MODEL] = _member(parts[states.MODEL])
+        model = Catalog(folder.name, _model_among(folder, names, open_files))
+        place = model.files[0].place
+        is_a_step = place is not None and place[0].name != folder.name and _has_a_model(model)
+        if not (files or parts) or (_is_a_state(model) and not is_a_step):
+            return list(model.files)
+        parts[states.MODEL] = model
+        members |= _members_of_step(model) if is_a_step else {states.MODEL: _member(model)}
     for found in files:
-        parts[found[1]] = Catalog(folder.name, open_files(folder, [found[0]]))
-        members[found[1]] = _member(parts[found[1]])
+        key = found[1].removeprefix("pytorch_")
+        if key not in members:
+            parts[key] = Catalog(folder.name, open_files(folder, [found[0]]))
+            members[key] = _member(parts[key])
 
     first = parts[states.MODEL].files[0]
     tables = [file.table for catalog in parts.values() for file in catalog.files]
@@ -68,22 +73,43 @@ def with_run_files(folder: Folder, open_files: Open) -> list[OpenFile]:
 
 def _model_among(folder: Folder, names: list[str], open_files: Open) -> list[OpenFile]:
     """A second model would make the folder's own choice fail."""
-    has_several = "model_1.safetensors" in names and "model.safetensors" in names
-    return open_files(folder, ["model.safetensors"] if has_several else None)
+    for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
+        if f"{stem}_1.{suffix}" in names and f"{stem}.{suffix}" in names:
+            return open_files(folder, [f"{stem}.{suffix}"])
+    return open_files(folder, None)
 
 
-def _is_a_state(files: list[OpenFile]) -> bool:
+def _is_a_state(catalog: Catalog) -> bool:
     """Whether the checkpoint is more than a model by itself."""
-    table = files[0].table
-    if annotations.STATE in (table.metadata or ()):
+    if annotations.STATE in (catalog.metadata or ()):
         return True
-    root = table.nesting() if len(files) == 1 and table.nesting is not None else {}
+    root = catalog.structure() if catalog.has_nesting() else {}
     return not isinstance(root, Mapping) or any(isinstance(item, Mapping) for item in root.values())
+
+
+def _has_a_model(catalog: Catalog) -> bool:
+    root = catalog.structure()
+    return (
+        isinstance(root, Mapping)
+        and isinstance(root.get(states.MODEL), Mapping)
+        and catalog.convention() == "torch"
+    )
+
+
+def _members_of_step(step: Catalog) -> dict[str, Member]:
+    """The parts of a state that a trainer such as DeepSpeed keeps in a subfolder."""
+    members = {}
+    for key, value in step.structure().items():
+        prefix = "" if key == states.MODEL else f"{key}."
+        members[key] = states.inner_member(value, step.tensors, prefix)
+    members[states.MODEL] = members[states.MODEL]._replace(ties=step.ties)
+    return members
 
 
 def _member(catalog: Catalog, only_key: str = "") -> Member:
     if not catalog.has_nesting():
-        return states.flat_member(catalog.tensors, catalog.ties, "torch")
+        flat = states.flat_member(catalog.tensors, catalog.ties, "torch")
+        return flat._replace(nesting=Noted(flat.nesting, {UNORDERED: True}))  # as safetensors does
     root = catalog.structure()
     if isinstance(root, Mapping) and list(root) == [only_key]:
         return states.inner_member(root[only_key], catalog.tensors, f"{only_key}.")

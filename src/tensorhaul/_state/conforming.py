@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorhaul._formats import restructuring, structure
 from tensorhaul._formats.structure import Unbuilt, joined
-from tensorhaul._frameworks.roles import Convertible, Role, Stateful, Template
+from tensorhaul._frameworks.roles import Branch, Convertible, Role, Stateful, Template
 from tensorhaul._state import containers
 
 
@@ -86,6 +86,8 @@ def as_orbax_restores(saved: Any, target: Any, role: Role | None) -> Any:
     """Orbax saves a tuple as a list, an empty one as None, and an NNX variable as a dict."""
     if isinstance(target, tuple) and (type(saved) is list or (saved is None and not target)):
         return tuple(saved or ())
+    if isinstance(role, Branch):  # its keys are all text
+        return with_own_keys(saved, role.children)
     is_variable = type(saved) is dict and list(saved) == ["value"]
     return saved["value"] if is_variable and isinstance(role, Template | Convertible) else saved
 

@@ -27,8 +27,10 @@ class KnownParameters:
         self.loose: dict[str, Any] = {}  # the tensors outside models, by their stored names
         self._alive: list[Any] = []  # so that no id is used again
 
-    def add_model(self, path: str, parameters: Mapping[str, Any], saved: Mapping[Any, Any]) -> None:
-        """`saved` is its state dict in the checkpoint."""
+    def add_model(
+        self, path: str, parameters: Mapping[str, Any], saved: Mapping[Any, Any], is_ordered: bool
+    ) -> None:
+        """`saved` is its state dict in the checkpoint, which may have lost its order."""
         stored = {
             plain_name(str(key)): (index, item)
             for index, (key, item) in enumerate(saved.items())
@@ -41,7 +43,9 @@ class KnownParameters:
             if name in stored:
                 saved_index, tensor = stored[name]
                 self.by_stored_name[tensor.name] = id(parameter)
-                self.places.setdefault(id(parameter), _Place(path, own_index, saved_index))
+                self.places.setdefault(
+                    id(parameter), _Place(path, own_index, saved_index if is_ordered else own_index)
+                )
 
 
 def match(

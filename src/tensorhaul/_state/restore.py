@@ -30,7 +30,7 @@ from tensorhaul._frameworks.roles import (
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.options import IoMode
 from tensorhaul._read.request import TensorRequest
-from tensorhaul._state import conforming, containers, parameters, rank_keys
+from tensorhaul._state import conforming, containers, flat_optimizer, parameters, rank_keys
 from tensorhaul._state.containers import NOTHING
 from tensorhaul._state.findings import Findings
 from tensorhaul._state.independence import Independence
@@ -141,7 +141,7 @@ class Restore:
         if self._is_foreign and not is_private:
             saved = conforming.as_orbax_restores(saved, target, role)
         if isinstance(role, Model):
-            return self._model(saved, role, target, path)
+            return self._model(saved, notes, role, target, path)
         if isinstance(role, Stateful):
             return self._object(saved, notes, role, path, is_private)
         if isinstance(saved, Converted):
@@ -302,7 +302,9 @@ class Restore:
             raise self.findings.misfit(path, "what is saved there is one tensor")
         return self._new.as_saved(saved, is_private)
 
-    def _model(self, saved: Any, model: Model, target: Any, path: str) -> Result:
+    def _model(
+        self, saved: Any, notes: Mapping[str, Any], model: Model, target: Any, path: str
+    ) -> Result:
         if isinstance(saved, Converted):  # a namespace, once a conversion has taken its model out
             saved = saved.value
         if not isinstance(saved, Mapping):
@@ -321,7 +323,9 @@ class Restore:
         )
         saved = match.state_dict
         self._fills.append(match.fill)
-        self._parameters.add_model(path, model.parameters(), saved)
+        self._parameters.add_model(
+            path, model.parameters(), saved, structure.UNORDERED not in notes
+        )
         self.claimed += [printable(joined(path, name)) for name in {**holder.tensors, **extras}]
         self.findings.missing += [joined(path, name) for name in match.missing]
         self.findings.unexpected += [joined(path, key) for key in match.unexpected(not path)]
@@ -351,6 +355,10 @@ class Restore:
         needs_example = self._is_foreign or not isinstance(role, Optimizer)
         own = role.state() if needs_example else None
         if self._is_foreign:
+            if isinstance(role, Optimizer) and flat_optimizer.is_flat(saved):
+                saved = flat_optimizer.nested(
+                    saved, list(collections.Counter(role.groups).values())
+                )
             if is_nested:
                 saved = conforming.without_other_attributes(saved, own)
             saved = self._conformed(saved, own, path)

@@ -50,7 +50,7 @@ class NamedModel(Model):
             return False
         if self._training.task in CLASSIFYING_TASKS or len(shape) < 2:
             return True
-        alike = [other for other, tensor in self._tensors.items() if tensor.shape == shape]
+        alike = [n for n, t in self._tensors.items() if t.shape == shape and not is_in_a_layer(n)]
         return not alike or alike == self._token_matrices[:1] == self._token_matrices
 
     def parameters_of(self, module: str) -> list[str]:
@@ -91,11 +91,11 @@ class NamedModel(Model):
     @functools.cached_property
     def _token_matrices(self) -> list[str]:
         """The stored matrices that have a row for each token."""
+        outside = {n: t.shape for n, t in self._tensors.items() if not is_in_a_layer(n)}
+        if (embedding := embeddings.input_name(outside)) is not None:
+            return [name for name, shape in outside.items() if shape == outside[embedding]]
         sizes = list(_values_of(self._base.config or {}, "vocab_size"))
-        if (embedding := embeddings.input_name(self._tensors)) is not None:
-            shape = self._tensors[embedding].shape
-            return [name for name, tensor in self._tensors.items() if tensor.shape == shape]
-        return [n for n, t in self._tensors.items() if len(t.shape) == 2 and t.shape[0] in sizes]
+        return [name for name, shape in outside.items() if len(shape) == 2 and shape[0] in sizes]
 
     @property
     def _may_tie(self) -> bool:
@@ -154,7 +154,9 @@ class NamedModel(Model):
                 has_one |= not embeddings.is_head(name)
                 continue
             old = self._tensors[name].shape
-            if tensor.shape == tuple(new_size if size == old_size else size for size in old):
+            if tensor.shape == old or tensor.shape == tuple(
+                new_size if size == old_size else size for size in old
+            ):
                 continue
             changed_axes = sum(ours != theirs for ours, theirs in zip_longest(tensor.shape, old))
             if changed_axes > 1 or is_in_a_layer(name):
@@ -173,7 +175,7 @@ class NamedModel(Model):
         return None
 
     def _with_vocabulary(self, result: LazyTensors, old: int, new: int) -> Config | None:
-        if left := [name for name, tensor in result.items() if old in tensor.shape]:
+        if left := [n for n, t in result.items() if old in t.shape and not is_in_a_layer(n)]:
             raise self._unclear(f"changes the vocabulary, which {listing(left)} may follow")
         config = self._base.config
         if config is None:
@@ -189,7 +191,7 @@ class NamedModel(Model):
         if not self._may_tie or not self._token_matrices:
             return is_parted
         shape = result[self._token_matrices[0]].shape
-        matrices = [name for name, tensor in result.items() if tensor.shape == shape]
+        matrices = [n for n, t in result.items() if t.shape == shape and not is_in_a_layer(n)]
         apart = [name for name in matrices if name in changes and changes[name].is_apart]
         if not apart:
             return is_parted

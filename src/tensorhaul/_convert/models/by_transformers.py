@@ -18,7 +18,6 @@ from tensorhaul._convert.models.meta_model import (
     quiet_and_offline,
 )
 from tensorhaul._convert.models.model import (
-    CLASSIFYING_TASKS,
     Base,
     Change,
     Merged,
@@ -227,7 +226,8 @@ class TransformersModel(Model):
         """An adapter for a part of the base, such as its body, leaves the base what it is."""
         if self._meta.kind.__name__ in (self._meta.settings.get("architectures") or ()):
             return False
-        return self._training.task in CLASSIFYING_TASKS or not all(map(self._is_in_base, changes))
+        is_classifier = self._meta.kind.__name__.endswith(("Classification", "QuestionAnswering"))
+        return is_classifier or not all(map(self._is_in_base, changes))
 
     def _has_no_place(self, name: str) -> bool:
         """A tensor of a layer that the model has, such as a scale, stays."""

@@ -64,7 +64,7 @@ def classes_to_try(settings: Config, training: Training) -> Iterator[Any]:
     yield from _named([training.class_name])
     # A language model's task also goes with classes that see images, or hear.
     if training.task not in CLASSIFYING_TASKS:
-        yield from _named(own)
+        yield from _named([*(training.config.get("architectures") or ()), *own])
     for kind in _AUTO_CLASSES.get(training.task or "", ()):
         yield from _mapped(getattr(transformers, f"MODEL_FOR_{kind}_MAPPING"), config_class)
     yield from _named(own)

@@ -4,6 +4,8 @@ import contextlib
 import json
 from typing import Any
 
+import msgspec
+
 from tensorhaul._common.expression import Workspace
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import printable, quote
@@ -33,26 +35,33 @@ def parse_step(source: ByteSource, folder: Siblings) -> Table:
     """Each item's name comes before its tensors', unless it is the only and unnamed one."""
     members = {}
     notes = []
+    faults: list[str] = []
     with assembly.reading_metadata(source, "Orbax"):
         step = _json_of(source)
         if not step.get("commit_timestamp_nsecs"):
             raise bad_file(folder.name, "its save did not finish. Name an earlier step.")
         for item, handler in step["item_handlers"].items():
             shard_index.inside(item, source.name)
-            if (member := _item(item, str(handler), folder, source.name)) is not None:
+            if (member := _item(item, str(handler), folder, source.name, faults)) is not None:
                 members[storable(item)] = member
-            else:
+            elif "Json" not in str(handler):
                 notes.append(f"its item {quote(item)} is of a {quote(handler)}, and is left out.")
     only = members.get(_ONLY_ITEM)
     if only is not None and members.keys() <= {_ONLY_ITEM, "metrics"}:
-        return _table(only, source, notes)
-    return states.joined_state(members, source.size or 0, notes, leaves_model_out=False)
+        table = _table(only, source)
+    else:
+        table = states.joined_state(members, source.size or 0, [], leaves_model_out=False)
+    return msgspec.structs.replace(table, notes=notes, faults=faults)
 
 
-def _item(item: str, handler: str, folder: Siblings, file: str) -> Member | None:
+def _item(item: str, handler: str, folder: Siblings, file: str, faults: list[str]) -> Member | None:
     if "Json" in handler:
-        name = "metrics" if item == "metrics" else "metadata"
-        return Member(_json_in(folder, f"{item}/{name}"), {})
+        name = f"{item}/metrics" if item == "metrics" else f"{item}/metadata"
+        source = folder.parts([name])[name]
+        if isinstance(source, OSError):
+            faults.append(f"its item {quote(item)} lacks {quote(name)}, and is left out.")
+            return None
+        return Member(_json_of(source), {})
     if "PyTree" not in handler and "Standard" not in handler:
         return None
     source = folder.parts([f"{item}/_METADATA"])[f"{item}/_METADATA"]
@@ -61,7 +70,7 @@ def _item(item: str, handler: str, folder: Siblings, file: str) -> Member | None
     return _Tree(source, folder, f"{item}/", file).member()
 
 
-def _table(member: Member, source: ByteSource, notes: list[str] | None = None) -> Table:
+def _table(member: Member, source: ByteSource) -> Table:
     values = dict(structure.plain_values(member.nesting))
     values = {key: text for key, text in values.items() if text not in ("None", "null")}
     return Table(
@@ -69,7 +78,6 @@ def _table(member: Member, source: ByteSource, notes: list[str] | None = None) -
         metadata=values or None,
         size=source.size or 0,
         plain_values=list(values),
-        notes=notes or [],
         nesting=lambda: member.nesting,
     )
 

@@ -49,11 +49,21 @@ def parse(first: ByteSource, context: Context) -> Table:
     _check_data_parallel(names, context.folder)
     model_file = Archive(first, archive.parse(first))
     with assembly.reading_metadata(first, "DeepSpeed"):
+        if not _is_as_the_engine_saves(model_file.root()):
+            return model_file.table
         try:
             return _Step(model_file, context.file, names, context.folder).table(context.with_state)
         except MisfitError as error:
             cause = f"its ranks' files do not fit each other: {printable(str(error))}."
             raise bad_file(context.folder.name, f"{cause} {FROM_ONE_SAVE}") from None
+
+
+def _is_as_the_engine_saves(root: Any) -> bool:
+    """Other programs write files of this name, with a nesting of their own."""
+    module = root.get("module") if isinstance(root, Mapping) else None
+    if not isinstance(module, Mapping) or "dp_world_size" not in root:
+        return False
+    return any(isinstance(value, TensorRef) for value in module.values()) or not module
 
 
 def _check_data_parallel(names: list[str], folder: Siblings) -> None:
@@ -152,6 +162,8 @@ class _Step:
         exact = self._masters_in_model_file(tensors, ties) if zero is None else zero.masters()
         if self._is_stage_3:
             exact |= self._frozen(looks_at_all)
+        if unknown := [name for name in exact if name not in tensors]:
+            self._notes.append(f"its model's state dict lacks the parameters {listing(unknown)}.")
         tensors |= exact
         ties |= self._shared(tensors)
         for alias, name in list(ties.items()):
@@ -161,10 +173,18 @@ class _Step:
                 tensors[alias] = tensors[name] = tensors[alias if alias in exact else name]
         return {n: msgspec.structs.replace(t, name=n) for n, t in tensors.items()}, ties
 
-    def _shared(self, tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
+    def _shared(self, tensors: dict[str, StoredTensor]) -> dict[str, str]:
+        """Takes out the placeholder of a tie to a frozen parameter that was not saved."""
         shared = self._root.get("shared_params") or {}
-        pairs = shared.items() if isinstance(shared, Mapping) else shared
-        return {storable(alias): name for alias, name in pairs if name in tensors and alias != name}
+        ties = {}
+        for pair in shared.items() if isinstance(shared, Mapping) else shared:
+            alias, name = map(_in_state_dict, pair)
+            if name in tensors and alias != name:
+                ties[alias] = name
+            elif alias in tensors and tensors[alias].refusal is not None:
+                del tensors[alias]
+                self._notes.append(f"{quote(alias)} is tied to {quote(name)}, which was not saved.")
+        return ties
 
     def _frozen(self, looks_at_all: bool) -> dict[str, StoredTensor]:
         """Only for these are the other ranks' model files needed."""
@@ -178,8 +198,10 @@ class _Step:
             {rank.name: root["global_steps"] for rank, root in zip(ranks, roots, strict=True)}
         )
         tensors: dict[str, StoredTensor] = {}
-        for name, shape in shapes.items():
-            refs = [root["frozen_param_fragments"][name] for root in roots]
+        for key, (name, shape) in zip(
+            self._root.get("frozen_param_shapes") or (), shapes.items(), strict=True
+        ):
+            refs = [root["frozen_param_fragments"][key] for root in roots]
             shares = [Flat([rank.tensor(ref)]) for rank, ref in zip(ranks, refs, strict=True)]
             tensors |= each_cut({name: shape}, shares)
         return tensors
@@ -220,4 +242,9 @@ class _Step:
 
 
 def _checked_shapes(group: Mapping[Any, Any]) -> dict[str, Shape]:
-    return {storable(name): sizes(shape) for name, shape in group.items()}
+    return {_in_state_dict(name): sizes(shape) for name, shape in group.items()}
+
+
+def _in_state_dict(parameter: Any) -> str:
+    """Activation checkpointing adds to a parameter's name, but not to its key."""
+    return storable(parameter).replace("_checkpoint_wrapped_module.", "")

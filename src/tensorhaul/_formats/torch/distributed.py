@@ -23,7 +23,6 @@ from tensorhaul._formats.safetensors import header
 from tensorhaul._formats.stored_tensor import ByteSource, Chunk, StoredTensor
 from tensorhaul._formats.structure import TensorRef
 from tensorhaul._formats.torch import archive, compressed
-from tensorhaul._formats.torch.flat_optimizer import with_nested_optimizers
 from tensorhaul._formats.torch.stand_ins import ALLOWED, dtype_of
 
 _EDGE = 2048  # bytes at each end of an archive, which hold all but its data
@@ -89,7 +88,7 @@ def parse(first: ByteSource, others: Sequence[str], folder: Siblings) -> Table:
                 flat[name] = None if rebuild is None else rebuild()
             elif name in tensors:
                 flat[name] = TensorRef(name, "torch")
-        return with_nested_optimizers(structure.from_paths(flat, contents.paths))
+        return structure.from_paths(flat, contents.paths)
 
     return Table(
         tensors,

@@ -67,7 +67,7 @@ def _joined_archives(ranks: list[Archive], are_plain_alike: bool = True) -> Tabl
 
 def joined(tables: Mapping[str, Table], are_plain_alike: bool = True) -> Table:
     """Of a tensor that every rank has whole, such as a buffer, the first rank's is read."""
-    (source, first), *others = tables.items()
+    (source, first), *others = sorted(tables.items(), key=_how_late)
     for file, table in others:
         if odd := sorted(table.tensors.keys() ^ first.tensors.keys()):
             cause = f"only one of it and {quote(source)} has {listing(odd)}."
@@ -93,6 +93,14 @@ def joined(tables: Mapping[str, Table], are_plain_alike: bool = True) -> Table:
     }
     ties |= _ties_of_pieces(tensors, first)
     return msgspec.structs.replace(first, tensors=tensors, ties=ties, pieces={})
+
+
+def _how_late(file: tuple[str, Table]) -> tuple[int, int, int, str]:
+    """The first rank has a piece of every tensor, at its origin. Its replicas go by their names."""
+    name, table = file
+    lacking = sum(not chunks for chunks in table.pieces.values())
+    offsets = sum(sum(chunks[0].origin) for chunks in table.pieces.values() if chunks)
+    return lacking, offsets, len(name), name
 
 
 def _outline(table: Table, name: str) -> object:

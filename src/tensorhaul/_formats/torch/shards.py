@@ -10,7 +10,8 @@ from tensorhaul._formats.pickle.graph import attributes
 from tensorhaul._formats.pickle.objects import Placeholder
 from tensorhaul._formats.pickle.stand_ins import Array, sizes
 
-_MOST_RUNS = 4096
+_MOST_RUNS = 1024
+_MOST_CUTS = 8
 Runs = list[range]  # positions along one axis, in the order of the local tensor
 
 
@@ -30,6 +31,8 @@ def pieces_of_dtensor(shape: Shape, state: dict[str, Any]) -> list[tuple[Shape, 
     cuts = list(_cuts(spec, len(shape)))
     if type(local) is not Array or local.refusal:
         raise ValueError("is a DTensor of a class whose values only that class can work out")
+    if len(cuts) > _MOST_CUTS or _has_own_order(spec, cuts):
+        raise ValueError("is a DTensor with a shard_order of its own, or on too deep a mesh")
     if 0 in local.shape:
         return []
     for order in (_as_nested(cuts), cuts):
@@ -37,6 +40,13 @@ def pieces_of_dtensor(shape: Shape, state: dict[str, Any]) -> list[tuple[Shape, 
         if tuple(sum(map(len, along)) for along in runs) == local.shape:
             return list(_boxes(local, runs))
     raise ValueError(f"is a DTensor whose placements do not give its local shape {local.shape}")
+
+
+def _has_own_order(spec: dict[str, Any], cuts: list[_Cut]) -> bool:
+    """Whether an axis is not cut in the mesh's order, and no strided shard says so."""
+    orders = [list(entry.arguments[-1]) for entry in spec.get("shard_order") or ()]
+    is_strided = any(cut.split_factor > 1 for cut in cuts)
+    return not is_strided and any(order != sorted(order) for order in orders)
 
 
 def _cuts(spec: dict[str, Any], rank: int) -> Iterator[_Cut]:
@@ -96,10 +106,10 @@ def _as_nested(cuts: list[_Cut]) -> list[_Cut]:
 def _runs(shape: Shape, cuts: Sequence[_Cut]) -> list[Runs]:
     runs = [[range(size)] for size in shape]
     for cut in cuts:
+        if math.prod(map(len, runs)) * cut.split_factor > _MOST_RUNS:
+            raise ValueError(f"is a DTensor in more than the limit of {_MOST_RUNS} pieces")
         parts = [_share(runs[cut.axis], cut.split_factor, n) for n in range(cut.split_factor)]
         runs[cut.axis] = [run for part in parts for run in _share(part, cut.ranks, cut.position)]
-        if math.prod(map(len, runs)) > _MOST_RUNS:
-            raise ValueError(f"is a DTensor in more than the limit of {_MOST_RUNS} pieces")
     return runs
 
 

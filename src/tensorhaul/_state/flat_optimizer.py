@@ -1,24 +1,21 @@
 """Nests an optimizer's state again that torch saved with `flatten_optimizer_state_dict`."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _STATE = "state."
 _GROUPS = "param_groups."
 
 
-def with_nested_optimizers(node: Any) -> Any:
-    if type(node) is not dict:
-        return node
-    keys = list(node)
-    is_flat = all(isinstance(key, str) and key.startswith((_STATE, _GROUPS)) for key in keys)
-    if is_flat and any(key.startswith(_GROUPS) and key.endswith(".lr") for key in keys):
-        return _nested(node)
-    return {key: with_nested_optimizers(item) for key, item in node.items()}
+def is_flat(saved: Any) -> bool:
+    if not isinstance(saved, Mapping) or not saved:
+        return False
+    return all(isinstance(key, str) and key.startswith((_STATE, _GROUPS)) for key in saved)
 
 
-def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Each parameter has a copy of its group's settings, so equal settings make a group."""
+def nested(flat: Mapping[str, Any], group_sizes: Sequence[int]) -> dict[str, Any]:
+    """Each parameter has a copy of its group's settings. `group_sizes` parts equal ones."""
     settings: dict[str, dict[str, Any]] = {}
     for key, value in flat.items():
         if key.startswith(_GROUPS):
@@ -32,11 +29,15 @@ def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
             for branch in branches:
                 node = node.setdefault(branch, {})
             node[last] = value
-    groups: dict[str, dict[str, Any]] = {}
-    for name, own in settings.items():
-        group = groups.setdefault(repr(sorted(own.items())), {**own, "params": []})
-        group["params"].append(name)
-    return {"state": state, "param_groups": list(groups.values())}
+    starts = set(itertools.accumulate(group_sizes))
+    groups: list[dict[str, Any]] = []
+    last_settings = None
+    for position, (name, own) in enumerate(settings.items()):
+        if own != last_settings or position in starts:
+            groups.append({**own, "params": []})
+        groups[-1]["params"].append(name)
+        last_settings = own
+    return {"state": state, "param_groups": groups}
 
 
 def _path(key: str, names: Mapping[str, Any]) -> list[str]:
