@@ -93,7 +93,7 @@ ECOSYSTEM = VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 \
 .PHONY: test-integrations
 test-integrations: .venv-integrations/vllm .venv-integrations-paddle/ready
 	$(call ECOSYSTEM,integrations,vllm torch_libraries)
-	$(call ECOSYSTEM,integrations-paddle,paddleformers paddle_adapters)
+	$(call ECOSYSTEM,integrations-paddle,paddleformers paddle_adapters paddle_trainer)
 
 fuzz: $(addprefix fuzz-,header index stream program pdparams torch torch_ranks paddle_ranks state gguf \
 	schemes kernels zero2 zero3 rank_files orbax)

@@ -387,3 +387,23 @@ def test_what_is_no_plain_move_is_noticed(compute):
     stand_in = tracer.stand_in(Whole("a", (4, 6)))
     with pytest.raises(NotAMoveError), tracer:
         compute(stand_in)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_later_adapters_frozen_head_undoes_nothing(tmp_path, is_tied):
+    base = based(tmp_path, llama(tie_word_embeddings=is_tied))
+    expected = base.lm_head.weight.detach().clone()
+    folders = [tmp_path / "first", tmp_path / "second"]
+    for folder in folders:
+        model = type(base).from_pretrained(tmp_path / "base")
+        trained = train(folder, model, saves_embeddings=True, target_modules=["lm_head"])
+        expected += trained.lm_head.weight.detach() - base.lm_head.weight.detach()
+    tensorhaul.merge([tmp_path / "base", *(f / "adapter" for f in folders)], tmp_path / "out")
+    torch.testing.assert_close(
+        tensorhaul.load(tmp_path / "out", "torch")["lm_head.weight"], expected
+    )
+
+    train(tmp_path, type(base).from_pretrained(tmp_path / "base"), modules_to_save=["lm_head"])
+    with pytest.warns(RuntimeWarning, match="replaces what earlier adapters changed"):
+        sources = [tmp_path / "base", folders[0] / "adapter", tmp_path / "adapter"]
+        tensorhaul.merge(sources, tmp_path / "out")

@@ -141,4 +141,6 @@ def test_a_paddle_models_header_has_the_order_of_its_data(tmp_path):
     """Its libraries' reader insists on that."""
     write_base(tmp_path, {"odd": floats(3), "a.weight": floats(8, 4)}, metadata={"format": "np"})
     write_adapter(tmp_path, factors("a.", 8, 4))
-    assert list(merged(tmp_path)) == ["a.weight", "odd"]
+    assert list(merged(tmp_path)) == ["odd", "a.weight"]
+    info = tensorhaul.open(tmp_path / "out").info
+    assert info["odd"].offset < info["a.weight"].offset

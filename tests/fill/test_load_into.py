@@ -16,14 +16,14 @@ def test_a_mapping_is_filled_in_place(framework, io, path):
     tensorhaul.save(ARRAYS, path)
     zeros = tensorhaul.dumps({name: np.zeros_like(array) for name, array in ARRAYS.items()})
     target = tensorhaul.load(zeros, framework, dtype={"w": "bf16"}, io="read")
-    if framework in ("jax", "tensorflow", "mlx"):
+    if framework in ("tensorflow", "mlx"):
         with pytest.raises(UnsupportedError, match="use `load`"):
             tensorhaul.load_into(target, path)
         return
     before = address(target["w"])
     assert tensorhaul.load_into(target, path, io=io) == tensorhaul.LoadReport([], [])
     assert_same(target, ARRAYS | {"w": ARRAYS["w"].astype("bfloat16")})
-    assert address(target["w"]) == before
+    assert address(target["w"]) == before or framework == "jax"  # whose arrays are replaced
 
 
 def test_strided_and_mixed_targets():

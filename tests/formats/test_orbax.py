@@ -121,3 +121,11 @@ def test_from_a_bucket(tmp_path, bucket):
         bucket.put(f"run/3/{file.relative_to(folder)}", file.read_bytes())
     shutil.rmtree(folder)
     assert_same(tensorhaul.load(bucket.root + "run/", select="a.w"), {"a.w": ARRAYS["a.w"]})
+
+
+def test_one_dict_at_two_places_of_into_gets_the_values_of_each(tmp_path):
+    saved = {"params": {"w": jax.numpy.ones(1)}, "ema": {"w": jax.numpy.full(1, 7.0)}}
+    tensorhaul.save_state(saved, tmp_path / "run")
+    start = {"w": jax.numpy.zeros(1)}
+    tensorhaul.load_state(tmp_path / "run", into=(state := {"params": start, "ema": start}))
+    assert (state["params"]["w"], state["ema"]["w"]) == (1, 7)

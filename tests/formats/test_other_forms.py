@@ -88,3 +88,12 @@ def test_accelerates_folder_is_one_state(tmp_path, safe_serialization):
     resumed = [step(new["model"], new["optimizer"]) for _ in "12"]
     assert resumed == [step(model, optimizer) for _ in "12"]
     assert tensorhaul.load(tmp_path).keys() == model.state_dict().keys()
+
+
+def test_a_model_beside_a_runs_steps_may_be_stale(tmp_path):
+    tensorhaul.save({"w": torch.ones(1)}, tmp_path / "model.safetensors")
+    (tmp_path / "latest").write_text("global_step6")
+    assert list(tensorhaul.load(tmp_path)) == ["w"]
+    (tmp_path / "global_step6").mkdir()
+    with pytest.warns(UserWarning, match="older than the run's latest step, 'global_step6'"):
+        tensorhaul.load(tmp_path)

@@ -44,7 +44,7 @@ def test_numpy_views_and_byte_orders_give_logical_values():
         ({3: floats(1)}, {}, TypeError, "name"),
         ({"\ud800": floats(1)}, {}, ValueError, "Unicode"),
         ({"a": floats(1), "b": [1.0]}, {}, TypeError, "'b' is a list"),
-        ({"a": {"nested": floats(1)}}, {}, TypeError, "'a' is a dict"),
+        ({"a": {"nested": floats(1), "step": 1}}, {}, TypeError, "'a' is a dict"),
         ({"a": np.array(["text"])}, {}, UnsupportedError, "dtype"),
         ({"a": np.ones(1, complex)}, {}, UnsupportedError, "complex128"),
         ({"a": np.ma.array([1.0], mask=[True])}, {}, UnsupportedError, "mask"),

@@ -63,7 +63,8 @@ def load_into(
     are checked before anything changes; an I/O error midway leaves the target part filled.
 
     Args:
-        target: A torch module, a Paddle layer, or a mapping of NumPy, torch, Paddle or raw tensors.
+        target: A torch module, a Paddle layer, an NNX module, a mapping of NumPy, torch, Paddle or
+            raw tensors, or a nested dict of JAX's parameters, whose arrays are replaced.
         source: A file, a folder, a shard index, a URL, a bytes-like object, a binary file object,
             or a list of these. Also an open `Checkpoint`, or a mapping of lazy or real tensors.
         strict: Whether a name that only one side has is an error.
@@ -73,8 +74,8 @@ def load_into(
         rename: `{regex: replacement}`, applied in order, or a function that gives a new name, or
             None to leave the tensor out. `select` and `exclude` see stored names, and other rules
             new ones.
-        convention: "torch" or "paddle": whose layout the checkpoint has. The model's layers
-            decide what is transposed, split or renamed.
+        convention: "torch", "paddle" or "flax": whose layout the checkpoint has. The model's
+            layers decide what is transposed, split or renamed.
         dequantize: Whether a quantised weight comes as its values, under its plain name, or as
             it is stored. By default GGUF's come as values, and others as stored.
         split: `{pattern: dimension}`: the target holds only this rank's part of these tensors.

@@ -14,6 +14,7 @@ from tensorhaul._common.runtime.progress import ProgressOption
 from tensorhaul._common.text.messages import check_text, quote
 from tensorhaul._formats import annotations
 from tensorhaul._formats.registry import FormatName
+from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.conventions import Convention
 from tensorhaul._storage import opening, pending
 from tensorhaul._storage.sinks import BytesSink
@@ -89,7 +90,8 @@ def save(
     Args:
         tensors: A mapping, an iterable of `(name, tensor)` pairs, or a `Checkpoint`, whose
             metadata is then the default. Frameworks may be mixed, and a value may be a `Slice`, or
-            a lazy or distributed tensor. Also a torch module or a Paddle layer, with its ties.
+            a lazy or distributed tensor. Also a torch module, a Paddle layer or an NNX module,
+            with its ties, or a nested dict of JAX's parameters.
         target: A file, a folder, a bucket's URL or a binary file object. Parent folders are made.
             A new name without a suffix is a file, unless `max_shard_size` or `group` is given.
         metadata: Strings to strings. Keys that begin with "tensorhaul." are dropped.
@@ -105,7 +107,7 @@ def save(
         progress: True for a bar, or a function of `(done_bytes, total_bytes)`.
         group: A torch or Paddle process group, or "jax", all of whose ranks make this call. They
             write one checkpoint together, of all the names that any of them holds.
-        convention: For a model: "torch" or "paddle", whose layout the checkpoint is to have.
+        convention: For a model: "torch", "paddle" or "flax", whose layout the checkpoint gets.
         background: Whether to return as soon as the tensors are copied, and may change again.
         storage_options: For URLs: the endpoint, region, keys, profile and other settings.
 
@@ -121,7 +123,7 @@ def save(
     """
     target = with_options(target, storage_options)
 
-    is_model = hasattr(tensors, "state_dict")
+    is_model = frameworks.as_model(tensors) is not None
     options = SaveOptions(
         metadata=metadata,
         dtype=dtype,

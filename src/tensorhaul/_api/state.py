@@ -173,7 +173,7 @@ def load_state(
             state is then what `convert` would leave of it, with its plain values.
         exclude: The same, for names to leave out.
         rename: As for `load`. The state's keys follow its tensors' new names.
-        convention: "torch" or "paddle": whose layout the saved models have, as for `load_into`.
+        convention: Whose layout the saved models have, as for `load_into`.
         dequantize: As for `load`.
         io: As for `load`.
         variant: As for `load`.

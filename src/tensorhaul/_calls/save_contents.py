@@ -1,5 +1,6 @@
 """Turns whatever `save` is given into tensors with their facts."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tensorhaul._calls.sources import counters_to_keep
@@ -15,24 +16,32 @@ from tensorhaul._write.facts import Facts, facts_of
 
 def contents_of(tensors: Any, convention: str | None) -> Contents:
     check_convention(convention)
-    role = frameworks.role_of(tensors) if hasattr(tensors, "state_dict") else None
-    if isinstance(role, Model):
-        return _of_model(role, convention)
+    if (model := frameworks.as_model(tensors)) is not None:
+        return _of_model(model, convention)
     if convention is not None:
         raise TypeError("convention looks at a model's layers; pass the module or the layer")
     if isinstance(tensors, Handle):
         return _of_checkpoint(tensors)
+    if _is_nested(tensors) and (tree := frameworks.tree_holder(tensors)) is not None:
+        return Contents(dict(tree.tensors), Facts())
     return Contents(tensors, Facts())
+
+
+def _is_nested(tensors: Any) -> bool:
+    """Flax's own mappings are not dicts, and may hold variables."""
+    if not isinstance(tensors, dict):
+        return isinstance(tensors, Mapping)
+    return any(isinstance(value, Mapping | list | tuple) for value in tensors.values())
 
 
 def _of_model(model: Model, convention: str | None) -> Contents:
     state = dict(model.state())
-    own = frameworks.of_model(model.module).name
+    own = frameworks.of_model(model.module).convention
     convention = convention or own
     if convention != own:
         from tensorhaul._fill import porting
 
-        state = porting.as_the_others(state, porting.counterparts_of(model.module, state))
+        state = porting.as_the_others(model.module, state, convention)
     metadata = {"format": "pt"} if convention == "torch" else {}  # transformers looks for it
     facts = Facts(convention=convention, buffers=frozenset(model.buffers()))
     return Contents(state, facts, metadata)

@@ -17,7 +17,7 @@ from tensorhaul._storage.unique_names import single_of
 # What training leaves beside the weights, and other programs' files that share a suffix.
 _NOT_WEIGHTS = (
     *("training_args", "optimizer", "master_weights", "scheduler", "rng_state", "scaler"),
-    *("openvino_", "ggml-"),
+    *("trainer_state", "openvino_", "ggml-"),
 )
 _STEP = re.compile(r"(step|checkpoint)-\d+")
 _SAMPLED_FILES = 100  # of a folder in which no name tells anything
@@ -54,6 +54,7 @@ class Choice(NamedTuple):
     files: list[str]
     format: Format | None = None  # where the files' own names and content would not tell
     step: str | None = None  # the subfolder that they are in, if the folder is a run's
+    note: str = ""  # to warn of
 
 
 def discover(
@@ -90,7 +91,20 @@ def discover(
         cure = "Name one, or pass a list of the files that belong together."
         cause = f"the folder holds several checkpoints: {shown}. {cure}"
         raise bad_file(folder.name, cause, Fault.NOT_DAMAGE)
-    return Choice(found[0])
+    return Choice(found[0], note=_of_hidden_step(folder, names, found[0][0]))
+
+
+def _of_hidden_step(folder: Folder, names: list[str], chosen: str) -> str:
+    """A model that was exported into DeepSpeed's run may be older than its latest step."""
+    if "latest" not in names or "trainer_state.json" in names:  # the Trainer saves both at once
+        return ""
+    step = folder.text_of("latest")
+    if step not in folder.subfolders():
+        return ""
+    return (
+        f"{quote(chosen)} is read, which may be older than the run's latest step, {quote(step)}; "
+        "for that, name its subfolder."
+    )
 
 
 def _latest_step(folder: Folder, names: list[str], format: Format | None) -> Choice | None:

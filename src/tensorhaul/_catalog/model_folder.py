@@ -10,7 +10,7 @@ from tensorhaul._catalog.discovery import is_plain as is_plain
 from tensorhaul._common.text.messages import printable
 from tensorhaul._formats import registry as formats
 from tensorhaul._formats import shard_index
-from tensorhaul._formats.base import bad_file
+from tensorhaul._formats.base import Format, bad_file
 from tensorhaul._storage import opening, pending
 from tensorhaul._storage.folder import Folder, locate
 from tensorhaul._storage.unique_names import single_of
@@ -22,6 +22,7 @@ _OTHER_WEIGHTS = re.compile(
     r"(?is).*\.(onnx(_data|\.data)?|h5|msgpack|ot|tflite|gguf|ggml|pb|mlmodel|keras|distcp|nemo"
     r"|pdmodel|pdopt|pdiparams\.info|metadata|pth\.tar|index(\..+)?\.json)|openvino_model.*"
 )
+_PADDLES_ADAPTER = {"safetensors": "peft_model", "pdparams": "lora_model_state"}  # by format
 _DEEPEST = 4
 _LARGEST_CONFIG = 64 << 20
 
@@ -116,10 +117,14 @@ def _listed_subfolders(folder: Folder, files: list[str]) -> set[str]:
     return set()
 
 
-def stem_for(file: str) -> str:
-    """The stem under which the library of a checkpoint with this file looks for safetensors."""
+def stem_for(file: str, format: Format, has_config: bool) -> str:
+    """The stem under which the library of a checkpoint with this file looks for a format."""
     stem = re.split(r"[.-]", posixpath.basename(file))[0]
-    return stem if stem in ("diffusion_pytorch_model", "adapter_model") else "model"
+    if stem in _PADDLES_ADAPTER.values():
+        return _PADDLES_ADAPTER.get(format.name, "model")
+    if stem in ("diffusion_pytorch_model", "adapter_model"):
+        return stem
+    return format.model_stem if has_config or stem == format.model_stem else "model"
 
 
 def single_name(file: str) -> str:

@@ -60,7 +60,7 @@ def open_folder(
                 inner = folder.subfolder(chosen.step) if chosen.step else None
                 files = _open_all(inner or folder, chosen.files, hints, folder.name, chosen.format)
             if (index is None or index.is_current()) and (stamp is None or choose() == chosen):
-                return files
+                return _with_note(files, chosen.note)
         except (FormatError, FileNotFoundError):
             if folder.stamp() == stamp and (index is None or index.is_current()):
                 raise
@@ -69,6 +69,13 @@ def open_folder(
                 index.close()
         time.sleep(attempt / 1000)
     raise OSError(errno.EBUSY, "The checkpoint keeps being replaced; try again", folder.name)
+
+
+def _with_note(files: list[OpenFile], note: str) -> list[OpenFile]:
+    if not (files and note):
+        return files
+    table = msgspec.structs.replace(files[0].table, notes=[*files[0].table.notes, note])
+    return [msgspec.structs.replace(files[0], table=table), *files[1:]]
 
 
 def variant_in(folder: Folder, variant: str | None, format: Format | None) -> list[str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from tensorhaul._catalog import paddle_steps
 from tensorhaul._catalog.catalog import Catalog, OpenFile
 from tensorhaul._catalog.files import Hints, Wants, read_table
 from tensorhaul._catalog.run_files import with_run_files
@@ -148,10 +149,12 @@ def _open(
         raise
     except (IsADirectoryError, PermissionError, FileNotFoundError) as error:
         folder, entries = _in_place_of_file(path, parent, name, error)
-    if entries is None and hints.wants is Wants.STATE_BESIDE_THE_MODEL:
-        return shown, with_run_files(
-            folder, functools.partial(open_folder, hints=hints, select=None)
-        )
+    if entries is None and hints.wants is not Wants.MODEL:
+        open_files = functools.partial(open_folder, hints=hints, select=None)
+        if paddle_steps.is_a_step(folder):
+            return shown, paddle_steps.as_one_state(folder, open_files)
+        if hints.wants is Wants.STATE_BESIDE_THE_MODEL:
+            return shown, with_run_files(folder, open_files)
     return shown, open_folder(folder, entries, hints, select)
 
 

@@ -138,7 +138,7 @@ class SourceVerification:
             return {n for n in names if os.path.join(folder.name, n) in self._seen}
 
         accounted = seen_here()
-        for files, format, _ in discovery.every_checkpoint(names):
+        for files, format, *_ in discovery.every_checkpoint(names):
             members = {*files, *_indexed(folder, files[0])}
             if members <= accounted | {files[0]} and members & accounted:
                 accounted |= members

@@ -17,7 +17,7 @@ from tensorhaul._common.text.messages import listing, printable
 from tensorhaul._common.text.patterns import Rule
 from tensorhaul._common.values.dtypes import DType, byte_size
 from tensorhaul._common.values.tensors import Shape
-from tensorhaul._convert import merging, quantized_warnings, side_files
+from tensorhaul._convert import layouts, merging, quantized_warnings, side_files
 from tensorhaul._convert.edits import Edits
 from tensorhaul._convert.model_source import ModelSource, weights_of
 from tensorhaul._convert.side_copies import SideCopies
@@ -120,10 +120,10 @@ def plan(
             quantized_warnings.of_another_scheme(catalog, where)
         own_target = target
         if where.is_folder:
-            own_target = _target_of(before.path, catalog, where, variant, is_in_place)
+            own_target = _target_of(
+                before.path, catalog, where, variant, is_in_place, _has_config(parts)
+            )
         output = _output(after, catalog, own_target, options, _are_paths(all_sources))
-        if catalog.layout() == "paddle" and _has_config(parts):
-            output = _in_data_order(output, where)
         if after.tensors or len(catalogs) == 1:
             outputs.append(output)
         changes[before.path] = _changes(before, after, output, catalog, options)
@@ -239,11 +239,16 @@ def _check_results(results: list[Weights], catalogs: list[Catalog], options: Sav
 
 
 def _target_of(
-    path: str, catalog: Catalog, where: SaveTarget, variant: str | None, is_in_place: bool
+    path: str,
+    catalog: Catalog,
+    where: SaveTarget,
+    variant: str | None,
+    is_in_place: bool,
+    has_config: bool,
 ) -> str:
     """Where in the target folder the checkpoint at `path` goes, under its library's name."""
     first = catalog.files[0].store.name if catalog.files else ""
-    stem = model_folder.stem_for(first)
+    stem = model_folder.stem_for(first, where.format, has_config)
     if variant is not None:
         stem += f".{variant}"
     elif is_in_place and catalog.files and catalog.files[0].format is where.format:
@@ -258,6 +263,9 @@ def _output(
 ) -> Output:
     tensors = weights.tensors
     metadata = catalog.implied_metadata | catalog.own_metadata()
+    facts = weights.facts
+    if facts.is_transposed:
+        facts, metadata = layouts.after_transposing(weights, catalog, metadata, options.metadata)
     casts = CastRule(Rule("dtype", options.dtype, cast_target))
     dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
     stored = {}
@@ -267,22 +275,9 @@ def _output(
     return Output(
         path=weights.path,
         target=target,
-        contents=Contents(tensors, weights.facts, metadata, is_unchanging),
+        contents=Contents(tensors, facts, metadata, is_unchanging),
         tensors=stored,
         aliases=set(catalog_of(tensors).ties if options.dedupe else ()),
-    )
-
-
-def _in_data_order(output: Output, where: SaveTarget) -> Output:
-    """PaddleNLP and PaddleFormers refuse a file whose header has another order than its data."""
-    names = list(output.tensors)
-    order = where.writer.data_order([byte_size(*output.tensors[name]) for name in names])
-    in_order = [names[index] for index in order]
-    tensors = {name: output.contents.tensors[name] for name in in_order}
-    return msgspec.structs.replace(
-        output,
-        contents=msgspec.structs.replace(output.contents, tensors=tensors),
-        tensors={name: output.tensors[name] for name in in_order},
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from tensorhaul._convert import embeddings
 from tensorhaul._convert.adapters.applying import Adapted
 from tensorhaul._lazy.tensor import LazyTensors
 from tensorhaul._quantization.transposing import transposed
@@ -18,6 +19,7 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
     tensors: LazyTensors
     facts: Facts
     left_out: frozenset[str] = frozenset()  # by their stored names
+    is_ported: bool = False  # whether most of its matrices were transposed
     adapted: Adapted | None = None  # what adapters made of it, before any edit
 
     def renamed(self, new_names: Mapping[str, str]) -> "Weights":
@@ -39,7 +41,14 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
             return self
         result = self.with_tensors(transposed(self.tensors, names, self.name))
         facts = msgspec.structs.replace(result.facts, is_transposed=True)
-        return msgspec.structs.replace(result, facts=facts)
+        matrices = [name for name in self.tensors if self._is_a_layers_matrix(name)]
+        is_ported = 2 * len(set(matrices).intersection(names)) >= len(matrices)
+        return msgspec.structs.replace(result, facts=facts, is_ported=is_ported)
+
+    def _is_a_layers_matrix(self, name: str) -> bool:
+        """Embeddings lie alike in all frameworks."""
+        is_matrix = len(self.tensors[name].shape) == 2 and name not in self.facts.scales
+        return is_matrix and not embeddings.is_like_one(name)
 
     def counters(self) -> set[str]:
         return {name for name, t in self.tensors.items() if self.facts.counts_steps(name, t.shape)}

@@ -26,7 +26,7 @@ from tensorhaul._write import tensor_source
 
 _IN_TRANSIT = 128 << 20
 _TRANSPOSED = (
-    "it would fit transposed. Between torch and Paddle, pass convention=; otherwise load from "
+    "it would fit transposed. Between frameworks, pass convention=; otherwise load from "
     "`Checkpoint.lazy()`, with `.T` on such tensors."
 )
 
@@ -89,7 +89,8 @@ class Fill:
             cause = f"is {tensor.dtype}, but the target's is {dtype}, and only wide floats are cast"
             raise self._misfit(name, tensor, cause, "give the target that dtype.")
         if self.holder.is_placeholder(name):
-            return msgspec.structs.replace(request, dtype=dtype)
+            device = self.holder.device_of(name) or request.device
+            return msgspec.structs.replace(request, dtype=dtype, device=device)
         memory = self._memory(name, request)
         return msgspec.structs.replace(request, dtype=dtype, device=None, into=memory)
 

@@ -8,11 +8,11 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.errors import NoMatchError
 from tensorhaul._common.text.messages import listing, near, printable, quote, warn
 from tensorhaul._common.text.renaming import suggestion
+from tensorhaul._fill import exports
 from tensorhaul._fill.fill import Fill
 from tensorhaul._frameworks import registry as frameworks
 from tensorhaul._frameworks.base import Framework
 from tensorhaul._frameworks.fill_target import FillTarget
-from tensorhaul._frameworks.roles import Model
 from tensorhaul._read.executor import Ranks
 from tensorhaul._read.options import ReadOptions
 from tensorhaul._read.session import LoadSession
@@ -20,14 +20,14 @@ from tensorhaul._read.session import LoadSession
 
 def holders_of(target: Any) -> list[FillTarget]:
     """What fills the target: one holder for a model, and one for each framework in a mapping."""
-    if not isinstance(target, Mapping) or hasattr(target, "state_dict"):
-        holder = frameworks.model_holder(target)
-        if holder is None:
-            raise TypeError(
-                "load_into fills a torch module, a Paddle layer or a mapping of tensors, "
-                f"not a {type(target).__name__}"
-            )
+    holder = frameworks.model_holder(target) or frameworks.tree_holder(target)
+    if holder is not None:
         return [holder]
+    if not isinstance(target, Mapping) or hasattr(target, "state_dict"):
+        raise TypeError(
+            "load_into fills a torch module, a Paddle layer, an NNX module or a mapping of "
+            f"tensors, not a {type(target).__name__}"
+        )
     groups: dict[Framework, dict[str, Any]] = defaultdict(dict)
     for name, tensor in target.items():
         framework = frameworks.of(tensor)
@@ -56,7 +56,7 @@ class Match:
     ) -> None:
         """`options` has an item for each holder."""
         holders = _unwrapped(target, holders, catalog)
-        catalog = _by_targets_names(catalog, _names_of(holders))
+        catalog, self._doubt = exports.by_layers_names(catalog, holders)
         layout = catalog.convention() if convention is None else None  # or else it is ported
         catalog, not_stored = _ported(catalog, holders, convention)
         self._catalog = catalog
@@ -70,16 +70,20 @@ class Match:
         self._wanted = _names_of(holders)  # only now, since a fill may add some
         missing = (name for fill in self.fills for name in fill.missing)
         self.missing = [name for name in missing if name not in not_stored]
-        self.unexpected = [name for name in catalog.tensors if name not in self._wanted]
+        known = self._wanted.union(*(holder.passed_over for holder in holders))
+        self.unexpected = [name for name in catalog.tensors if name not in known]
 
     def check(self, strict: bool, has_own_rules: bool) -> None:
         """Raise if the names differ and that is not allowed; warn if none of them matches."""
         if not (self.missing or self.unexpected) or (self.requests and not strict):
             return
         mismatch = self._mismatch()
+        if self._doubt and not self.requests:
+            mismatch += f" {self._doubt}"
         advice = self._advice(has_own_rules)
         if strict:
             cause = self.fills[0].likely_cause() if self.fills else ""
+            cause = cause or (self._doubt if self.requests else "")
             raise NoMatchError(f"{mismatch} Nothing was changed; {advice}. {cause}".rstrip())
         warn(f"{mismatch} Nothing was loaded; {advice}.", UserWarning)
 
@@ -95,6 +99,8 @@ class Match:
         return f"{name} does not fit the target: {'; '.join(faults)}.{hint}"
 
     def _advice(self, has_own_rules: bool) -> str:
+        if self._doubt and not self.requests:
+            return "to match them yourself, pass rename="
         if self.missing and (cure := suggestion(self._catalog.tensors, self._wanted, self.missing)):
             order = ", after your own rules" if has_own_rules else ""
             return f"the names fit better with {cure}{order}"
@@ -109,8 +115,8 @@ def _names_of(holders: list[FillTarget]) -> set[str]:
 
 def _unwrapped(target: object, holders: list[FillTarget], catalog: Catalog) -> list[FillTarget]:
     """`save` leaves out the prefix that a data-parallel or compiled model's names have."""
-    model = frameworks.role_of(target) if hasattr(target, "state_dict") else None
-    if not isinstance(model, Model) or model.module is target:
+    model = frameworks.as_model(target)
+    if model is None or model.module is target:
         return holders
     fits = any(name in catalog.tensors for name in holders[0].tensors)
     return holders if fits else holders_of(model.module)
@@ -122,23 +128,8 @@ def _ported(
     """The checkpoint in the model's layout, and the names that its framework does not store."""
     if convention is None:
         return catalog, set()
-    if not holders or not hasattr(holders[0].target, "state_dict"):
+    if not holders or not holders[0].is_model:
         raise TypeError("convention looks at a model's layers; pass the module or the layer")
     from tensorhaul._fill import porting
 
     return porting.for_model(catalog, holders[0], convention)
-
-
-def _by_targets_names(catalog: Catalog, wanted: set[str]) -> Catalog:
-    """An export may record what its model called each tensor."""
-    stored = catalog.tensors
-    if all(name in stored for name in wanted):
-        return catalog
-    names = {}
-    for file in catalog.files:
-        for old, new in file.table.model_names().items():
-            if old in stored and old not in wanted and new in wanted and new not in stored:
-                names[old] = new
-    if not names or len(set(names.values())) < len(names):
-        return catalog
-    return catalog.renamed({name: names.get(name, name) for name in stored})

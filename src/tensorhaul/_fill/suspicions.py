@@ -1,21 +1,23 @@
 """Reasons why a checkpoint may give a model wrong values, even where names and shapes fit."""
 
 from collections.abc import Mapping
+from typing import get_args
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.messages import listing
 from tensorhaul._formats.stored_tensor import StoredTensor
+from tensorhaul._frameworks.conventions import Convention
 from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._read.scales import is_scale
 
 
 def of_layout(theirs: str | None, holder: FillTarget, stored: Mapping[str, StoredTensor]) -> str:
     """A sentence if the checkpoint is the other framework's, and that matters to the target."""
-    own = holder.framework.name
-    if own not in ("torch", "paddle") or theirs in (None, own):
+    own = holder.convention
+    if theirs is None or theirs == own or not {own, theirs} <= set(get_args(Convention)):
         return ""
     cure = f'pass convention="{theirs}", or convention="{own}" if it was converted already'
-    if not hasattr(holder.target, "state_dict"):
+    if not holder.is_model:
         # Without layers to ask, only the weights that would fit either way are in question.
         square = [name for name in holder.tensors if _is_square_weight(name, stored.get(name))]
         if not square:
@@ -27,8 +29,8 @@ def of_layout(theirs: str | None, holder: FillTarget, stored: Mapping[str, Store
     from tensorhaul._fill import porting
 
     differing: list[str] = []
-    for counterpart in porting.counterparts_of(holder.target, holder.tensors):
-        if counterpart.transposed or counterpart.own != counterpart.other:
+    for counterpart in porting.counterparts_of(holder.target, holder.tensors, theirs, stored):
+        if counterpart.transposed or counterpart.kernel or counterpart.own != counterpart.other:
             differing += counterpart.own.names
     if not differing:
         return ""

@@ -84,7 +84,8 @@ Layout = Sequence[bytes | int]
 class FormatWriter(abc.ABC):
     """Says what a file's bytes are. It refuses all that its format's `parse` would refuse."""
 
-    holds_metadata = False  # and so ties, checksums, and an index of shards
+    holds_metadata = False  # and so ties and checksums
+    has_shards = False  # whether its readers take several files with an index
     writes_loose_files = False  # whether a folder gets one file for each tensor
     header_room = 64  # what to leave free before data that comes ahead of the layout
 
@@ -101,9 +102,9 @@ class FormatWriter(abc.ABC):
     def check_fit(self, tensors: Sequence[TensorOutline], context: Context) -> None:  # noqa: B027
         """Raise if the files beside the target would not agree with these tensors."""
 
-    def data_order(self, sizes: Sequence[int]) -> list[int]:
-        """The order in which the data of tensors with these numbers of bytes is stored."""
-        return list(range(len(sizes)))
+    def for_paddle(self) -> "FormatWriter":
+        """A writer whose files Paddle's libraries can read too."""
+        return self
 
     def goes_first(self, nbytes: int) -> bool:
         """Whether data of this size keeps its place, and is not moved to the end."""
@@ -113,6 +114,7 @@ class FormatWriter(abc.ABC):
 class Format(abc.ABC):
     name: str
     suffixes: tuple[str, ...]  # the first is for new files
+    model_stem = "model"  # what its libraries call a model's file
     extra_suffixes: tuple[str, ...] = ()  # of files that lie beside a model's weights
     rare_suffixes: tuple[str, ...] = ()  # which count only in a folder that has nothing else
 

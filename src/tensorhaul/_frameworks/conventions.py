@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from tensorhaul._common.text.messages import quote
 from tensorhaul._common.values.tensors import Shape
 
-Convention = Literal["torch", "paddle"]
+Convention = Literal["torch", "paddle", "flax"]
 # Batch norm's statistics, by torch's names.
 _STATISTICS = {"running_mean": "_mean", "running_var": "_variance"}
 # Weight norm, spectral norm and pruning keep a weight under other names.
@@ -42,6 +42,14 @@ class Side(NamedTuple):
     shape: Shape | None  # if the other side's differs
 
 
+class Kernel(NamedTuple):
+    """The steps, in this order, that give a tensor of torch's or Paddle's the layout of Flax."""
+
+    axes: tuple[int, ...] | None = None  # their new order
+    flipped: int = 0  # how many of the first axes then run backwards
+    shapes: tuple[Shape, Shape] | None = None  # before and after a reshape
+
+
 class Counterpart(NamedTuple):
     """Some of a model's tensors, and those that the other framework has in their place."""
 
@@ -49,11 +57,13 @@ class Counterpart(NamedTuple):
     other: Side
     transposed: bool
     is_saved: bool = True
+    kernel: Kernel | None = None  # where one side is Flax
+    refusal: str = ""  # why it cannot be ported, and a cure
 
 
 def check_convention(convention: object) -> None:
     if convention not in (None, *get_args(Convention)):
-        raise ValueError(f'unknown convention {quote(convention)}; use "torch" or "paddle"')
+        raise ValueError(f'unknown convention {quote(convention)}; use "torch", "paddle" or "flax"')
 
 
 def counterparts(
@@ -69,7 +79,7 @@ def counterparts(
     claimed: set[str] = set()
     for path, layer in layers:
         prefix = f"{path}." if path else ""
-        kinds = _kinds(framework, layer)
+        kinds = kinds_of(framework, layer)
         if "TransformerDecoderLayer" in kinds:
             other = "paddle" if framework == "torch" else "torch"
             moves[f"{prefix}{_CROSS_ATTENTION[framework]}."] = f"{prefix}{_CROSS_ATTENTION[other]}."
@@ -127,7 +137,7 @@ def _moved(side: Side, moves: Mapping[str, str]) -> Side:
     return side
 
 
-def _kinds(framework: str, layer: Any) -> set[str]:
+def kinds_of(framework: str, layer: Any) -> set[str]:
     """The names of its classes that are the framework's own. Parallel layers may be anyone's."""
     classes = type(layer).__mro__
     kinds = {kind.__name__ for kind in classes if kind.__module__.partition(".")[0] == framework}

@@ -1,7 +1,7 @@
 """The tensors of a model or a mapping, as a load into them sees them."""
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,13 @@ from tensorhaul._common.values.tensors import Shape, Tensor
 from tensorhaul._frameworks.base import Device, Framework, GpuFramework, Sharding
 
 
+class GeneratedName(NamedTuple):
+    """What stands behind a name that Paddle gave a tensor."""
+
+    key: str | None  # in the state dict, if it is there
+    shape: Shape
+
+
 class FillTarget:
     """Named tensors of one framework, to be filled. This base class suits plain memory."""
 
@@ -19,6 +26,9 @@ class FillTarget:
         self.framework = framework
         self.target = target
         self.tensors = tensors
+        self.is_model = hasattr(target, "state_dict")  # and so has layers to ask
+        self.convention = framework.name
+        self.passed_over: Collection[str] = ()  # what it has beside its weights, and keeps
         self.replaced: dict[int, Tensor] = {}  # by the id of the placeholder that each stands for
         self.extras: Mapping[str, Any] = {}  # the entries that only the model itself can put back
 
@@ -54,6 +64,14 @@ class FillTarget:
     def is_placeholder(self, name: str) -> bool:
         """Whether the tensor has no memory to fill, and must be replaced."""
         return False
+
+    def device_of(self, name: str) -> Device | None:
+        """Where a placeholder's replacement has to be, if the call may not choose."""
+        return None
+
+    def generated_names(self) -> Mapping[str, GeneratedName]:
+        """The model's tensors by the names that an inference export has for them."""
+        return {}
 
     def replace(self, names: list[str], tensor: Tensor) -> None:
         """Put a loaded tensor in the place of tied placeholders."""

@@ -7,10 +7,11 @@ from typing import Any
 
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import near, quote
+from tensorhaul._frameworks import nested
 from tensorhaul._frameworks.base import Framework
 from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._frameworks.groups import Group
-from tensorhaul._frameworks.roles import Role
+from tensorhaul._frameworks.roles import Model, Role
 from tensorhaul._frameworks.training import TrainingFramework, unknown_kind
 
 # Each adapter is the module of its name. With it: its other names, and the packages that
@@ -19,7 +20,7 @@ _BUILT_IN = {
     "numpy": (("np",), ("numpy", "ml_dtypes")),
     "torch": (("pt", "pytorch"), ("torch",)),
     "paddle": ((), ("paddle",)),
-    "jax": (("flax",), ("jax", "jaxlib")),
+    "jax": (("flax",), ("jax", "jaxlib", "flax")),
     "tensorflow": (("tf",), ("tensorflow",)),
     "mlx": ((), ("mlx",)),
     "raw": ((), ("tensorhaul",)),
@@ -91,6 +92,25 @@ def model_holder(model: object) -> FillTarget | None:
         if holder is not None:
             return holder
     return None
+
+
+def tree_holder(mapping: Any) -> FillTarget | None:
+    """What fills a dict of JAX's parameters, or a nested one of NumPy's; None for other things."""
+    # Another kind of mapping is not looked into, since it may make its values on demand.
+    is_flaxs = isinstance(mapping, Mapping) and type(mapping).__module__.startswith("flax.")
+    if not (is_flaxs or isinstance(mapping, dict)):
+        return None
+    if any(isinstance(value, Mapping) for value in mapping.values()):
+        arrays = nested.arrays_by_path(mapping)
+        if arrays is not None:
+            return FillTarget(get("numpy"), arrays, arrays)
+    return _get_training("jax").tree_holder(mapping) if sys.modules.get("jax") else None
+
+
+def as_model(value: object) -> Model | None:
+    """A module or a layer of any framework; None for anything else."""
+    models = (adapter.model(value) for adapter in _defining_training(value))
+    return next(filter(None, models), None)
 
 
 def of_model(model: object) -> TrainingFramework:

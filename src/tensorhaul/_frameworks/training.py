@@ -10,7 +10,7 @@ from tensorhaul._common.values.tensors import Tensor
 from tensorhaul._frameworks.base import Framework
 from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._frameworks.groups import Group
-from tensorhaul._frameworks.roles import Role
+from tensorhaul._frameworks.roles import Model, Role
 
 
 class TrainingFramework(Framework):
@@ -35,6 +35,20 @@ class TrainingFramework(Framework):
     def mapping_holder(self, mapping: Any, tensors: Mapping[str, Tensor]) -> FillTarget:
         """What fills `tensors`, which are this framework's entries of a mapping."""
         return FillTarget(self, mapping, tensors)
+
+    @property
+    def convention(self) -> str:
+        """What `convention=` calls the layout of its models."""
+        return self.name
+
+    def model(self, value: Any) -> Model | None:
+        """A model, for `save`; None for an object that is not one."""
+        role = self.role(value) if hasattr(value, "state_dict") else None
+        return role if isinstance(role, Model) else None
+
+    def tree_holder(self, mapping: Any) -> FillTarget | None:
+        """What fills a nested mapping of parameters, if the framework's users keep those."""
+        return None
 
     def model_holder(self, model: Any) -> FillTarget | None:
         """What fills a model; None for an object that is not one."""

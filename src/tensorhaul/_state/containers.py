@@ -1,6 +1,9 @@
 """The containers of `into`: what they hold, and how saved values go back into them."""
 
 import collections
+import copy
+import dataclasses
+import types
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -19,6 +22,21 @@ class _Examples(dict[Any, Any]):
     def __init__(self, items: dict[Any, Any], container: Any) -> None:
         super().__init__(items)
         self.container = container
+
+
+class Shared:
+    """One container may stand at several places of `into`, as parameters and their average do."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, tuple[Any, Any]] = {}  # by its id: itself, and what it gets
+
+    def for_one_place(self, saved: Any, target: Any) -> Any:
+        """The target, or a copy of it if another place has it and gets other values."""
+        is_plain = isinstance(target, dict | list | collections.deque | types.SimpleNamespace)
+        if not (is_plain or dataclasses.is_dataclass(target)):
+            return target
+        _, first_saved = self._first.setdefault(id(target), (target, saved))
+        return target if first_saved is saved or first_saved == saved else copy.copy(target)
 
 
 def role_of(target: Any) -> Role | None:

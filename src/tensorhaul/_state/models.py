@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._fill import exports
 from tensorhaul._fill.fill import Fill
-from tensorhaul._formats import structure
-from tensorhaul._formats.structure import TensorRef
+from tensorhaul._formats import restructuring, structure
+from tensorhaul._formats.structure import Converted, TensorRef
 from tensorhaul._frameworks.fill_target import FillTarget
 from tensorhaul._read.session import LoadSession
 from tensorhaul._state import conforming, containers
@@ -27,6 +28,8 @@ class ModelMatch:
         """`convention` is the caller's. `is_foreign` if `save_state` did not write the state."""
         catalog = session.catalog
         extras = holder.extras
+        if convention == "flax":  # its layers need not be nested as the model's are
+            saved = conforming.flattened(saved, _paths(saved))
         self.state_dict = _by_models_keys(saved, holder)
         stored = {
             key: catalog.find(item.name)
@@ -36,8 +39,10 @@ class ModelMatch:
         self._others = {
             key: item
             for key, item in self.state_dict.items()
-            if key not in stored and key not in extras
+            if key not in stored and key not in extras and not _is_random_key(item)
         }
+        export, self.doubt = exports.by_layers_names(catalog.showing(stored, {}), [holder])
+        stored = dict(export.tensors)
 
         layout = None
         not_stored: set[str] = set()
@@ -67,6 +72,15 @@ def _by_models_keys(saved: Mapping[Any, Any], holder: FillTarget) -> dict[Any, A
         entries = conforming.flattened(entries, own)
     entries = conforming.by_models_names(entries, own)
     return containers.grouped(entries, holder.extras)
+
+
+def _paths(saved: Mapping[Any, Any]) -> list[str]:
+    return [".".join(map(str, path)) for path, _ in restructuring.leaves(saved)]
+
+
+def _is_random_key(saved: Any) -> bool:
+    """One of JAX's, which a model of another framework has no use for."""
+    return isinstance(saved, Converted) and saved.kind.startswith("key:")
 
 
 def _layout_of(saved: Mapping[Any, Any], catalog: Catalog, is_foreign: bool) -> str | None:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Container, Mapping, MutableMapping
 from typing import Any
 
@@ -65,9 +66,11 @@ class Restore:
         self.claimed: list[str] = []  # the paths of the models' tensors
         self._new = NewTensors(catalog, framework, device, io)
         self._fills: list[Fill] = []
+        self._doubts: list[str] = []  # why models' names may not match
         self._loose: dict[Framework, dict[str, Any]] = collections.defaultdict(dict)
         self._loose_sources: dict[str, Any] = {}  # by the same keys
         self._parameters = parameters.KnownParameters()
+        self._shared = containers.Shared()
         self._steps = Steps(self.findings)
         self._independence = Independence(self._is_filled)
         self._postponed: collections.deque[Callable[[], None]] = collections.deque()
@@ -93,7 +96,7 @@ class Restore:
 
     def check(self, strict: bool, claimed_elsewhere: Container[str]) -> None:
         """Raise or warn of what does not fit. A pipeline's other stages may hold some tensors."""
-        causes = (fill.likely_cause() for fill in self._fills)
+        causes = itertools.chain(self._doubts, (fill.likely_cause() for fill in self._fills))
         self.findings.report(strict, claimed_elsewhere, likely_causes=filter(None, causes))
         prepare_all(self._fills)
 
@@ -173,9 +176,17 @@ class Restore:
 
     def _role_of(self, target: Any, path: str) -> Role | None:
         try:
-            return containers.role_of(target)
+            return self._ported_model(target) or containers.role_of(target)
         except UnsupportedError as error:
             raise UnsupportedError(*self.findings.misfit(path, str(error)).args) from None
+
+    def _ported_model(self, target: Any) -> Model | None:
+        """An NNX module is a tree like any other, unless it is filled from another framework's."""
+        model = None if self._convention is None else frameworks.as_model(target)
+        if model is None:
+            return None
+        self._has_model = True
+        return None if frameworks.of_model(target).convention == self._convention else model
 
     def _conformed(self, saved: Any, own: Any, path: str) -> Any:
         return conforming.conformed(saved, own, path, self.findings.unbuilt)
@@ -183,6 +194,9 @@ class Restore:
     def _container(
         self, saved: Any, target: Any, role: Role | None, path: str, is_private: bool
     ) -> Result:
+        if not is_private:
+            target = self._shared.for_one_place(saved, target)
+            role = self._role_of(target, path) if isinstance(role, Branch) else role
         items = structure.parts(saved) or {}
         own = role.children if isinstance(role, Branch) else containers.parts(target)
         is_new = is_private and not isinstance(role, Branch)
@@ -313,7 +327,6 @@ class Restore:
         holder = frameworks.model_holder(model.module)
         assert holder is not None
         extras = holder.extras
-        self._has_model = True
         match = ModelMatch(
             saved,
             holder,
@@ -323,6 +336,7 @@ class Restore:
         )
         saved = match.state_dict
         self._fills.append(match.fill)
+        self._doubts.append(match.doubt)
         self._parameters.add_model(
             path, model.parameters(), saved, structure.UNORDERED not in notes
         )

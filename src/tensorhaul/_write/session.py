@@ -75,7 +75,7 @@ def _check_without_metadata(
     name = printable(target.name)
     format = target.format.name
     asked = {
-        "max_shard_size": target.shard_size,
+        "max_shard_size": target.shard_size and not target.writer.has_shards,
         "dedupe": options.dedupe,
         "checksums": options.checksums,
     }
@@ -87,7 +87,7 @@ def _check_without_metadata(
     if facts.convention not in (None, expected) and not facts.is_transposed:
         warn(
             f"{name}: the tensors are {facts.convention}'s, which {format} cannot record, so "
-            f"readers will take Linear weights for {expected}'s, the other way round; "
+            f"readers will take them for {expected}'s, whose Linear weights and others differ; "
             + Advice(
                 f'save a model with convention="{expected}", or write safetensors',
                 "pass --transpose for them, or write safetensors",
@@ -120,8 +120,10 @@ class SaveSession:
             self.facts = msgspec.structs.replace(facts, state=None)
             first_metadata = {}
         target.warn_if_misleading()
+        is_paddles = facts.convention == "paddle" or metadata.get("format") == "np"
+        writer = target.writer.for_paddle() if is_paddles else target.writer
         self.planner = SavePlanner(
-            layout=target.writer.layout,
+            layout=writer.layout,
             metadata=metadata,
             single=None if target.has_loose_files else target.file,
             shard_size=target.shard_size,

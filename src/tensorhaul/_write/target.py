@@ -73,7 +73,8 @@ class SaveTarget:
         # The checkpoint's name as one file, and its folder as the caller wrote it, for messages.
         if self.is_folder:
             self._shown_folder = self.name
-            self.file = "" if self.has_loose_files else "model" + self.format.suffixes[0]
+            stem = "model" if self.shard_size is None else self.format.model_stem
+            self.file = "" if self.has_loose_files else stem + self.format.suffixes[0]
         else:
             self._shown_folder, self.file = os.path.split(path or "")
         self._shown_file = os.path.join(self._shown_folder, self.file)
@@ -227,7 +228,7 @@ class SaveTarget:
         if self.folder is None:
             return StreamDestination(self.given)
         old_files = None  # finds the shards and indexes that this save replaces
-        if self.writer.holds_metadata and formats.by_suffix(self.file):
+        if self.writer.has_shards and formats.by_suffix(self.file):
             old_files = replaced.ShardedFiles(self.file)
         if self.bucket is not None:
             from tensorhaul._storage.remote.bucket_destination import BucketDestination

@@ -37,10 +37,11 @@ def adapted(
     published = None if folder is None else config_in(folder)
     layout = None if catalog is None else catalog.layout()
     base = Base(tensors=tensors, config=published, convention=layout)
+    first = tensors
     tokenizer = None
     for source, scale in adapters:
         adapter = open_adapter(source, folder)
-        merged = lora.merged(base, adapter, scale)
+        merged = lora.merged(base, adapter, scale, first)
         tensors = merged.tensors
         if writes_config and (merged.new_tokens or merged.has_trained_tokens):
             if tokenizer_files.names_in(adapter.folder):

@@ -12,22 +12,29 @@ import numpy as np
 
 from tensorhaul._common.text.messages import option, quote
 from tensorhaul._common.values.dtypes import CASTABLE
+from tensorhaul._convert.adapters import stacking
 from tensorhaul._convert.adapters.adapter import Adapter, Saved, Tokens, Update, swapped
 from tensorhaul._convert.models.model import Base, Change, Merged, Model
 from tensorhaul._convert.models.places import are_equal, changed, in_dtype
 from tensorhaul._lazy.joining import concatenate
-from tensorhaul._lazy.tensor import LazyTensor, square_root
+from tensorhaul._lazy.tensor import LazyTensor, LazyTensors, square_root
 
 _MOST_COMPARED = 4  # of the different saved tensors of one tie
 
 
-def merged(base: Base, adapter: Adapter, scale: float) -> Merged:
-    """The base's tensors with the adapter added, and then those that only the adapter has."""
+def merged(base: Base, adapter: Adapter, scale: float, first: LazyTensors) -> Merged:
+    """The base's tensors with the adapter added, and then those that only the adapter has.
+
+    `first` has them as they were before any adapter.
+    """
     if not math.isfinite(scale):
         raise ValueError(option("scale") + f" is a finite number, not {scale}")
     model, edits = adapter.fitted_to(base)
     merge = _Merge(base, adapter, model)
-    merge.replace(edits.saved)
+    saved = edits.saved
+    if first is not base.tensors:
+        saved = stacking.on_top_of_earlier(saved, model, first, base.tensors, adapter.where)
+    merge.replace(saved)
     for tokens in edits.tokens:
         merge.replace_rows(tokens)
     for update in edits.updates:
@@ -83,7 +90,8 @@ class _Merge:
             raise ValueError(
                 f"{self._adapter.where} trained token {max(tokens.indices)}, but "
                 f"{quote(tokens.name)} has {weight.shape[0]} rows. Merge it into the base as it "
-                "was saved after resizing, or save the adapter with save_embedding_layers=True."
+                "was saved after resizing, or save the adapter with the whole embedding, as "
+                "save_embedding_layers=True does unless the head has a LoRA."
             )
         rows = in_dtype(tokens.rows, weight.dtype)
         parts = []

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from tensorhaul._formats.base import Context, DistributedFormat, Format, FormatWriter, Table
+from tensorhaul._formats.base import Context, DistributedFormat, Format, FormatWriter, Run, Table
 from tensorhaul._formats.diagnosis import PADDLE_RECORD
 from tensorhaul._formats.stored_tensor import ByteSource
 
@@ -11,12 +11,14 @@ _NOT_VARIABLES = (".json", ".pdmodel", ".info", ".yml", ".yaml")
 _VARIABLE_NAME = r"\.[wb]_\d+$"
 # The start of a record, or of a file of zeros, or of a pointer that Git LFS left in its place.
 _VARIABLE_START = rb"\0{4}[\0-\x3f]\0{7}|\0+\Z|version https://git-lfs"
+_TRAINERS_MODEL = "model_state"
 _RANKS_FILE = re.compile(r"(?:\d+_(\d+)\.(?:distcp|safetensors)|(\d+)\.metadata)")
 
 
 class Pdparams(Format):
     name = "pdparams"
     suffixes = (".pdparams", ".pdopt")
+    model_stem = "model_state"
     extra_suffixes = (".pdopt",)
     convention = "paddle"
     rare_suffixes = (".pdema",)
@@ -76,6 +78,13 @@ class PaddleDistributed(DistributedFormat):
         # Each save has a number, and Paddle loads the highest.
         latest = max(int(match[1] or match[2]) for match in found)
         return list(dict.fromkeys([f"{latest}.metadata", *(match[0] for match in found)]))
+
+    def step_in(self, names: Sequence[str], run: Run) -> str | None:
+        """PaddleFormers' trainer keeps a step's model in a subfolder."""
+        return _TRAINERS_MODEL if _TRAINERS_MODEL in run.subfolders() else None
+
+    def is_own_side_file(self, name: str) -> bool:
+        return name.startswith("saved_signal_")
 
     def parse(self, source: ByteSource, context: Context) -> Table:
         from tensorhaul._formats.paddle import distributed

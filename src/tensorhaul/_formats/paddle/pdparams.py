@@ -123,6 +123,8 @@ def _string(text: str) -> bytes:
 
 
 class PdparamsWriter(FormatWriter):
+    has_shards = True
+
     def check(self, tensor: TensorOutline) -> None:
         if tensor.name in (_NAMES, _PIECES):
             raise ValueError(f"{quote(tensor.name)} is reserved by Paddle; rename that tensor")

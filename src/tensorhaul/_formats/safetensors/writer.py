@@ -54,6 +54,7 @@ def encode(
 
 class SafetensorsWriter(FormatWriter):
     holds_metadata = True
+    has_shards = True
     header_room = HEADER_BLOCK
 
     def check(self, tensor: TensorOutline) -> None:
@@ -70,12 +71,27 @@ class SafetensorsWriter(FormatWriter):
         self, tensors: Sequence[TensorOutline], metadata: Mapping[str, str] | None
     ) -> Layout:
         """Header and data in the given order, but odd sizes go last to keep all aligned."""
-        order = self.data_order([tensor.nbytes for tensor in tensors])
+        order = self._data_order(tensors)
         large = sum(tensor.nbytes for tensor in tensors) >= _LARGE
         return [encode(tensors, order, metadata or None, HEADER_BLOCK if large else 64), *order]
 
-    def data_order(self, sizes: Sequence[int]) -> list[int]:
-        return sorted(range(len(sizes)), key=lambda index: -_alignment_kept(sizes[index]))
+    def _data_order(self, tensors: Sequence[TensorOutline]) -> list[int]:
+        return sorted(range(len(tensors)), key=lambda i: -_alignment_kept(tensors[i].nbytes))
 
     def goes_first(self, nbytes: int) -> bool:
         return _alignment_kept(nbytes) == 64
+
+    def for_paddle(self) -> FormatWriter:
+        return _InHeadersOrder()
+
+
+class _InHeadersOrder(SafetensorsWriter):
+    """PaddleNLP and PaddleFormers refuse a file whose data has another order than its header."""
+
+    def _data_order(self, tensors: Sequence[TensorOutline]) -> list[int]:
+        offset = 0
+        for tensor in tensors:
+            if tensor.nbytes and offset * 8 % max(tensor.dtype.bits, 8):
+                return super()._data_order(tensors)  # others refuse data that is not aligned
+            offset += tensor.nbytes
+        return list(range(len(tensors)))

@@ -15,7 +15,7 @@ from tensorhaul._formats.pickle.stand_ins import sizes
 from tensorhaul._formats.stored_tensor import StoredTensor
 
 _CAUSE = "is a placeholder: DeepSpeed's ZeRO stage 3 keeps its values in the ranks' other files"
-_CURE = "Open the folder that holds them all."
+_CURE = "Open the folder that holds them all, or leave it out if no optimizer had it."
 
 
 def refusing_placeholders(table: Table, root: Any) -> Table:

@@ -1,7 +1,7 @@
 """JAX's arrays and shardings."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -34,6 +34,9 @@ from tensorhaul._frameworks.base import (
     numpy_dtype,
     parse_device,
 )
+from tensorhaul._frameworks.fill_target import FillTarget
+from tensorhaul._frameworks.jax import models
+from tensorhaul._frameworks.roles import Model
 from tensorhaul._frameworks.training import TrainingFramework, unknown_kind
 
 _NARROW = {DType.I64: DType.I32, DType.U64: DType.U32, DType.F64: DType.F32}
@@ -200,6 +203,22 @@ class Adapter(TrainingFramework):
         from tensorhaul._frameworks.jax import state
 
         return state.role(self, value)
+
+    @property
+    def convention(self) -> str:
+        return "flax"
+
+    def model(self, value: Any) -> Model | None:
+        return models.model(value) if models.is_module(value) else None
+
+    def model_holder(self, model: Any) -> FillTarget | None:
+        return models.FlaxTarget(self, model) if models.is_module(model) else None
+
+    def tree_holder(self, mapping: Any) -> FillTarget | None:
+        return models.FlaxTarget(self, mapping) if models.is_tree(mapping) else None
+
+    def layers(self, model: Any) -> Iterable[tuple[str, Any]]:
+        return models.layers(model)
 
     def revive(self, kind: str, value: Any) -> Any:
         if kind == "dtype":

@@ -6,7 +6,7 @@ from typing import Any
 from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape, Tensor
 from tensorhaul._frameworks.base import Framework, Sharding
-from tensorhaul._frameworks.fill_target import FillTarget
+from tensorhaul._frameworks.fill_target import FillTarget, GeneratedName
 from tensorhaul._frameworks.paddle.dist_tensor import DistSharding
 from tensorhaul._frameworks.paddle.dtypes import CODES
 
@@ -43,6 +43,14 @@ class PaddleTarget(FillTarget):
         if self.is_placeholder(name):
             return id(self.tensors[name])
         return super().key(name)
+
+    def generated_names(self) -> Mapping[str, GeneratedName]:
+        names: dict[str, GeneratedName] = {}
+        for key, tensor in {**self.tensors, **self._distributed}.items():
+            names.setdefault(tensor.name, GeneratedName(key, tuple(tensor.shape)))
+        for buffer in self.target.buffers() if self.is_model else ():
+            names.setdefault(buffer.name, GeneratedName(None, tuple(buffer.shape)))
+        return names
 
     def replace(self, names: list[str], tensor: Tensor) -> None:
         self.tensors[names[0]].get_tensor()._share_data_with(tensor.get_tensor())

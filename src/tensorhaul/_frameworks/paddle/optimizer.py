@@ -4,8 +4,9 @@ Their keys hold generated names, such as `linear_0.w_0`, which depend on what el
 built. So the saved tensors are read straight into the accumulators that mean the same.
 """
 
+import collections
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ import paddle
 
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import listing, quote
+from tensorhaul._common.values.tensors import Shape
+from tensorhaul._frameworks import generated_names
 from tensorhaul._frameworks.paddle.scheduler import Scheduler
 from tensorhaul._frameworks.roles import (
     KIND,
@@ -104,19 +107,51 @@ class _PaddleOptimizer(Optimizer):
         else:
             self._scheduler.check(saved[_SCHEDULER], notes.get("scheduler", {}))
 
-    def _saved_names(self, notes: Mapping[str, Any]) -> list[str]:
-        """Without notes, the generated names have to be this process's.
+    def _saved_names(self, saved: Any, notes: Mapping[str, Any]) -> list[str]:
+        """The names that the saved keys have for the parameters.
 
         "parameters" are all of them in order, and "stepped" those that Paddle's own file shows.
         """
-        return list(notes.get("parameters", notes.get("stepped", self._generated_names)))
+        if "parameters" in notes or "stepped" in notes:
+            return list(notes.get("parameters") or notes.get("stepped", ()))
+        return self._moved_names(saved)
+
+    def _moved_names(self, saved: Any) -> list[str]:
+        """For each of its parameters, the generated name that it had in the saved run."""
+        own_names = self._generated_names
+        shapes = _shapes_by_parameter(saved, own_names)
+        trained = [parameter for parameter in self.parameters if not parameter.stop_gradient]
+        mismatches = []
+        for parameters in (trained, self.parameters):
+            own = {parameter.name: tuple(parameter.shape) for parameter in parameters}
+            try:
+                moved = generated_names.matched(shapes, own)
+            except generated_names.MismatchError as error:
+                mismatches.append(error)
+            else:
+                old_names = {new: old for old, new in moved.items()}
+                # A frozen parameter's name may be the one that another had.
+                return [old_names.get(name, f"frozen {name}") for name in own_names]
+        if shapes.keys() <= set(own_names):  # they have not moved, and some never had a gradient
+            return own_names
+        raise ValueError(
+            f"its parameters have other generated names, which do not match: {mismatches[0]}; "
+            "build the model as the saved run did, under `paddle.utils.unique_name.guard()`"
+        )
+
+    def _present_names(self, saved: Any) -> list[str]:
+        """As `_moved_names`, where the saved model may still say which parameter is which."""
+        try:
+            return self._moved_names(saved)
+        except ValueError:
+            return []
 
     def saved_parameters(self, saved: Any, notes: Mapping[str, Any]) -> list[SavedParameter]:
-        names = self._saved_names(notes)
+        names = self._saved_names(saved, notes)
         shapes: list[set[Any]] = [set() for _ in names]
         for key, meaning in _meanings(saved, names).items():
             shapes[meaning.position].add(getattr(saved[key], "shape", ()))
-        listed = notes.get("parameters", self._generated_names)
+        listed = self._present_names(saved) if "stepped" in notes else names
         positions = {name: position for position, name in enumerate(listed)}
         return [
             SavedParameter(position=positions.get(name), shapes=frozenset(its_shapes))
@@ -125,7 +160,7 @@ class _PaddleOptimizer(Optimizer):
 
     def prepare(self, saved: Any, notes: Mapping[str, Any], positions: list[int]) -> Any:
         self._saved_rate = notes.get("rate")
-        names = self._saved_names(notes)
+        names = self._saved_names(saved, notes)
         theirs = {
             key: _Meaning(positions[meaning.position], meaning.accumulator)
             for key, meaning in _meanings(saved, names).items()
@@ -274,6 +309,27 @@ def _placed(state: Any, place: Any) -> Any:
     return state.to(place) if isinstance(state, paddle.Tensor) else state
 
 
+def _shapes_by_parameter(saved: Any, own_names: list[str]) -> dict[str, set[Shape]]:
+    """The saved parameters' names, as far as the keys show them, and their tensors' shapes."""
+    shapes: dict[str, set[Shape]] = collections.defaultdict(set)
+    for name, master in saved.get(_MASTERS, {}).items():
+        shapes[name].add(getattr(master, "shape", ()))
+    known = {*own_names, *shapes}
+    for key in saved.keys() - set(_NO_ACCUMULATORS):
+        generated = generated_names.PARAMETER.match(str(key))
+        name = generated[0] if generated else _longest_start(str(key), known) or str(key)
+        shapes[name].add(getattr(saved[key], "shape", ()))
+    return shapes
+
+
+def _longest_start(key: str, names: Container[str]) -> str | None:
+    while "_" in key:
+        key = key.rpartition("_")[0]
+        if key in names:
+            return key
+    return None
+
+
 def _meanings(keys: Iterable[Any], parameters: list[str]) -> dict[str, _Meaning]:
     """What each accumulator's key means, given the generated names of the parameters."""
     positions = {name: position for position, name in enumerate(parameters)}
@@ -281,10 +337,9 @@ def _meanings(keys: Iterable[Any], parameters: list[str]) -> dict[str, _Meaning]
     for key in keys:
         if key in _NO_ACCUMULATORS:
             continue
-        cuts = [cut for cut, letter in enumerate(str(key)) if letter == "_"]
-        cut = max((cut for cut in cuts if key[:cut] in positions), default=None)
-        if cut is None:
+        name = _longest_start(str(key), positions)
+        if name is None:
             raise ValueError(f"none of its parameters is that of the saved {quote(key)}")
-        accumulator = re.sub(r"_fp32_master_\d+|_\d+$", "", key[cut:])
-        meanings[key] = _Meaning(positions[key[:cut]], accumulator)
+        accumulator = re.sub(r"_fp32_master_\d+|_\d+$", "", key.removeprefix(name))
+        meanings[key] = _Meaning(positions[name], accumulator)
     return meanings
