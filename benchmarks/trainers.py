@@ -1,6 +1,6 @@
 """DeepSpeed's and verl's folders to safetensors, beside those trainers' own ways.
 
-It needs 75 GB of disk. Run by itself under a launcher, it is one rank that saves.
+It needs 62 GB of disk. Run by itself under a launcher, it is one rank that saves.
 """
 
 import os
@@ -129,9 +129,8 @@ def cases(folder, _model):
     yield conversion(
         "Rank files, 4 GB to bfloat16", making(write_verl), verls, 0.5, dtype="bfloat16"
     )
-    yield conversion(
-        "ZeRO-3, 35 GB of 8 ranks", making(write_zero3, 8, large_models.weights(42)), {}
-    )
+    large = making(write_zero3, 8, large_models.weights(48))
+    yield conversion("ZeRO-3, 40 GB of 8 ranks, to bfloat16", large, {}, 0.5, dtype="bfloat16")
 
     def opened(_):
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
