@@ -156,6 +156,16 @@ def conversions(bench):
         once=bench.making("fp8", large_models.write_fp8, 2 * LAYERS + 1),
     )
 
+    tuned, like = bench.folder / "pair/tuned", bench.folder / "pair/fp8"
+    yield bench.conversion(
+        "16 GB of bfloat16 to block FP8",
+        tuned,
+        convert(tuned, quantize_like=like),
+        {"torch script": lambda _: script(tuned, out, _quantized_by_hand)},
+        growth=0.516,
+        once=bench.making("pair", large_models.write_tuned_and_fp8, 2 * LAYERS + 1),
+    )
+
     ranks = bench.folder / "ranks"
     yield bench.conversion(
         "A distributed checkpoint of 16 GB to shards",
@@ -181,6 +191,18 @@ def _dequantize_by_hand(source, out):
     names = [name for name in stored if not name.endswith("_scale_inv")]
     for part in range(4):
         save_synced({name: values(name) for name in names[part::4]}, out / f"{part}.safetensors")
+
+
+def _quantized_by_hand(shard):
+    """The steps of transformers' quantiser, in place wherever torch allows."""
+    result, size = dict(shard), large_models.BLOCK
+    for name in [name for name in shard if "_proj" in name]:
+        blocks = shard[name].view(len(shard[name]) // size, size, -1, size)
+        factors = 448 / torch.maximum(blocks.amax((1, 3)), -blocks.amin((1, 3))).float()
+        codes = blocks.float().mul_(factors[:, None, :, None]).clamp_(-448, 448)
+        result[name] = codes.to(torch.float8_e4m3fn).view(shard[name].shape)
+        result[f"{name}_scale_inv"] = 1 / factors
+    return result
 
 
 def _consolidate_by_hand(source, out):

@@ -81,6 +81,13 @@ def write_fp8(folder, layers):
     write_model(folder, layers, tensors(), quantization_config=scheme)
 
 
+def write_tuned_and_fp8(folder, layers):
+    """No quantised weight of the one has the values of the other."""
+    folder.mkdir()
+    write_model(folder / "tuned", layers, weights(layers, torch.bfloat16))
+    write_fp8(folder / "fp8", layers)
+
+
 def write_adapter(folder, layers):
     """A LoRA on every projection, with a scale of 1. Its products are exact in float32."""
     folder.mkdir()

@@ -36,6 +36,7 @@ __all__ = [
     "LazyTensor",
     "LoadReport",
     "NoMatchError",
+    "QuantizationReport",
     "Rank",
     "RawTensor",
     "Slice",
@@ -66,7 +67,7 @@ __all__ = [
 ]
 
 if typing.TYPE_CHECKING:
-    from tensorhaul._api.convert import ConversionPlan, convert, merge
+    from tensorhaul._api.convert import ConversionPlan, QuantizationReport, convert, merge
     from tensorhaul._api.diff import DiffReport, diff
     from tensorhaul._api.load_into import LoadReport, load_into
     from tensorhaul._api.lora import merge_lora
@@ -87,7 +88,9 @@ else:
         **dict.fromkeys(("VerifyReport", "verify"), "_api.verify"),
         **dict.fromkeys(("install", "uninstall"), "_integrations.install"),
         **dict.fromkeys(("concatenate", "stack"), "_lazy.joining"),
-        **dict.fromkeys(("ConversionPlan", "convert", "merge"), "_api.convert"),
+        **dict.fromkeys(
+            ("ConversionPlan", "QuantizationReport", "convert", "merge"), "_api.convert"
+        ),
         "CheckpointManager": "_api.manager",
         "LazyTensor": "_lazy.tensor",
         "merge_lora": "_api.lora",

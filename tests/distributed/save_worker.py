@@ -106,6 +106,11 @@ def dequantising():
     tensorhaul.convert(source, folder / "plain", **options)
     assert tensorhaul.diff(one, {"a.weight": values}) and tensorhaul.diff(folder / "plain", one)
 
+    tuned = {"a.weight": floats(70, 96, seed=2)}
+    alone = tensorhaul.convert(tuned, folder / f"tuned{rank}", quantize_like=source)
+    assert tensorhaul.convert(tuned, folder / "tuned", quantize_like=source, group=world) == alone
+    assert tensorhaul.diff(folder / "tuned", folder / f"tuned{rank}")
+
 
 def in_the_background():
     tensors = distributed()

@@ -1,6 +1,8 @@
 """Paddle's inference exports and optimizer files, whose generated names may have moved."""
 
 import copy
+import itertools
+import warnings
 
 import numpy as np
 import paddle
@@ -129,7 +131,10 @@ def test_an_optimizers_file_resumes_after_the_names_have_moved(tmp_path, after, 
     paddle.save(optimizer.state_dict(), f"{tmp_path}/m.pdopt")
     resumed = built(run, after)
     tensorhaul.load_into(resumed[0], tmp_path / "m.pdparams")
-    tensorhaul.load_state(tmp_path / "m.pdopt", into=resumed[1])
+    with warnings.catch_warnings():
+        if frozen and after != 3:  # eight equal layers fit among eleven in several places
+            warnings.filterwarnings("ignore", ".*would fit others too")
+        tensorhaul.load_state(tmp_path / "m.pdopt", into=resumed[1])
     assert [step(*resumed) for _ in range(3)] == [step(model, optimizer) for _ in range(3)]
 
 
@@ -160,3 +165,22 @@ def test_an_optimizer_of_another_model_is_refused(tmp_path):
     with pytest.raises(ValueError, match="1 'batch_norm2d' layers are saved, and the model has 0"):
         tensorhaul.load_state(tmp_path / "m.pdopt", into=other)
     assert not other.state_dict()
+
+
+@pytest.mark.parametrize("widths", [(2, 3, 4, 5), (2, 2, 2, 2)])
+def test_some_layers_state_goes_where_it_fits_or_is_warned_of(tmp_path, widths):
+    def run():
+        model = nn.Sequential(*(nn.Linear(*pair) for pair in itertools.pairwise(widths)))
+        return model, paddle.optimizer.Adam(parameters=model.parameters())
+
+    model, optimizer = built(run)
+    model[1:](paddle.ones([widths[1]])).sum().backward()
+    optimizer.step()
+    paddle.save(optimizer.state_dict(), f"{tmp_path}/m.pdopt")
+    model, optimizer = built(run, after=1)
+    if widths[0] == widths[1]:
+        with pytest.warns(RuntimeWarning, match="would fit others too"):
+            tensorhaul.load_state(tmp_path / "m.pdopt", into=optimizer)
+    else:
+        tensorhaul.load_state(tmp_path / "m.pdopt", into=optimizer)
+        assert set(optimizer._accumulators["moment1"]) == {p.name for p in model[1:].parameters()}

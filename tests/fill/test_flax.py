@@ -2,6 +2,7 @@
 
 import inspect
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,9 +137,7 @@ def test_twins_agree_whichever_side_ports(kind, other, tmp_path):
         assert_agree(model, twin, *inputs)
 
         tensorhaul.save(model, file, convention=target)
-        report = tensorhaul.load_into(twin := makers[target](), file, strict=False)
-        assert set(report.missing) <= {"num_batches_tracked"}
-        assert not report.unexpected
+        tensorhaul.load_into(twin := makers[target](), file)
         assert_agree(model, twin, *inputs)
 
         tensorhaul.save_state({"model": model}, tmp_path / "run")
@@ -271,7 +270,7 @@ def test_the_others_layers_that_flax_lacks_are_named(model, tmp_path):
     with pytest.raises(tensorhaul.UnsupportedError, match="cannot be ported"):
         tensorhaul.save(model, tmp_path / "m", convention="flax")
     with pytest.raises((tensorhaul.UnsupportedError, ValueError), match=r"cannot be ported|where"):
-        tensorhaul.load_into(model, tensorhaul.dumps(model), convention="flax")
+        tensorhaul.load_into(model, model.state_dict(), convention="flax")
 
 
 def test_another_number_of_heads_is_refused():
@@ -343,3 +342,60 @@ def test_the_state_of_a_module():
     state = nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(1)))
     tensorhaul.load_into(state, tensorhaul.dumps(nnx.state(model)))
     np.testing.assert_array_equal(state["kernel"][...], model.kernel[...])
+
+
+@flax.struct.dataclass
+class Pair:
+    layer: nnx.Linear
+
+
+class Unusual(nnx.Module):
+    def __init__(self, seed):
+        self.temperature = nnx.Param(float(seed))
+        self.pair = nnx.data(Pair(nnx.Linear(2, 2, rngs=nnx.Rngs(seed))))
+
+
+def test_no_variable_is_left_out():
+    data = tensorhaul.dumps(Unusual(1))
+    assert set(tensorhaul.load(data)) == {"temperature", "pair.layer.kernel", "pair.layer.bias"}
+    tensorhaul.load_into(other := Unusual(2), data)
+    assert tensorhaul.dumps(other) == data
+    for kind in ("ref", "hijax"):
+        with pytest.raises(tensorhaul.UnsupportedError, match="with_vars"):
+            tensorhaul.dumps(nnx.with_vars(nnx.Linear(2, 2, **rngs()), **{kind: True}))
+
+
+def test_linens_boxes_stay():
+    parameters = {"dense": {"kernel": flax.linen.Partitioned(jnp.zeros((2, 3)), ("x", None))}}
+    tensorhaul.load_into(parameters, {"dense.kernel": np.ones((2, 3), "f4")})
+    assert parameters["dense"]["kernel"].value.sum() == 6
+
+
+def test_an_abstract_model_under_a_mesh():
+    def build():
+        start = nnx.with_partitioning(nnx.initializers.zeros_init(), ("x", None))
+        return nnx.Sequential(
+            nnx.Linear(4, 4, kernel_init=start, **rngs()), nnx.Dropout(0.1, **rngs())
+        )
+
+    data = tensorhaul.dumps(nnx.Sequential(nnx.Linear(4, 4, **rngs())))
+    with jax.set_mesh(mesh := jax.sharding.Mesh(jax.devices()[:2], ("x",))):
+        model = nnx.eval_shape(build)
+        with pytest.warns(RuntimeWarning, match="still have no values"):
+            tensorhaul.load_into(model, data)
+    assert model.layers[0].kernel[...].sharding.mesh == mesh
+    assert tensorhaul.diff(tensorhaul.dumps(model), data).equal
+
+
+def test_layouts_that_seem_wrong_are_warned_of():
+    data = tensorhaul.dumps(T.Linear(2, 2, bias=False))
+    with pytest.warns(UserWarning, match="its metadata says that it is torch's"):
+        tensorhaul.load_into(T.Linear(2, 2, bias=False), data, convention="paddle")
+    with pytest.warns(UserWarning, match="'kernel' would be transposed"):
+        tensorhaul.load_into({"kernel": jnp.zeros((2, 2))}, data, rename={"weight": "kernel"})
+
+
+def test_a_meta_batch_norm_gets_its_count():
+    data = tensorhaul.dumps(nnx.BatchNorm(2, **rngs()))
+    tensorhaul.load_into(model := T.BatchNorm1d(2, device="meta"), data, convention="flax")
+    assert model.num_batches_tracked.item() == 0

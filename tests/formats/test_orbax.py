@@ -129,3 +129,23 @@ def test_one_dict_at_two_places_of_into_gets_the_values_of_each(tmp_path):
     start = {"w": jax.numpy.zeros(1)}
     tensorhaul.load_state(tmp_path / "run", into=(state := {"params": start, "ema": start}))
     assert (state["params"]["w"], state["ema"]["w"]) == (1, 7)
+
+
+def test_an_abstract_nnx_run_with_a_list_of_layers_and_a_generator(tmp_path):
+    def build(seed):
+        rngs = nnx.Rngs(seed)
+        model = nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+        return {"model": model, "optimizer": nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)}
+
+    run = build(1)
+    run["optimizer"].update(run["model"], nnx.state(run["model"], nnx.Param))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", {key: nnx.state(part) for key, part in run.items()})
+    tensorhaul.load_state(tmp_path / "run", into=(resumed := nnx.eval_shape(lambda: build(2))))
+    tensorhaul.save_state(run, tmp_path / "old")
+    tensorhaul.save_state(resumed, tmp_path / "new")
+    assert tensorhaul.diff(tmp_path / "old", tmp_path / "new").equal
+
+    model = build(2)["model"]
+    tensorhaul.load_into(model, tmp_path / "run", select="model.*", rename={r"^model\.": ""})
+    assert tensorhaul.dumps(model) == tensorhaul.dumps(run["model"])

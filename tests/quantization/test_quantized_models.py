@@ -1,10 +1,13 @@
 """The manual's page on quantised checkpoints, on a tiny Llama and on a published one."""
 
+import shutil
 import subprocess
+import types
 
 import pytest
 import torch
 import transformers
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 import tensorhaul
 
@@ -44,3 +47,29 @@ def test_a_published_model(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     prompt = tokenizer("The capital of France is", return_tensors="pt")
     assert "Paris" in tokenizer.decode(converted.generate(**prompt, max_new_tokens=5)[0])
+
+
+@pytest.mark.hub
+def test_a_lora_on_a_published_model_in_fp8(tmp_path):
+    import peft
+
+    save_as_fp8(model := load(SMOL), base := tmp_path / "base", block=(64, 64))
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(model, lora).save_pretrained(tmp_path / "adapter")
+    sources = [base, tmp_path / "adapter"]
+    report = tensorhaul.merge(sources, tmp_path / "tuned", scale=0.1, quantize_like=base)
+    assert (len(report.errors), len(report.unchanged)) == (60, 150)
+    old, new = tensorhaul.load(base), tensorhaul.load(tmp_path / "tuned")
+    untouched = [name for name in old if "q_proj" not in name and "v_proj" not in name]
+    assert all(old[name].tobytes() == new[name].tobytes() for name in untouched)
+
+    tensorhaul.merge(sources, tmp_path / "floats", scale=0.1, dequantize=True)
+    config = transformers.FineGrainedFP8Config(weight_block_size=(64, 64))
+    maker = Fp8Quantize(types.SimpleNamespace(quantization_config=config))
+    floats = tensorhaul.load(tmp_path / "floats", "torch", select=list(report.errors))
+    tensorhaul.save(old | maker.convert(floats), f"{tmp_path}/theirs/", metadata={"format": "pt"})
+    shutil.copy(base / "config.json", tmp_path / "theirs")
+    tokens = torch.arange(1, 40)[None]
+    exact, ours, theirs = (load(tmp_path / f)(tokens).logits for f in ("floats", "tuned", "theirs"))
+    assert (ours - exact).norm() <= (theirs - exact).norm()

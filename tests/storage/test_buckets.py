@@ -209,6 +209,20 @@ def test_a_reader_that_a_save_overtakes_says_so(bucket):
             checkpoint["a"]
 
 
+def test_quantising_from_a_bucket_to_a_bucket(bucket, tmp_path):
+    from support.quantized import save_as_fp8, tiny_llama
+
+    save_as_fp8(tiny_llama(), tmp_path / "fp8", block=(32, 32))
+    tiny_llama().save_pretrained(tmp_path / "tuned")
+    run("convert", tmp_path / "tuned", tmp_path / "out", "--quantize-like", tmp_path / "fp8")
+    for name in ("fp8", "tuned"):
+        run("convert", tmp_path / name, bucket.root + name)
+    options = "--quantize-like", bucket.root + "fp8", "--max-shard-size", "20KB", "--checksums"
+    run("convert", bucket.root + "tuned", bucket.root + "out", *options)
+    assert tensorhaul.diff(bucket.download("out/", tmp_path / "copy"), tmp_path / "out")
+    assert "quantization_config" in (tmp_path / "copy/config.json").read_text()
+
+
 def test_transformers_reads_a_download_of_a_conversion(bucket, tmp_path):
     import transformers
 

@@ -2,19 +2,22 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, TypeAlias, Unpack, overload
 
 from tensorhaul._api.types import ConvertKeywords, MergeKeywords, Source, Target
 from tensorhaul._calls.name_rules import NameRules
 from tensorhaul._calls.sources import SourceOptions
 from tensorhaul._common.runtime.progress import ProgressOption
+from tensorhaul._common.text.messages import Advice, option
 from tensorhaul._common.text.patterns import Select
 from tensorhaul._common.text.renaming import Rename
 from tensorhaul._convert import job, merging
 from tensorhaul._convert.edits import Edits
 from tensorhaul._convert.model_source import ModelSource
+from tensorhaul._convert.quantizing import Quantizing
 from tensorhaul._distributed import ranks_of
 from tensorhaul._formats.registry import FormatName
 from tensorhaul._read.options import IoMode
@@ -40,6 +43,25 @@ class ConversionPlan:
     side_files: list[str]
 
 
+@dataclasses.dataclass(frozen=True)
+class QuantizationReport:
+    """What `quantize_like` did to the weights.
+
+    Attributes:
+        error: The norm of the change to the weights that were quantised anew, over their norm.
+        errors: The same for each of them, the worst first.
+        unchanged: The weights that kept the reference's bytes.
+    """
+
+    __module__ = "tensorhaul"
+    error: float
+    errors: dict[str, float]
+    unchanged: list[str]
+
+
+_Written: TypeAlias = "QuantizationReport | Future[Any] | None"
+
+
 @overload
 def convert(
     source: Source, target: Target, *, dry_run: Literal[True], **options: Unpack[ConvertKeywords]
@@ -51,11 +73,11 @@ def convert(
     *,
     dry_run: Literal[False] = ...,
     **options: Unpack[ConvertKeywords],
-) -> "Future[None] | None": ...
+) -> "_Written": ...
 @overload
 def convert(
     source: Source, target: Target, *, dry_run: bool, **options: Unpack[ConvertKeywords]
-) -> "ConversionPlan | Future[None] | None": ...
+) -> "ConversionPlan | _Written": ...
 def convert(
     source: Source,
     target: Target,
@@ -65,6 +87,7 @@ def convert(
     rename: Rename = None,
     transpose: Select = None,
     dequantize: bool | None = None,
+    quantize_like: Source | None = None,
     variant: str | None = None,
     source_format: FormatName | None = None,
     names: Iterable[str] | None = None,
@@ -85,7 +108,7 @@ def convert(
     on_plan: Callable[[ConversionPlan], object] | None = None,
     storage_options: StorageOptions = None,
     _prefers_folder: bool = True,
-) -> "ConversionPlan | Future[None] | None":
+) -> "ConversionPlan | _Written":
     """Change a checkpoint's format, dtype, sharding or names, in bounded memory.
 
     From a folder to a folder, the result is a model that its library loads: the config, the
@@ -103,6 +126,8 @@ def convert(
         transpose: As `select`, for matrices to transpose.
         dequantize: Whether a quantised weight comes as its values, under its plain name, or as
             it is stored. By default GGUF's come as values, and others as stored.
+        quantize_like: A quantised checkpoint of the same model, whose scheme, layout and choice of
+            layers the result takes. A quantised source is dequantised first.
         variant: Such as "fp16". That variant is read where there is one, and the result is
             named as one.
         source_format: The source's format, where neither its suffix nor its content tells. This
@@ -131,6 +156,7 @@ def convert(
 
     Returns:
         With `dry_run`, the plan. With `background`, a future that is done when all is in place.
+        With `quantize_like`, a report of the error, which is then the future's result.
 
     Raises:
         FormatError: A file is damaged, or is not what its name says.
@@ -159,22 +185,66 @@ def convert(
     ranks = ranks_of(group)
     with contextlib.ExitStack() as cleanup:
         with ranks.together():
+            if quantize_like is not None and dequantize is False:
+                cause = option("quantize_like") + " needs the source's values; leave out "
+                raise ValueError(cause + Advice("dequantize=False", "--no-dequantize"))
             opening = SourceOptions(
                 format=source_format,
                 names=names,
                 variant=variant,
-                dequantize=dequantize,
+                dequantize=True if quantize_like is not None else dequantize,
                 io=io,
                 verify=verify or checksums,
             )
             model = ModelSource(given=source, options=opening, prefers_folder=_prefers_folder)
             edits = Edits(NameRules(select, exclude, rename), transpose)
-            conversion = job.plan(model, edits, target, options, cleanup)
+            quantizing = None
+            if quantize_like is not None:
+                as_stored = SourceOptions(dequantize=False, io=io, verify=opening.verify)
+                given = with_options(quantize_like, storage_options)
+                reference = ModelSource(given=given, options=as_stored)
+                quantizing = Quantizing(reference, cleanup, is_cast=dtype is not None)
+            conversion = job.plan(model, edits, target, options, cleanup, quantizing)
             if on_plan is not None:
                 on_plan(_described(conversion))
         if dry_run:
             return _described(conversion)
-        return job.run(conversion, ranks, cleanup)
+        saving = job.run(conversion, ranks, cleanup)
+    if quantizing is None:
+        return saving
+    if saving is None:
+        return _reported(ranks.share(quantizing.errors()))
+    return _followed(saving, lambda: _reported([quantizing.errors()]))
+
+
+def _reported(of_ranks: Sequence[Mapping[str, Sequence[float] | None]]) -> QuantizationReport:
+    """Each rank has the squared error and size of what it quantised, or None if it kept that."""
+    found = {name: sums for own in of_ranks for name, sums in own.items()}
+    changed = {name: sums for name, sums in found.items() if sums is not None}
+    errors = {name: _relative(*sums) for name, sums in changed.items()}
+    return QuantizationReport(
+        error=_relative(*(sum(sums[which] for sums in changed.values()) for which in (0, 1))),
+        errors=dict(sorted(errors.items(), key=lambda item: -item[1])),
+        unchanged=[name for name in found if name not in changed],
+    )
+
+
+def _relative(squared_error: float, squared_size: float) -> float:
+    return math.sqrt(squared_error / squared_size) if squared_size else 0.0
+
+
+def _followed(first: "Future[None]", result: Callable[[], object]) -> "Future[Any]":
+    second: Future[Any] = Future()
+    second.set_running_or_notify_cancel()
+
+    def finish(_: object) -> None:
+        if (error := first.exception()) is not None:
+            second.set_exception(error)
+        else:
+            second.set_result(result())
+
+    first.add_done_callback(finish)
+    return second
 
 
 def _described(conversion: job.Conversion) -> ConversionPlan:
@@ -202,11 +272,11 @@ def merge(
     *,
     dry_run: Literal[False] = ...,
     **options: Unpack[MergeKeywords],
-) -> "Future[None] | None": ...
+) -> "_Written": ...
 @overload
 def merge(
     sources: Sequence[Source], target: Target, *, dry_run: bool, **options: Unpack[MergeKeywords]
-) -> "ConversionPlan | Future[None] | None": ...
+) -> "ConversionPlan | _Written": ...
 def merge(
     sources: Sequence[Source],
     target: Target,
@@ -215,7 +285,7 @@ def merge(
     scale: float | Sequence[float] | None = None,
     storage_options: StorageOptions = None,
     **options: Any,
-) -> "ConversionPlan | Future[None] | None":
+) -> "ConversionPlan | _Written":
     """Average checkpoints, and add LoRA adapters to the result, in bounded memory.
 
     The first checkpoint gives the side files, the metadata, the dtypes, the counters and the
@@ -243,7 +313,7 @@ def merge(
         raise TypeError(f"sources is a list of checkpoints, not a {type(sources).__name__}")
     located = with_options(sources, storage_options)
     sorted_sources: Any = merging.sorted_sources(located, weights, scale)
-    result: ConversionPlan | Future[None] | None = convert(
+    result: ConversionPlan | _Written = convert(
         sorted_sources, target, storage_options=storage_options, **options
     )
     return result

@@ -86,6 +86,7 @@ class ConvertKeywords(SaveStateKeywords, total=False):
     exclude: Select
     rename: Rename
     transpose: Select
+    quantize_like: Source | None
     dequantize: bool | None
     variant: str | None
     source_format: FormatName | None

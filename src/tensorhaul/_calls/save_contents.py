@@ -23,7 +23,8 @@ def contents_of(tensors: Any, convention: str | None) -> Contents:
     if isinstance(tensors, Handle):
         return _of_checkpoint(tensors)
     if _is_nested(tensors) and (tree := frameworks.tree_holder(tensors)) is not None:
-        return Contents(dict(tree.tensors), Facts())
+        is_flaxs = any(name.rpartition(".")[2] == "kernel" for name in tree.tensors)
+        return Contents(dict(tree.tensors), Facts(convention="flax" if is_flaxs else None))
     return Contents(tensors, Facts())
 
 

@@ -38,8 +38,9 @@ def is_a_step(folder: Folder) -> bool:
     if not folder.has(_SCHEDULER):
         return False
     names, subfolders = folder.contents()
-    has_files = not {_OPTIMIZER_INDEX, _PICKLED_OPTIMIZER}.isdisjoint(names)
-    return has_files or _OPTIMIZER_FOLDER in subfolders
+    # Anyone's script may use the pickles' names.
+    has_pickle = _PICKLED_OPTIMIZER in names and any(n.startswith("trainer_state.") for n in names)
+    return has_pickle or _OPTIMIZER_INDEX in names or _OPTIMIZER_FOLDER in subfolders
 
 
 def as_one_state(folder: Folder, open_files: Open) -> list[OpenFile]:
@@ -47,7 +48,8 @@ def as_one_state(folder: Folder, open_files: Open) -> list[OpenFile]:
     step = _Step(folder, open_files)
     model = step.open(_MODEL_FOLDER) if _MODEL_FOLDER in step.subfolders else step.open(None)
     flat = states.flat_member(model.tensors, model.ties, "paddle")
-    members = {states.MODEL: flat._replace(nesting=Noted(flat.nesting, {UNORDERED: True}))}
+    of_model = {UNORDERED: True, structure.FOR_TORCH: model.convention() == "torch"}
+    members = {states.MODEL: flat._replace(nesting=Noted(flat.nesting, of_model))}
     for name in (_SCHEDULER, _SCALER):
         if name in step.names:
             members[name.partition(".")[0]] = _pickled(step.open(name))

@@ -1,5 +1,6 @@
 """What `convert` and `merge` share: their flags, and the closing report."""
 
+import dataclasses
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -7,10 +8,12 @@ from typing import Any
 
 import click
 
+import tensorhaul
 from tensorhaul._cli import options, output
 from tensorhaul._common.text.messages import amount, plural, printable
 
 _LISTED_FILES = 12
+_WORST = 3
 _OPTIONS = (
     options.select,
     options.exclude,
@@ -35,6 +38,9 @@ _OPTIONS = (
     click.option("--force", is_flag=True, help="Replace an existing checkpoint."),
     click.option("--dry-run", is_flag=True, help="Say what would be written, and write nothing."),
     options.dequantize,
+    click.option(
+        "--quantize-like", metavar="MODEL", help="Quantise as this copy of the model is quantised."
+    ),
     options.format,
     options.storage,
     click.option("--to", help="The target's format. By default its suffix decides."),
@@ -58,6 +64,7 @@ def run_and_report(
     to: str | None,
     dry_run: bool,
     json: bool,
+    quantize_like: str | None,
     **same_as_keywords: Any,
 ) -> None:
     """Call `convert` or `merge`, which has its sources already, and say what it wrote."""
@@ -68,12 +75,13 @@ def run_and_report(
             "the target - needs standard output to itself: a pipe or a file, and no --json"
         )
     plans: list[Any] = []
-    call(
+    result = call(
         sys.stdout.buffer if is_piped else options.located(target),
         dtype=_casts(dtype),
         overwrite=force,
         source_format=format,
         format=to,
+        quantize_like=quantize_like and options.located(quantize_like),
         dry_run=dry_run,
         on_plan=plans.append,
         progress=True,
@@ -90,6 +98,8 @@ def run_and_report(
         "dry_run": dry_run,
         "seconds": round(time.perf_counter() - started, 3),
     }
+    if isinstance(result, tensorhaul.QuantizationReport):
+        report["quantization"] = dataclasses.asdict(result)
     if json:
         output.show_json(report)
     elif dry_run or not is_piped:
@@ -128,3 +138,14 @@ def _summary(report: dict[str, Any]) -> Iterator[str]:
         shown.append(f"and {len(files) - _LISTED_FILES} more")
     if shown:
         yield from output.wrapped(f"  Side files: {', '.join(shown)}")
+    if "quantization" in report:
+        yield from _of_quantization(**report["quantization"])
+
+
+def _of_quantization(error: float, errors: dict[str, float], unchanged: list[str]) -> Iterator[str]:
+    yield from output.wrapped(
+        f"Quantised {plural(len(errors), 'weight')}, with a relative error of {error:.3g}; "
+        f"{len(unchanged)} kept the reference's bytes"
+    )
+    for name in list(errors)[:_WORST]:
+        yield f"  {errors[name]:.3g}  {printable(name)}"

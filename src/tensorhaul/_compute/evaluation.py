@@ -42,6 +42,7 @@ class Evaluation:
         """With `is_one_pass`, its `jobs` read as its `tasks` do: for data that is needed once."""
         self._is_one_pass = is_one_pass
         self._cold: set[Expression] = set()
+        self._knows_cold_sources = False
         self._expression = expression
         self._item = CARRIERS[expression.dtype]
         self._whole: Box = tuple(map(range, expression.shape))
@@ -93,9 +94,16 @@ class Evaluation:
         run(self._jobs(box, out, lambda count: None, TILE), [self._expression])
         return out
 
+    def values_once(self, box: Box) -> Values:
+        """On this thread only, for a job that passes through once."""
+        if not self._knows_cold_sources:
+            self._find_cold_sources(unfold(self._expression, self._whole, self._staged.step_of))
+        return self._values_alone(box)
+
     def _find_cold_sources(self, nodes: Nodes) -> None:
         sources = {node.expression for node in nodes.values()}
         self._cold = {source for source in sources if source.makes_wait()}
+        self._knows_cold_sources = True
 
     def _values_alone(self, box: Box) -> Values:
         """On this thread only, as others are making other boxes."""

@@ -78,6 +78,12 @@ def transposed(source: Expression, axes: Sequence[int]) -> Expression:
     return Transposed(source, axes)
 
 
+def swapped(source: Expression) -> Expression:
+    """With its last two axes exchanged."""
+    *stacks, rows, columns = range(len(source.shape))
+    return Transposed(source, (*stacks, columns, rows))
+
+
 class Joined(Expression):
     def __init__(self, sources: Sequence[Expression], axis: int) -> None:
         shape = list(sources[0].shape)

@@ -20,6 +20,7 @@ from tensorhaul._common.values.tensors import Shape
 from tensorhaul._convert import layouts, merging, quantized_warnings, side_files
 from tensorhaul._convert.edits import Edits
 from tensorhaul._convert.model_source import ModelSource, weights_of
+from tensorhaul._convert.quantizing import Quantizing
 from tensorhaul._convert.side_copies import SideCopies
 from tensorhaul._convert.side_files import SideFile
 from tensorhaul._convert.weights import Weights
@@ -74,6 +75,7 @@ def plan(
     target: Any,
     options: SaveOptions,
     cleanup: contextlib.ExitStack,
+    quantizing: Quantizing | None,
 ) -> Conversion:
     """Open the source, edit its tensors and check the target. `cleanup` closes the source.
 
@@ -84,11 +86,13 @@ def plan(
     if merge is not None:
         all_sources = merge.checkpoints
         source = msgspec.structs.replace(source, given=merge.checkpoints[0])
+    if quantizing is not None:
+        all_sources = [*all_sources, quantizing.given]
     if (path := opening.as_path(target)) is not None:
         pending.wait_to_read(path)  # what is there decides what is written
 
     folder = model_folder.folder_of(source.given)
-    where, parts = _target_and_parts(source, folder, target, options)
+    where, parts = _target_and_parts(source, folder, target, options, quantizing is not None)
     is_in_place = folder is not None and where.is_at(folder)
     catalogs = _open_parts(source, folder, parts, cleanup)
     _check_not_gguf(where, options, list(catalogs.values()))
@@ -108,16 +112,15 @@ def plan(
             writes_config=bool(parts) and not (is_in_place and variant is not None),
         )
     _check_results(results, list(catalogs.values()), options)
+    if quantizing is not None:
+        results = [quantizing.applied(results)]
 
     outputs = []
     changes = {}
     for before, after in zip(originals, results, strict=True):
         catalog = catalogs[before.path]
-        quantized_warnings.of_lost_scales(catalog, before.tensors, after.tensors)
-        if catalog.is_dequantized and not parts:
-            quantized_warnings.of_stale_config(where)
-        elif not parts and stored_scales(catalog):
-            quantized_warnings.of_another_scheme(catalog, where)
+        if quantizing is None:
+            _warn_of_quantized(catalog, before, after, None if parts else where)
         own_target = target
         if where.is_folder:
             own_target = _target_of(
@@ -129,12 +132,31 @@ def plan(
         changes[before.path] = _changes(before, after, output, catalog, options)
 
     files = side_files.planned(
-        parts, catalogs, changes, where, is_in_place=is_in_place, is_variant=variant is not None
+        parts,
+        catalogs,
+        changes,
+        where,
+        is_in_place=is_in_place,
+        is_variant=variant is not None,
+        quantizes=quantizing is not None,
     )
+    if quantizing is not None:
+        files = quantizing.side_files(files, parts, where)
     _check_absent(outputs, options)
     return Conversion(
         target=where, options=options, outputs=outputs, side_files=files, is_in_place=is_in_place
     )
+
+
+def _warn_of_quantized(
+    catalog: Catalog, before: Weights, after: Weights, bare_target: SaveTarget | None
+) -> None:
+    """`bare_target` is the target, if no side files go to it."""
+    quantized_warnings.of_lost_scales(catalog, before.tensors, after.tensors)
+    if bare_target is not None and catalog.is_dequantized:
+        quantized_warnings.of_stale_config(bare_target)
+    elif bare_target is not None and stored_scales(catalog):
+        quantized_warnings.of_another_scheme(catalog, bare_target)
 
 
 def _are_paths(sources: object) -> bool:
@@ -168,13 +190,13 @@ def _check_absent(outputs: list[Output], options: SaveOptions) -> None:
 
 
 def _target_and_parts(
-    source: ModelSource, folder: Folder | None, target: Any, options: SaveOptions
+    source: ModelSource, folder: Folder | None, target: Any, options: SaveOptions, quantizes: bool
 ) -> tuple[SaveTarget, list[Part]]:
     """What the target means, and the parts of the model that come along to it."""
     parts = []
     if folder is not None and not _names_a_file(target):
         parts = model_folder.parts_of(folder)
-    is_model = _has_config(parts) or len(parts) > 1
+    is_model = _has_config(parts) or len(parts) > 1 or quantizes
     prefers_folder = is_model or (bool(parts) and source.prefers_folder)
     options = msgspec.structs.replace(options, overwrite=True)  # each output is checked by itself
     where = SaveTarget(target, options, prefers_folder or options.group is not None)

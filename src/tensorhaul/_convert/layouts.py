@@ -20,7 +20,8 @@ def after_transposing(
 
     Transposing most of a model's matrices ports it between torch and Paddle. Fewer are a repair.
     """
-    layout = annotations.labelled_convention(given)
+    label = (given or {}).get("format")
+    layout = "paddle" if label == "np" else annotations.labelled_convention(given)
     if layout is None and weights.is_ported:
         layout = _TRANSPOSED.get(source.layout() or "")
     if layout is None:

@@ -24,7 +24,7 @@ from tensorhaul._write.target import SaveTarget
 
 CONFIG = quantization.CONFIG
 CONFIGS = (CONFIG, quantization.PARAMS)  # a folder that has one of these is a model
-_DTYPE_KEYS = ("dtype", "torch_dtype")
+DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 class SideFile(NamedTuple):
@@ -83,6 +83,7 @@ def planned(
     *,
     is_in_place: bool,
     is_variant: bool,
+    quantizes: bool,
 ) -> list[SideFile]:
     """The files to write beside the weights. `catalogs` and `changes` are by the parts' paths."""
     used = {os.path.basename(name) for catalog in catalogs.values() for name in catalog.stores}
@@ -107,9 +108,9 @@ def planned(
             edited = edits.get(name)
             if edited is not None or not (is_there or name in used):
                 files.append(SideFile(part.path + name, part.side_folder, edited))
-        if catalog is not None:
+        if catalog is not None and not quantizes:
             quantized_warnings.of_stale_files(target, part.path, brought=names)
-        if dequantizes and CONFIG not in edits:
+        if dequantizes and CONFIG not in edits and not quantizes:
             quantized_warnings.of_config_left_as_it_is(target, part.path)
     return files
 
@@ -158,22 +159,26 @@ def _edited_config(folder: Folder, changes: Changes) -> bytes | None:
     if changes.dtype is not None:
         label = LABELS[changes.dtype]
         new = _with_dtype(new, label)
-        if "model_type" in new and new.keys().isdisjoint(_DTYPE_KEYS):
-            new |= dict.fromkeys(_DTYPE_KEYS, label)  # for new and for old transformers
+        if "model_type" in new and new.keys().isdisjoint(DTYPE_KEYS):
+            new |= dict.fromkeys(DTYPE_KEYS, label)  # for new and for old transformers
     if changes.unties:
         new["tie_word_embeddings"] = False
     return _encoded(old, new)
 
 
 def _encoded(old: dict[str, Any], new: dict[str, Any]) -> bytes | None:
-    return None if new == old else json.dumps(new, indent=2).encode() + b"\n"
+    return None if new == old else encoded(new)
+
+
+def encoded(config: dict[str, Any]) -> bytes:
+    return json.dumps(config, indent=2).encode() + b"\n"
 
 
 def _with_dtype(config: dict[str, Any], label: str) -> dict[str, Any]:
     """A model of several towers has a config inside for each."""
     result = dict(config)
     for key, value in config.items():
-        if key in _DTYPE_KEYS and (value is None or isinstance(value, str)):
+        if key in DTYPE_KEYS and (value is None or isinstance(value, str)):
             result[key] = label
         elif isinstance(value, dict) and key not in quantization.KEYS:
             result[key] = _with_dtype(value, label)

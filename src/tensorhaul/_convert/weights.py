@@ -42,7 +42,7 @@ class Weights(msgspec.Struct, frozen=True, kw_only=True):
         result = self.with_tensors(transposed(self.tensors, names, self.name))
         facts = msgspec.structs.replace(result.facts, is_transposed=True)
         matrices = [name for name in self.tensors if self._is_a_layers_matrix(name)]
-        is_ported = 2 * len(set(matrices).intersection(names)) >= len(matrices)
+        is_ported = 2 * len(set(matrices).intersection(names)) >= len(matrices) > 0
         return msgspec.structs.replace(result, facts=facts, is_ported=is_ported)
 
     def _is_a_layers_matrix(self, name: str) -> bool:

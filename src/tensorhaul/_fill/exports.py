@@ -30,7 +30,9 @@ def by_layers_names(catalog: Catalog, holders: list[FillTarget]) -> Named:
         return Named(catalog)
     if recorded := _recorded(catalog, wanted):
         return Named(catalog.renamed({name: recorded.get(name, name) for name in stored}))
-    if not wanted.isdisjoint(stored) or not (own := holders[0].generated_names()):
+    own = holders[0].generated_names() if holders else {}
+    # A name that its user chose may be the very key.
+    if not own or any(name in wanted and name not in own for name in stored):
         return Named(catalog)
     if not any(name in own or generated_names.PARAMETER.fullmatch(name) for name in stored):
         return Named(catalog)
@@ -79,17 +81,26 @@ def _matched_buffers(
     for group, ours in _buffer_groups({name: its.shape for name, its in own.items()}).items():
         theirs = saved_groups.get(group, [])
         is_sure = len(ours) == len(theirs) and (len(ours) == 1 or group[0] != _NAMED_LATE)
-        if is_sure:
+        if (
+            is_sure
+            and len({_number(a) - _number(b) for a, b in zip(theirs, ours, strict=True)}) == 1
+        ):
             names.update(zip(theirs, ours, strict=True))
         elif not any(own[name].key for name in ours):
             names.update(dict.fromkeys(theirs, ours[0]))  # none of them is loaded in any case
     return names
 
 
+def _number(buffer: str) -> int:
+    found = _BUFFER.fullmatch(buffer)
+    assert found is not None
+    return int(found[2])
+
+
 def _buffer_groups(shapes: Mapping[str, Shape]) -> dict[tuple[str, Shape], list[str]]:
     """The buffers of each kind and shape, in the order of their numbers."""
     groups = defaultdict(list)
     buffers = filter(None, map(_BUFFER.fullmatch, shapes))
-    for found in sorted(buffers, key=lambda found: (int(found[2]), len(found[0]), found[0])):
+    for found in sorted(buffers, key=lambda found: (_number(found[0]), len(found[0]), found[0])):
         groups[found[1], shapes[found[0]]].append(found[0])
     return groups

@@ -70,7 +70,7 @@ class Fill:
                 self.requests.append(requests[0])
                 self._names.append(names)
             else:
-                self.missing += names
+                self.missing += [name for name in names if name not in holder.optional]
 
     def likely_cause(self) -> str:
         """A sentence on why names, shapes or dtypes may not fit; or nothing."""

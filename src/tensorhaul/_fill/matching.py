@@ -57,6 +57,7 @@ class Match:
         """`options` has an item for each holder."""
         holders = _unwrapped(target, holders, catalog)
         catalog, self._doubt = exports.by_layers_names(catalog, holders)
+        catalog = _without_variables(catalog, holders)
         layout = catalog.convention() if convention is None else None  # or else it is ported
         catalog, not_stored = _ported(catalog, holders, convention)
         self._catalog = catalog
@@ -133,3 +134,12 @@ def _ported(
     from tensorhaul._fill import porting
 
     return porting.for_model(catalog, holders[0], convention)
+
+
+def _without_variables(catalog: Catalog, holders: list[FillTarget]) -> Catalog:
+    """Orbax stores the array of an NNX variable under its `value`."""
+    if [holder.convention for holder in holders] != ["flax"]:
+        return catalog
+    wanted = {*holders[0].tensors, *holders[0].passed_over}.difference(catalog.tensors)
+    names = {f"{name}.value": name for name in wanted}
+    return catalog.renamed({name: names.get(name, name) for name in catalog.tensors})

@@ -9,8 +9,9 @@ import msgspec
 
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.errors import UnsupportedError
-from tensorhaul._common.text.messages import listing, printable, quote
+from tensorhaul._common.text.messages import listing, printable, quote, warn
 from tensorhaul._fill import kernels
+from tensorhaul._formats import annotations
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._frameworks import conventions, flax_convention
 from tensorhaul._frameworks import registry as frameworks
@@ -49,6 +50,7 @@ def for_model(catalog: Catalog, holder: FillTarget, convention: str) -> tuple[Ca
     """The checkpoint in the model's layout, and the names that `convention` does not store."""
     if convention == holder.convention:
         return catalog, set()
+    _warn_if_labelled_otherwise(catalog, convention)
     counterparts = counterparts_of(holder.target, holder.tensors, convention, catalog.tensors)
     not_stored = {name for own, other, *_ in counterparts if not other.names for name in own.names}
     if FLAX in (convention, holder.convention):
@@ -57,6 +59,24 @@ def for_model(catalog: Catalog, holder: FillTarget, convention: str) -> tuple[Ca
         weights = [name for name in catalog.tensors if not _RANDOM_STATE.fullmatch(name)]
         catalog = catalog.renamed(dict(zip(weights, weights, strict=True)))
     return _as_the_models(catalog, counterparts, holder.convention == FLAX), not_stored
+
+
+def as_its_library_loads(catalog: Catalog, transposed: Collection[str]) -> Catalog:
+    """The checkpoint with these matrices transposed, and no others."""
+    sides = [Side((name,), shape=None) for name in transposed]
+    counterparts = [Counterpart(side, side, transposed=True) for side in sides]
+    return _as_the_models(catalog, counterparts, is_flax=False)
+
+
+def _warn_if_labelled_otherwise(catalog: Catalog, convention: str) -> None:
+    recorded = annotations.convention(catalog.metadata, catalog.name)
+    labelled = recorded or annotations.labelled_convention(catalog.metadata)
+    if labelled not in (None, convention):
+        warn(
+            f"{printable(catalog.name)}: it is ported as {convention}'s, but its metadata says "
+            f"that it is {labelled}'s; convention= names the checkpoint's layout, not the model's",
+            UserWarning,
+        )
 
 
 def _check_for_flax(catalog: Catalog, counterparts: Sequence[Counterpart], theirs: str) -> None:

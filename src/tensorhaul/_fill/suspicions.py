@@ -40,7 +40,7 @@ def of_layout(theirs: str | None, holder: FillTarget, stored: Mapping[str, Store
 
 
 def _is_square_weight(name: str, tensor: StoredTensor | None) -> bool:
-    if tensor is None or name.rpartition(".")[2] != "weight":
+    if tensor is None or name.rpartition(".")[2] not in ("weight", "kernel"):
         return False
     return len(tensor.shape) == 2 and tensor.shape[0] == tensor.shape[1] > 1
 

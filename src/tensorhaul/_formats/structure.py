@@ -22,6 +22,7 @@ STORED_NAMES = "stored_names"
 NESTED = "nested"  # in the notes of an object in another's state: the name of its class
 RANKS = "ranks"  # in the notes of a value that is one rank's own: how many ranks there were
 UNORDERED = "unordered"  # in the notes of a state dict whose writer sorted its names
+FOR_TORCH = "for_torch"  # in the notes of a Paddle model that its own library has transposed
 SCALARS = (type(None), bool, int, float, complex, str, bytes, bytearray, range)
 MAPPINGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered"}
 MAPPINGS[collections.Counter] = "counter"

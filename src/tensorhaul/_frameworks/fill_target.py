@@ -29,6 +29,7 @@ class FillTarget:
         self.is_model = hasattr(target, "state_dict")  # and so has layers to ask
         self.convention = framework.name
         self.passed_over: Collection[str] = ()  # what it has beside its weights, and keeps
+        self.optional: Collection[str] = ()  # what its framework lets a checkpoint lack
         self.replaced: dict[int, Tensor] = {}  # by the id of the placeholder that each stands for
         self.extras: Mapping[str, Any] = {}  # the entries that only the model itself can put back
 
@@ -67,6 +68,10 @@ class FillTarget:
 
     def device_of(self, name: str) -> Device | None:
         """Where a placeholder's replacement has to be, if the call may not choose."""
+        return None
+
+    def transposed_by_its_library(self) -> list[str] | None:
+        """The matrices that the model's own class transposes for torch, if it lists them."""
         return None
 
     def generated_names(self) -> Mapping[str, GeneratedName]:

@@ -69,8 +69,9 @@ def counterparts(
             if all(name in unclaimed for name in ours):
                 found.append(_counterpart(layer, ours, others, pair.kernel))
                 unclaimed = {name: shape for name, shape in unclaimed.items() if name not in ours}
+        names = sorted(unclaimed, key=lambda name: "bias" in name)  # an error names the first
         refusal = _refusal(layer, is_flax)
-        found += [_counterpart(layer, (n,), (n,))._replace(refusal=refusal) for n in unclaimed]
+        found += [_counterpart(layer, (n,), (n,))._replace(refusal=refusal) for n in names]
     return found
 
 

@@ -14,7 +14,7 @@ from tensorhaul._common.values.tensors import Shape
 
 # `copy.deepcopy` adds an ending, with a number of its own, each time.
 PARAMETER = re.compile(
-    r"(?s)(?P<kind>.+)_(?P<number>\d{1,9})\.(?P<slot>[wb]_\d+)(?:_deepcopy_\d{1,9})*"
+    r"(?s)(?P<kind>.+)_(?P<number>\d{1,9})\.(?P<slot>[wb]_\d+(?:\.dist)?)(?:_deepcopy_\d{1,9})*"
 )
 _COPIED = re.compile(r"(?s)(?P<original>.*?)(?P<copies>(?:_deepcopy_\d{1,9})*)")
 
@@ -52,6 +52,37 @@ def matched(saved: Mapping[str, Collection[Shape]], own: Mapping[str, Shape]) ->
     for kind, numbers in own_layers.items():
         _check_order(kind, saved_layers[kind], numbers, own)
     return names
+
+
+def shifted(
+    saved: Mapping[str, Collection[Shape]], own: Mapping[str, Shape]
+) -> dict[str, str] | None:
+    """As `matched`, where only some layers were saved; None unless they fit in exactly one way."""
+    own_layers = _layers(own)
+    by_kind = defaultdict(list)
+    names = {}
+    for name in saved:
+        if found := PARAMETER.fullmatch(name):
+            by_kind[found["kind"]].append(found)
+        elif own.get(name) in saved[name]:
+            names[name] = name
+        else:
+            return None
+    for kind, its_names in by_kind.items():
+        first = int(its_names[0]["number"])
+        fitting = [
+            number - first
+            for number in own_layers.get(kind, ())
+            if all(own.get(_moved(n, number - first)) in saved[n[0]] for n in its_names)
+        ]
+        if len(fitting) != 1:
+            return None
+        names |= {name[0]: _moved(name, fitting[0]) for name in its_names}
+    return names
+
+
+def _moved(name: re.Match[str], distance: int) -> str:
+    return f"{name['kind']}_{int(name['number']) + distance}{name[0][name.end('number') :]}"
 
 
 def _layers(names: Iterable[str]) -> dict[str, list[int]]:

@@ -86,6 +86,54 @@ static PyObject *scaled(PyObject *module, PyObject *args) {
     return finish(over, &codes, &out);
 }
 
+/* How many groups the values have in all, or 0 if they are not such rows. */
+static size_t group_up(const Py_buffer *values, Py_ssize_t rows, Py_ssize_t group, grouped_rows *in) {
+    if (rows <= 0 || group <= 0 || values->len / 4 < rows) return 0;
+    size_t columns = (size_t)(values->len / 4 / rows);
+    *in = (grouped_rows){values->buf, rows, columns, MIN((size_t)group, columns)};
+    return holds(values, rows, 4 * columns) ? rows * ((columns - 1) / in->group + 1) : 0;
+}
+
+static PyObject *ranges(PyObject *module, PyObject *args) {
+    Py_buffer values, lows, highs;
+    Py_ssize_t rows, group;
+    int portable = 0;
+    grouped_rows in;
+    if (!PyArg_ParseTuple(args, "y*nnw*w*|p", &values, &rows, &group, &lows, &highs, &portable))
+        return NULL;
+    size_t groups = group_up(&values, rows, group, &in);
+    int fits = groups && holds(&lows, groups, 4) && holds(&highs, groups, 4);
+    if (fits) RUN(find_ranges(has_avx2 && !portable, &in, lows.buf, highs.buf));
+    PyBuffer_Release(&highs);
+    return finish(fits - 1, &values, &lows);
+}
+
+static int is_code_kind(code_kind kind) {
+    return kind.bits >= 1 && kind.bits <= 8 && kind.fraction_bits >= 0 &&
+           kind.fraction_bits < kind.bits && kind.least_exponent >= -126 && kind.least_exponent <= 0;
+}
+
+static PyObject *encode(PyObject *module, PyObject *args) {
+    Py_buffer values, factors, zeros, codes;
+    Py_ssize_t rows, group;
+    int multiplies, portable = 0;
+    code_kind kind;
+    grouped_rows in;
+    if (!PyArg_ParseTuple(args, "y*nny*py*(ifiii)w*|p", &values, &rows, &group, &factors, &multiplies,
+                          &zeros, &kind.bits, &kind.highest, &kind.fraction_bits,
+                          &kind.least_exponent, &kind.offset, &codes, &portable))
+        return NULL;
+    size_t groups = group_up(&values, rows, group, &in);
+    int fits = groups && is_code_kind(kind) && holds(&factors, groups, 4) &&
+               (zeros.len == 0 || zeros.len == factors.len) && codes.len == values.len / 4;
+    if (fits)
+        RUN(encode_values(has_avx2 && !portable, &in, factors.buf, multiplies,
+                          zeros.len ? zeros.buf : NULL, kind, codes.buf));
+    PyBuffer_Release(&factors);
+    PyBuffer_Release(&zeros);
+    return finish(fits - 1, &values, &codes);
+}
+
 static PyObject *gaps(PyObject *module, PyObject *args) {
     Py_buffer x, y, out;
     int x_kind, y_kind, portable = 0;
@@ -138,6 +186,9 @@ static PyMethodDef METHODS[] = {
     {"blocks", blocks, METH_VARARGS, "blocks(source, type, out, kind, portable=False) -> overflowed"},
     {"scaled", scaled, METH_VARARGS,
      "scaled(codes, packing, table, scales, zeros, rows, group, lead, out, kind, portable=False)"},
+    {"ranges", ranges, METH_VARARGS, "ranges(values, rows, group, lows, highs, portable=False)"},
+    {"encode", encode, METH_VARARGS,
+     "encode(values, rows, group, factors, multiplies, zeros, kind, codes, portable=False)"},
     {"gaps", gaps, METH_VARARGS, "gaps(x, kind, y, kind, lanes, portable=False) -> how many differ"},
     {"transpose", transpose, METH_VARARGS, "transpose(matrix, out) -> whether it could"},
     {NULL, NULL, 0, NULL},

@@ -1,7 +1,7 @@
 """Finds what a model's folder says of its quantisation."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tensorhaul._catalog.catalog import Catalog
@@ -89,6 +89,17 @@ def without_settings(config: Settings) -> Settings:
         for key, value in config.items()
         if key not in KEYS and not (key == "quantization" and _is_mistrals_scheme(value))
     }
+
+
+def with_keys_of(config: Settings, reference: Settings, keys: Collection[str]) -> Settings:
+    """A config.json with the reference's values for these keys, at every level."""
+    result = {key: value for key, value in config.items() if key not in keys}
+    for key, value in reference.items():
+        if key in keys:
+            result[key] = value
+        elif isinstance(value, dict) and isinstance(config.get(key), dict):
+            result[key] = with_keys_of(config[key], value, keys)
+    return result
 
 
 def _tower(config: Settings, depth: int = 4) -> Tower:

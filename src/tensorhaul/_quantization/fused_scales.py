@@ -8,8 +8,9 @@ import re
 from collections.abc import Container, Mapping
 
 from tensorhaul._catalog.catalog import Catalog
+from tensorhaul._common.expression import Expression
 from tensorhaul._common.text.messages import quote
-from tensorhaul._compute.moves import Taken
+from tensorhaul._compute.moves import Joined, Taken
 from tensorhaul._compute.reshape import reshape
 from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._read.leaves import expression_of
@@ -124,3 +125,32 @@ def _shares(
             name = f"{module}.{expert}.{projection}.weight_scale_inv"
             shares[name] = StoredTensor.computed(name, share, scale.file, scale.offset)
     return shares
+
+
+def put_together(
+    stored: Mapping[str, StoredTensor], tensors: dict[str, Expression], where: str
+) -> dict[str, Expression]:
+    """The reverse of `taken_apart`: new `tensors`, with the fused scales that `stored` has."""
+    shares: dict[str, list[str]] = {}
+    for name in tensors:
+        scale = None if name in stored else scale_of(name.removesuffix("_scale_inv"), stored)
+        if scale is not None:
+            shares.setdefault(scale, []).append(name)
+    result = dict(tensors)
+    for scale, names in shares.items():
+        module, _, fused = scale.removesuffix("_scale_inv").rpartition(".")
+        seen = {name.split(".")[-2] for name in names}
+        projections = next(each for each in _PROJECTIONS[fused] if seen <= set(each))
+        in_order = [
+            f"{module}.{expert}.{projection}.weight_scale_inv"
+            for expert in range(stored[scale].shape[0])
+            for projection in projections
+        ]
+        if len(in_order) != len(names):
+            raise ValueError(
+                f"{where}: its experts share {quote(scale)}; select all of them or none"
+            )
+        result[scale] = reshape(
+            Joined([result.pop(name) for name in in_order], 0), stored[scale].shape
+        )
+    return result

@@ -63,9 +63,19 @@ class Parts:
         self._io = io
         self._stored = stored
         self._unused = set(stored)
+        # What `scaled` found, for an encoder.
+        self.tile: Shape = ()
+        self.is_reordered = False
 
     def __contains__(self, part: str) -> bool:
         return part in self._stored
+
+    def names(self) -> list[str]:
+        return list(self._stored)
+
+    def name_of(self, part: str) -> str:
+        """The name of the stored tensor."""
+        return self._stored[part].name
 
     def take(self, part: str, dtypes: Collection[DType] = (), rank: int = 0) -> Expression:
         """A part as it is stored. It must have one of `dtypes`, and `rank` axes, if given."""
@@ -157,6 +167,8 @@ class Parts:
             if groups[0] >= 0 and (groups != in_order).any():
                 factors = [ByGroup(factor, groups) for factor in factors]
                 sizes[1] = 1
+                self.is_reordered = True
+        self.tile = tuple(sizes)
         return Scaled(shape, codes.stored, codes.packing, codes.table, tuple(sizes), factors)
 
     def _groups(self, part: str, shape: Shape, count: int) -> Values:

@@ -4,6 +4,7 @@ import functools
 import math
 import threading
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,6 +16,7 @@ from tensorhaul._common.text.messages import Advice, listing, printable, quote, 
 from tensorhaul._common.values.dtypes import DType
 from tensorhaul._compute.arithmetic import rounded
 from tensorhaul._compute.decoding import Blocks
+from tensorhaul._compute.moves import swapped
 from tensorhaul._compute.reshape import reshape
 from tensorhaul._formats.base import damaged_tensor
 from tensorhaul._formats.stored_tensor import StoredTensor
@@ -23,7 +25,6 @@ from tensorhaul._quantization import config, fused_scales, layers, schemes
 from tensorhaul._quantization.conv1d import is_conv1d
 from tensorhaul._quantization.parts import MisfitError, MissingPartError, Parts
 from tensorhaul._quantization.schemes.base import Decoded, Scheme
-from tensorhaul._quantization.schemes.codes import swapped
 from tensorhaul._quantization.schemes.fp8 import Fp8
 from tensorhaul._read.leaves import expression_of
 
@@ -32,6 +33,14 @@ _AS_STORED = Advice("dequantize=False", "--no-dequantize")
 
 class IncompleteError(UnsupportedError):
     """A quantised weight lacks one of its parts."""
+
+
+class DecodedWeight(NamedTuple):
+    """How a weight was decoded, and so how another is to be encoded."""
+
+    scheme: Scheme
+    parts: Parts
+    is_transposed: bool
 
 
 def of_blocks(catalog: Catalog, io: str) -> Catalog:
@@ -89,8 +98,13 @@ def of_schemes(catalog: Catalog, models: Mapping[str, config.Model], io: str) ->
     return view
 
 
-def of_scheme(catalog: Catalog, model: config.Model, io: str) -> Catalog:
-    """A view with each tensor decoded, refused, left out as a scale of activations, or kept."""
+def of_scheme(
+    catalog: Catalog, model: config.Model, io: str, decoded: dict[str, DecodedWeight] | None = None
+) -> Catalog:
+    """A view with each tensor decoded, refused, left out as a scale of activations, or kept.
+
+    `decoded` is filled with the weights that are.
+    """
     scheme = _scheme_of(catalog, model)
     kept = {
         name: tensor
@@ -105,6 +119,8 @@ def of_scheme(catalog: Catalog, model: config.Model, io: str) -> Catalog:
     # Some schemes store a weight's shape as a tensor, which takes a request to a server.
     threads = min((store.tuning().threads for store in catalog.stores.values()), default=1)
     for_each(list(found), lambda: weights.make, threads if threads > 8 else 1)
+    if decoded is not None:
+        decoded |= {name: weights.decoded[name] for name in found if name in weights.decoded}
 
     plain_names = {name: plain for plain, layer in found.items() for name in layer.values()}
     tensors = {}
@@ -156,6 +172,7 @@ class _Weights:
     ) -> None:
         self.made: dict[str, StoredTensor] = {}
         self.quantized: dict[str, Quantized] = {}
+        self.decoded: dict[str, DecodedWeight] = {}
         self._catalog = catalog
         self._tensors = tensors
         self._model = model
@@ -173,7 +190,7 @@ class _Weights:
         warn_of_weight = functools.partial(self._warnings.warn, name)
         parts = Parts(self._catalog, name, stored, io=self._io, warn=warn_of_weight)
         try:
-            label, values = self._decode(parts)
+            label, values = self._decode(name, parts)
         except MisfitError as error:
             cause = str(error)
             if isinstance(self._scheme, Fp8) and len(stored) == 1:
@@ -186,7 +203,7 @@ class _Weights:
         self.made[name] = StoredTensor.computed(name, values, largest.file, largest.offset)
         self.quantized[name] = Quantized(label, sum(tensor.nbytes for tensor in stored.values()))
 
-    def _decode(self, parts: Parts) -> Decoded:
+    def _decode(self, name: str, parts: Parts) -> Decoded:
         if parts.layer.endswith(".act.scales"):
             raise MisfitError("it scales an activation as the model runs, which no weight can hold")
         scheme = self._scheme or schemes.from_parts(parts)
@@ -198,9 +215,10 @@ class _Weights:
         label, values = scheme.decode(parts)
         parts.check_all_used(scheme.activation_scales, values.shape)
         may_be_transposed = scheme.TRANSPOSES_CONV1D and len(values.shape) == 2
-        if may_be_transposed and is_conv1d(parts.layer, self._model.architecture, parts.warn):
-            values = swapped(values)
-        return Decoded(label, values)
+        architecture = self._model.architecture
+        is_transposed = may_be_transposed and is_conv1d(parts.layer, architecture, parts.warn)
+        self.decoded[name] = DecodedWeight(scheme, parts, is_transposed)
+        return Decoded(label, swapped(values) if is_transposed else values)
 
 
 class _Warnings:

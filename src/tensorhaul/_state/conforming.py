@@ -88,8 +88,11 @@ def as_orbax_restores(saved: Any, target: Any, role: Role | None) -> Any:
         return tuple(saved or ())
     if isinstance(role, Branch):  # its keys are all text
         return with_own_keys(saved, role.children)
+    if isinstance(target, Mapping):
+        return with_own_keys(saved, target)
     is_variable = type(saved) is dict and list(saved) == ["value"]
-    return saved["value"] if is_variable and isinstance(role, Template | Convertible) else saved
+    is_array = isinstance(role, Template | Convertible) or hasattr(target, "dtype")
+    return saved["value"] if is_variable and is_array else saved
 
 
 def without_unwanted_wrapper(saved: Any, wanted: Mapping[Any, Any]) -> Any:

@@ -27,7 +27,8 @@ class _Examples(dict[Any, Any]):
 class Shared:
     """One container may stand at several places of `into`, as parameters and their average do."""
 
-    def __init__(self) -> None:
+    def __init__(self, ties: Mapping[str, str]) -> None:
+        self._ties = ties
         self._first: dict[int, tuple[Any, Any]] = {}  # by its id: itself, and what it gets
 
     def for_one_place(self, saved: Any, target: Any) -> Any:
@@ -36,7 +37,14 @@ class Shared:
         if not (is_plain or dataclasses.is_dataclass(target)):
             return target
         _, first_saved = self._first.setdefault(id(target), (target, saved))
-        return target if first_saved is saved or first_saved == saved else copy.copy(target)
+        if first_saved is saved or self._values(first_saved) == self._values(saved):
+            return target
+        return copy.copy(target)
+
+    def _values(self, saved: Any) -> Any:
+        return structure.with_tensors(
+            saved, lambda tensor: self._ties.get(tensor.name, tensor.name)
+        )
 
 
 def role_of(target: Any) -> Role | None:

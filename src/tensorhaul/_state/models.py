@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorhaul._catalog.catalog import Catalog
-from tensorhaul._fill import exports
+from tensorhaul._fill import exports, porting
 from tensorhaul._fill.fill import Fill
 from tensorhaul._formats import restructuring, structure
 from tensorhaul._formats.structure import Converted, TensorRef
@@ -24,8 +24,12 @@ class ModelMatch:
         *,
         convention: str | None,
         is_foreign: bool,
+        is_for_torch: bool,
     ) -> None:
-        """`convention` is the caller's. `is_foreign` if `save_state` did not write the state."""
+        """`convention` is the caller's. `is_foreign` if `save_state` did not write the state.
+
+        `is_for_torch` if the model's own library transposed it as it saved.
+        """
         catalog = session.catalog
         extras = holder.extras
         if convention == "flax":  # its layers need not be nested as the model's are
@@ -46,12 +50,13 @@ class ModelMatch:
 
         layout = None
         not_stored: set[str] = set()
-        if convention is None:
+        transposed = holder.transposed_by_its_library() if is_for_torch else None
+        if transposed is not None:
+            stored = dict(porting.as_its_library_loads(export, transposed).tensors)
+        elif convention is None:
             layout = _layout_of(self.state_dict, catalog, is_foreign)
         else:
-            from tensorhaul._fill import porting
-
-            ported, not_stored = porting.for_model(catalog.showing(stored, {}), holder, convention)
+            ported, not_stored = porting.for_model(export, holder, convention)
             stored = dict(ported.tensors)
 
         self.fill = Fill(holder, session, stored, convention=layout)

@@ -70,7 +70,7 @@ class Restore:
         self._loose: dict[Framework, dict[str, Any]] = collections.defaultdict(dict)
         self._loose_sources: dict[str, Any] = {}  # by the same keys
         self._parameters = parameters.KnownParameters()
-        self._shared = containers.Shared()
+        self._shared = containers.Shared(catalog.ties)
         self._steps = Steps(self.findings)
         self._independence = Independence(self._is_filled)
         self._postponed: collections.deque[Callable[[], None]] = collections.deque()
@@ -333,6 +333,7 @@ class Restore:
             self._new.session(holder.framework),
             convention=self._convention,
             is_foreign=self._is_foreign,
+            is_for_torch=bool(notes.get(structure.FOR_TORCH)),
         )
         saved = match.state_dict
         self._fills.append(match.fill)

@@ -73,8 +73,7 @@ class SaveTarget:
         # The checkpoint's name as one file, and its folder as the caller wrote it, for messages.
         if self.is_folder:
             self._shown_folder = self.name
-            stem = "model" if self.shard_size is None else self.format.model_stem
-            self.file = "" if self.has_loose_files else stem + self.format.suffixes[0]
+            self.file = "" if self.has_loose_files else "model" + self.format.suffixes[0]
         else:
             self._shown_folder, self.file = os.path.split(path or "")
         self._shown_file = os.path.join(self._shown_folder, self.file)

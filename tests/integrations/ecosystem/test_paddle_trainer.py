@@ -56,10 +56,7 @@ def test_a_run_resumes_with_the_same_loss(tmp_path, layout, for_torch):
     scheduler = paddle.optimizer.lr.LambdaDecay(0.01, lambda step: 1 - step / 5)
     optimizer = paddle.optimizer.AdamW(scheduler, parameters=model.parameters(), weight_decay=0.0)
     run = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-    is_transposed = for_torch and layout != "flex_checkpoint"
-    tensorhaul.load_state(
-        tmp_path / "checkpoint-2", into=run, convention="torch" if is_transposed else None
-    )
+    tensorhaul.load_state(tmp_path / "checkpoint-2", into=run)
     for expected in losses[2:]:
         loss = model(**{name: paddle.to_tensor(ids[None]) for name, ids in BATCH.items()})[0]
         assert loss.item() == pytest.approx(expected, abs=1e-6)

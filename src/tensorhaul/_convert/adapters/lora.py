@@ -33,7 +33,7 @@ def merged(base: Base, adapter: Adapter, scale: float, first: LazyTensors) -> Me
     merge = _Merge(base, adapter, model)
     saved = edits.saved
     if first is not base.tensors:
-        saved = stacking.on_top_of_earlier(saved, model, first, base.tensors, adapter.where)
+        saved = stacking.on_top_of_earlier(edits, model, first, base.tensors, adapter.where)
     merge.replace(saved)
     for tokens in edits.tokens:
         merge.replace_rows(tokens)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from tensorhaul._common.text.errors import UnsupportedError
+from tensorhaul._common.text.messages import listing, quote, warn
 from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape, Tensor
 from tensorhaul._frameworks.base import Device, Framework, numpy_dtype
@@ -52,6 +53,10 @@ def _children(node: Any) -> Iterator[tuple[Any, Any, Callable[[Any], object] | N
         is_mutable = isinstance(node, MutableMapping | MutableSequence)
         for key, value in node.items() if isinstance(node, Mapping) else enumerate(node):
             yield key, value, functools.partial(operator.setitem, node, key) if is_mutable else None
+    elif not isinstance(node, (*_ARRAYS, str)):  # it may be a dataclass or a function's arguments
+        for path, value in jax.tree_util.tree_leaves_with_path(node, lambda part: part is not node):
+            if path:
+                yield jax.tree_util.keystr(path, simple=True), value, None
 
 
 def _walk(
@@ -62,9 +67,22 @@ def _walk(
         if id(value) in (*outer, id(node)):
             continue
         name = f"{path}.{key}" if path else str(key)
+        if _is_boxed(value):
+            put = put and functools.partial(_put_in_box, put, value)
+            value = value.unbox(apply_constraint=False) if hasattr(value, "mesh") else value.unbox()
         yield name, value, (id(node), key), put
         if not _is_variable(value):
             yield from _walk(value, name, (*outer, id(node)))
+
+
+def _is_boxed(value: Any) -> bool:
+    """Linen wraps an array in its axes' names."""
+    meta = sys.modules.get("flax.core.meta")
+    return meta is not None and isinstance(value, meta.AxisMetadata)
+
+
+def _put_in_box(put: Callable[[Any], object], box: Any, array: Any) -> None:
+    put(box.replace_boxed(array))
 
 
 def layers(model: Any) -> Iterator[tuple[str, Any]]:
@@ -91,16 +109,25 @@ def _slots_of_variable(name: str, variable: Any) -> dict[str, _Slot]:
     nnx = _nnx()
     is_weight = not isinstance(variable, tuple(getattr(nnx, kind) for kind in _NOT_WEIGHTS))
     slots = {}
-    for number, (path, leaf) in enumerate(jax.tree_util.tree_leaves_with_path(variable)):
-        if isinstance(leaf, _ARRAYS):
-            inner = jax.tree_util.keystr(path[1:], simple=True, separator=".")
-            slots[f"{name}.{inner}" if inner else name] = _Slot(
-                leaf,
-                identity=(id(variable), number),
-                put=functools.partial(_set_leaf, variable, number),
-                is_weight=is_weight,
-                is_parameter=isinstance(variable, nnx.Param),
+    leaves = jax.tree_util.tree_leaves_with_path(variable)
+    for number, (path, leaf) in enumerate(leaves):
+        if isinstance(leaf, int | float | np.generic):
+            leaf = jax.numpy.asarray(leaf)
+        if not isinstance(leaf, _ARRAYS) or isinstance(leaf, getattr(jax, "Ref", ())):
+            if not is_weight:
+                continue
+            raise UnsupportedError(
+                f"the model's {quote(name)} holds a {type(leaf).__name__}, not an array; for "
+                "references, pass `nnx.with_vars(model, ref=False, hijax=False)`"
             )
+        inner = jax.tree_util.keystr(path[1:], simple=True, separator=".")
+        slots[f"{name}.{inner}" if inner else name] = _Slot(
+            leaf,
+            identity=(id(variable), number),
+            put=functools.partial(_set_leaf, variable, number),
+            is_weight=is_weight,
+            is_parameter=isinstance(variable, nnx.Param),
+        )
     return slots
 
 
@@ -162,7 +189,23 @@ class FlaxTarget(FillTarget):
         # An array that was put nowhere in particular has to stay free to join those of any mesh.
         if not getattr(array, "committed", True) or getattr(array, "sharding", None) is None:
             return None
-        return self.framework.device(array.sharding)
+        sharding = array.sharding
+        if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+            mesh = jax.sharding.get_mesh()  # `eval_shape` forgets the devices
+            if mesh.empty:
+                raise UnsupportedError(
+                    f"the target's {quote(name)} has no devices; fill it under `jax.set_mesh`"
+                )
+            sharding = jax.sharding.NamedSharding(mesh, sharding.spec)
+        return self.framework.device(sharding)
+
+    def end(self, changed: list[str]) -> None:
+        arrays = {name: self._slots[name].array for name in self.passed_over}
+        if abstract := sorted(n for n in arrays if isinstance(arrays[n], jax.ShapeDtypeStruct)):
+            warn(
+                f"the model's {listing(abstract)} are not weights, and still have no values; give "
+                "them some, as `nnx.reseed` does for generators"
+            )
 
     def replace(self, names: list[str], tensor: Tensor) -> None:
         put = self._slots[names[0]].put

@@ -1,5 +1,6 @@
 """Fills Paddle's layers and mappings, lazy and distributed ones too."""
 
+import re
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -43,6 +44,15 @@ class PaddleTarget(FillTarget):
         if self.is_placeholder(name):
             return id(self.tensors[name])
         return super().key(name)
+
+    def transposed_by_its_library(self) -> list[str] | None:
+        """PaddleFormers' models name the layers."""
+        if not hasattr(self.target, "transpose_weight_keys"):
+            return None
+        keys = "|".join(self.target.transpose_weight_keys or ()) or "(?!)"
+        is_listed = re.compile(rf"(^|\.)({keys})\.weight$").search
+        matrices = (name for name, tensor in self.tensors.items() if len(tensor.shape) == 2)
+        return [name for name in matrices if is_listed(name) and "lora" not in name]
 
     def generated_names(self) -> Mapping[str, GeneratedName]:
         names: dict[str, GeneratedName] = {}

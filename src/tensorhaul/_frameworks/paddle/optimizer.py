@@ -4,18 +4,18 @@ Their keys hold generated names, such as `linear_0.w_0`, which depend on what el
 built. So the saved tensors are read straight into the accumulators that mean the same.
 """
 
-import collections
+import contextlib
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
 from tensorhaul._common.text.errors import UnsupportedError
-from tensorhaul._common.text.messages import listing, quote
+from tensorhaul._common.text.messages import listing, quote, warn
 from tensorhaul._common.values.tensors import Shape
-from tensorhaul._frameworks import generated_names
+from tensorhaul._frameworks.paddle.moved_names import longest_start, names_in_saved_run
 from tensorhaul._frameworks.paddle.scheduler import Scheduler
 from tensorhaul._frameworks.roles import (
     KIND,
@@ -73,6 +73,7 @@ class _PaddleOptimizer(Optimizer):
         rate = self._optimizer._learning_rate
         is_scheduled = isinstance(rate, paddle.optimizer.lr.LRScheduler)
         self._scheduler = Scheduler(rate) if is_scheduled else None
+        self._old_names: list[str] | None = None
         self._saved_rate: float | None = None
         self._unstepped: set[str] = set()  # the parameters of which nothing is saved
         self._without_master: list[Any] = []  # those whose master weight is not saved
@@ -114,44 +115,30 @@ class _PaddleOptimizer(Optimizer):
         """
         if "parameters" in notes or "stepped" in notes:
             return list(notes.get("parameters") or notes.get("stepped", ()))
-        return self._moved_names(saved)
+        if self._old_names is None:
+            self._old_names, is_sure = names_in_saved_run(_shapes_of(saved), self.parameters)
+            if not is_sure:
+                warn(
+                    "the saved optimizer has state for only some parameters, and their generated "
+                    "names and shapes would fit others too; check that the same layers are frozen, "
+                    "and that the same models were built first, as in the saved run"
+                )
+        return self._old_names
 
-    def _moved_names(self, saved: Any) -> list[str]:
-        """For each of its parameters, the generated name that it had in the saved run."""
-        own_names = self._generated_names
-        shapes = _shapes_by_parameter(saved, own_names)
-        trained = [parameter for parameter in self.parameters if not parameter.stop_gradient]
-        mismatches = []
-        for parameters in (trained, self.parameters):
-            own = {parameter.name: tuple(parameter.shape) for parameter in parameters}
-            try:
-                moved = generated_names.matched(shapes, own)
-            except generated_names.MismatchError as error:
-                mismatches.append(error)
-            else:
-                old_names = {new: old for old, new in moved.items()}
-                # A frozen parameter's name may be the one that another had.
-                return [old_names.get(name, f"frozen {name}") for name in own_names]
-        if shapes.keys() <= set(own_names):  # they have not moved, and some never had a gradient
-            return own_names
-        raise ValueError(
-            f"its parameters have other generated names, which do not match: {mismatches[0]}; "
-            "build the model as the saved run did, under `paddle.utils.unique_name.guard()`"
-        )
-
-    def _present_names(self, saved: Any) -> list[str]:
-        """As `_moved_names`, where the saved model may still say which parameter is which."""
-        try:
-            return self._moved_names(saved)
-        except ValueError:
-            return []
+    def _sure_names(self, saved: Any) -> list[str]:
+        """Where the saved model may still say which parameter is which, nothing is assumed."""
+        with contextlib.suppress(ValueError):
+            names, is_sure = names_in_saved_run(_shapes_of(saved), self.parameters)
+            if is_sure:
+                return names
+        return self._generated_names
 
     def saved_parameters(self, saved: Any, notes: Mapping[str, Any]) -> list[SavedParameter]:
         names = self._saved_names(saved, notes)
         shapes: list[set[Any]] = [set() for _ in names]
         for key, meaning in _meanings(saved, names).items():
             shapes[meaning.position].add(getattr(saved[key], "shape", ()))
-        listed = self._present_names(saved) if "stepped" in notes else names
+        listed = self._sure_names(saved) if "stepped" in notes else names
         positions = {name: position for position, name in enumerate(listed)}
         return [
             SavedParameter(position=positions.get(name), shapes=frozenset(its_shapes))
@@ -309,25 +296,11 @@ def _placed(state: Any, place: Any) -> Any:
     return state.to(place) if isinstance(state, paddle.Tensor) else state
 
 
-def _shapes_by_parameter(saved: Any, own_names: list[str]) -> dict[str, set[Shape]]:
-    """The saved parameters' names, as far as the keys show them, and their tensors' shapes."""
-    shapes: dict[str, set[Shape]] = collections.defaultdict(set)
-    for name, master in saved.get(_MASTERS, {}).items():
-        shapes[name].add(getattr(master, "shape", ()))
-    known = {*own_names, *shapes}
-    for key in saved.keys() - set(_NO_ACCUMULATORS):
-        generated = generated_names.PARAMETER.match(str(key))
-        name = generated[0] if generated else _longest_start(str(key), known) or str(key)
-        shapes[name].add(getattr(saved[key], "shape", ()))
-    return shapes
-
-
-def _longest_start(key: str, names: Container[str]) -> str | None:
-    while "_" in key:
-        key = key.rpartition("_")[0]
-        if key in names:
-            return key
-    return None
+def _shapes_of(saved: Any) -> dict[str, Shape]:
+    """Of the accumulators by their keys, and of the master weights under keys like those."""
+    tensors = {str(key): item for key, item in saved.items() if key not in _NO_ACCUMULATORS}
+    tensors |= {f"{name}_master": item for name, item in saved.get(_MASTERS, {}).items()}
+    return {key: getattr(tensor, "shape", ()) for key, tensor in tensors.items()}
 
 
 def _meanings(keys: Iterable[Any], parameters: list[str]) -> dict[str, _Meaning]:
@@ -337,7 +310,7 @@ def _meanings(keys: Iterable[Any], parameters: list[str]) -> dict[str, _Meaning]
     for key in keys:
         if key in _NO_ACCUMULATORS:
             continue
-        name = _longest_start(str(key), positions)
+        name = longest_start(str(key), positions)
         if name is None:
             raise ValueError(f"none of its parameters is that of the saved {quote(key)}")
         accumulator = re.sub(r"_fp32_master_\d+|_\d+$", "", key.removeprefix(name))

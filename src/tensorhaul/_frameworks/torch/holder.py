@@ -21,6 +21,7 @@ from tensorhaul._frameworks.torch.dtensor import DTensorSharding, is_dtensor
 from tensorhaul._frameworks.torch.dtypes import NATIVE, dtype_and_shape
 
 _MAGNITUDE = re.compile(r"(?P<module>.*)parametrizations\.(?P<tensor>[^.]+)\.original0")
+_BATCH_COUNT = "num_batches_tracked"
 _Place = tuple[Any, str]  # a table that holds a tensor, and its key there
 
 
@@ -33,6 +34,7 @@ class TorchTarget(FillTarget):
         """`tensors` are a mapping's entries. Without them, `target` is a module."""
         self._module: Any = None
         self._resized: set[str] = set()  # the names whose module gives them the stored shape
+        self._stored_names: Container[str] = ()
         self._derived: dict[str, Tensor] = {}  # loaded values that wait for `load_state_dict`
         self._owners: dict[int, list[_Place]] = {}
         extras = {}
@@ -53,9 +55,12 @@ class TorchTarget(FillTarget):
                 local[name] = tensor._local_tensor
         super().__init__(framework, target, local)
         self.extras = extras
+        if self._module is not None:  # Paddle's and Flax's batch norms have none
+            self.optional = {name for name in local if name.rpartition(".")[2] == _BATCH_COUNT}
 
     def adapt(self, stored: Mapping[str, Any], shape_of: Callable[[str], Shape]) -> None:
         """Take the names and shapes that `load_state_dict` takes."""
+        self._stored_names = stored
         old_names = {}
         if self._module is not None:
             self._adapt_extra_state(stored, shape_of)
@@ -181,6 +186,10 @@ class TorchTarget(FillTarget):
             stored = {id(tensor) for tensor in self._whole.values()}
             place = "cpu" if device is None else device.native
             compute_buffers(self._module, stored, place)
+            for name in self.optional:
+                count = self.tensors[name]
+                if count.is_meta and name not in self._stored_names:
+                    self.replace([name], torch.zeros_like(count, device=place))
 
     def end(self, changed: list[str]) -> None:
         for name in changed:

@@ -48,6 +48,7 @@ class _Override(Understood, frozen=True):
 
 
 class AutoRound(Scheme, frozen=True):
+    MAKER = "auto-round, which needs calibration data"
     HARMLESS = gptq.OF_THE_FAMILY | _OF_ACTIVATIONS
     TRANSPOSES_CONV1D = True
 

@@ -3,15 +3,10 @@
 from typing import Literal
 
 from tensorhaul._compute.decoding import LookedUp
+from tensorhaul._compute.moves import swapped
 from tensorhaul._quantization.parts import Parts
 from tensorhaul._quantization.schemes.base import Decoded, GroupSize, Scheme, names
-from tensorhaul._quantization.schemes.codes import (
-    COUNTING,
-    WORDS,
-    one_to_a_byte,
-    swapped,
-    unpacked,
-)
+from tensorhaul._quantization.schemes.codes import COUNTING, WORDS, one_to_a_byte, unpacked
 from tensorhaul._quantization.schemes.gptq import OF_THE_FAMILY, group_scales
 
 _ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -19,6 +14,7 @@ _Gemm = Literal["gemm", "GEMM"]
 
 
 class Awq(Scheme, frozen=True):
+    MAKER = "llm-compressor or AutoAWQ, since AWQ needs calibration data"
     # A symmetric model stores its zero points too.
     HARMLESS = OF_THE_FAMILY | names("zero_point sym meta do_fuse fuse_max_seq_len modules_to_fuse")
     TRANSPOSES_CONV1D = True

@@ -19,6 +19,7 @@ import msgspec
 from tensorhaul._common.expression import Expression
 from tensorhaul._common.text.messages import listing, printable, quote
 from tensorhaul._quantization.parts import MisfitError, Parts
+from tensorhaul._quantization.requantized import Requantized
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 40)]
 GroupSize = Annotated[int, msgspec.Meta(ge=-1, lt=1 << 40)]  # -1 stands for a whole row
@@ -53,10 +54,15 @@ class Scheme(Understood, frozen=True):
     )
     # Whether its quantisers store GPT-2's Conv1D as they would a Linear, which is its transpose.
     TRANSPOSES_CONV1D: ClassVar[bool] = False
+    MAKER: ClassVar[str] = "its own library"  # what to quantise with, if it has no `encode`
 
     def decode(self, parts: Parts) -> Decoded:
         """One weight's values. Raises `MisfitError` if its parts are not this scheme's."""
         raise NotImplementedError
+
+    def encode(self, weight: Requantized) -> dict[str, Expression]:
+        """New values for the parts that `decode` took. Raises `MisfitError` if it cannot."""
+        raise MisfitError(f"its scheme is read, not written; use {self.MAKER}")
 
     @functools.cached_property
     def activation_scales(self) -> frozenset[str]:

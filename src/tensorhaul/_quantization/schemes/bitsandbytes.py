@@ -29,6 +29,7 @@ class _QuantState(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Bitsandbytes(Scheme, frozen=True):
+    MAKER = "bitsandbytes, which quantises a model as it loads"
     HARMLESS = Scheme.HARMLESS | names(
         "load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_compute_dtype"
         " bnb_4bit_quant_storage bnb_4bit_quant_type bnb_4bit_use_double_quant llm_int8_threshold"

@@ -6,7 +6,7 @@ from tensorhaul._common.expression import Expression
 from tensorhaul._common.values.dtypes import DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._compute.decoding import Given, Unpacked
-from tensorhaul._compute.moves import Transposed
+from tensorhaul._compute.encoding import Packed
 from tensorhaul._kernels.scaled import Packing
 from tensorhaul._quantization.parts import Codes, MisfitError, values_of
 
@@ -42,10 +42,9 @@ def unpacked(words: Expression, bits: int, columns: int, order: tuple[int, ...] 
     return Unpacked(words, bits, columns, order)
 
 
-def swapped(source: Expression) -> Expression:
-    """With its last two axes exchanged."""
-    *stacks, rows, columns = range(len(source.shape))
-    return Transposed(source, (*stacks, columns, rows))
+def e2m1_packed(codes: Expression) -> Expression:
+    """The bytes that `e2m1_pairs` reads."""
+    return Packed(codes, 4, DType.U8)
 
 
 def _check_words(words: Expression, bits: int, columns: int) -> None:

@@ -12,7 +12,13 @@ from tensorhaul._common.values.dtypes import CASTABLE, DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._compute.arithmetic import Elementwise, converted
 from tensorhaul._compute.decoding import LookedUp
+from tensorhaul._compute.encoding import Mapped, Packed
+from tensorhaul._compute.moves import swapped
+from tensorhaul._kernels.encoding import CodeKind
+from tensorhaul._quantization import rounding
 from tensorhaul._quantization.parts import FLOAT8, Codes, MisfitError, Parts
+from tensorhaul._quantization.requantized import Requantized
+from tensorhaul._quantization.rounding import E2M1, E4M3, Ranges, Rule, Scales
 from tensorhaul._quantization.schemes.base import (
     KV_CACHE_SCALES,
     Decoded,
@@ -27,7 +33,6 @@ from tensorhaul._quantization.schemes.codes import (
     e2m1_pairs,
     one_to_a_byte,
     packed_integers,
-    swapped,
     unpacked,
 )
 
@@ -42,6 +47,8 @@ _Format = Literal[
     "mxfp4-pack-quantized",
     "mxfp8-quantized",
 ]
+# The scale of a tile that is all zeros.
+_EPSILONS = {DType.F32: 2.0**-23, DType.F16: 2.0**-10, DType.BF16: 2.0**-7, DType.F8_E4M3: 2.0**-3}
 _OF_INPUTS = names("input_scale input_zero_point input_global_scale")
 _OF_OUTPUTS = names("output_scale output_zero_point output_global_scale")
 _OF_ATTENTION = KV_CACHE_SCALES | names("q_scale q_zero_point")
@@ -58,6 +65,9 @@ class _Weights(Understood, frozen=True):
     strategy: Literal["tensor", "channel", "group", "tensor_group", "block"] | None = None
     group_size: Size | Literal[-1] | None = None
     block_structure: tuple[Size, Size] | None = None
+
+    def is_microscaled(self) -> bool:
+        return self.type == "float" and self.strategy == "group" and self.group_size == 32
 
     def tile(self) -> Shape | None:
         """What one scale covers, unless that is a row or the whole tensor."""
@@ -102,12 +112,20 @@ class CompressedTensors(Scheme, frozen=True):
     sparsity_config: _Sparsity | None = None
 
     def decode(self, parts: Parts) -> Decoded:
+        return self._fitting(parts)[1]
+
+    def encode(self, weight: Requantized) -> dict[str, Expression]:
+        weights, _ = self._fitting(weight.parts)
+        _decode(weight.parts, weights)  # the parts remember the tile of the last that was tried
+        return _encode(weight, weights)
+
+    def _fitting(self, parts: Parts) -> tuple[_Weights, Decoded]:
         """A target may be a class, which no file tells; then the tensors have to decide."""
         fitting = []
         misfit = MisfitError("no group of the config's has it as a target")
         for weights in self._candidates(parts.layer):
             try:
-                fitting.append(_decode(parts, weights))
+                fitting.append((weights, _decode(parts, weights)))
             except MisfitError as error:
                 misfit = error
         if len(fitting) > 1:
@@ -165,8 +183,7 @@ def _decode(parts: Parts, weights: _Weights) -> Decoded:
     is_float = weights.type == "float"
     label = f"FP{bits}" if is_float else f"INT{bits}"
     # Only the MX formats store exponents. Elsewhere a scale of bytes would be a rounded number.
-    is_microscaled = is_float and weights.strategy == "group" and weights.group_size == 32
-    if not is_microscaled:
+    if not weights.is_microscaled():
         parts.take("weight_scale", CASTABLE | FLOAT8)
     scale = parts.factor("weight_scale")
     if "weight_packed" not in parts:
@@ -205,3 +222,71 @@ def _zeros(parts: Parts, bits: int, scales: Expression) -> Expression:
         raise parts.misfit()
     codes = swapped(unpacked(swapped(zeros), bits, scales.shape[0]))  # packed down its columns
     return LookedUp(codes, COUNTING - (1 << bits - 1))
+
+
+def _encode(weight: Requantized, weights: _Weights) -> dict[str, Expression]:
+    parts = weight.parts
+    bits = weights.num_bits
+    is_packed = "weight_packed" in parts
+    part = "weight_packed" if is_packed else "weight"
+    if weights.type == "int":
+        kind = rounding.integer_kind(bits, is_packed)
+    elif weights.symmetric:
+        kind = E2M1 if is_packed else rounding.float_kind(parts.take(part).dtype)
+    else:
+        raise MisfitError("floats with zero points are read, not written; use llm-compressor")
+
+    whole = {}
+    if is_packed and kind is E2M1 and weights.strategy == "tensor_group":
+        both = E2M1.highest * E4M3.highest
+        whole["weight_global_scale"] = weight.whole_factor(
+            "weight_global_scale",
+            lambda largest: np.float32(rounding.over(both, np.array(largest))),
+        )
+    dtype = parts.take("weight_scale").dtype
+    if dtype in rounding.POWERS_OF_TWO:
+        rule = _microscaling(kind)
+    else:
+        rule = _affine(kind, dtype, weights.symmetric, "weight_zero_point" in parts)
+    coded = weight.coded(kind, rule)
+    codes = Packed(coded.codes, bits, parts.take(part).dtype) if is_packed else coded.codes
+    new = {part: weight.as_part(part, codes)}
+    new["weight_scale"] = weight.as_part("weight_scale", coded.scales)
+    if "weight_zero_point" in parts:
+        zeros = coded.zeros
+        if parts.take("weight_zero_point").dtype is DType.I32:
+            fields = Mapped(zeros, DType.U8, lambda z: (z + (1 << bits - 1)).astype(np.uint8))
+            zeros = swapped(Packed(swapped(fields), bits, DType.I32))
+        new["weight_zero_point"] = weight.as_part("weight_zero_point", zeros)
+    return new | whole
+
+
+def _affine(kind: CodeKind, dtype: DType, is_symmetric: bool, has_zeros: bool) -> Rule:
+    """The codes' whole range covers the values', so the highest integer is half a step short."""
+    lowest = np.float32(-kind.highest if kind.fraction_bits else -kind.highest - 1)
+    span = np.float32(kind.highest) - lowest
+    if_zero = _EPSILONS.get(dtype, 1)
+
+    def rule(ranges: Ranges) -> Scales:
+        reach = 2 * ranges.largest if is_symmetric else ranges.highs - ranges.lows
+        exact = reach / span
+        scales = rounding.as_stored(ranges.whole * exact, dtype, if_zero)
+        zeros = np.zeros_like(scales) if has_zeros else None
+        if not is_symmetric:
+            nearest = np.rint(np.clip(lowest - ranges.lows / scales, lowest, kind.highest))
+            zeros = np.where(exact == 0, np.float32(0), nearest)
+        return Scales(stored=scales, steps=scales / ranges.whole, zeros=zeros)
+
+    return rule
+
+
+def _microscaling(kind: CodeKind) -> Rule:
+    """The largest value's power of two, or the next if it is within an eighth of that."""
+    highest_exponent = int(np.log2(kind.highest))
+
+    def rule(ranges: Ranges) -> Scales:
+        exponents = (ranges.largest.view(np.int32) + (1 << 21) >> 23) - 127
+        scales = np.ldexp(np.float32(1), np.maximum(exponents - highest_exponent, -127))
+        return Scales(stored=scales, steps=scales, zeros=np.zeros_like(scales))
+
+    return rule

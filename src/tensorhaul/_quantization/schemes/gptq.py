@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorhaul._common.expression import Expression, Values
 from tensorhaul._compute.decoding import LookedUp, Observed, WordsPlus
+from tensorhaul._compute.moves import swapped
 from tensorhaul._quantization.parts import MisfitError, Parts
 from tensorhaul._quantization.schemes.base import (
     Decoded,
@@ -18,13 +19,7 @@ from tensorhaul._quantization.schemes.base import (
     compiled,
     names,
 )
-from tensorhaul._quantization.schemes.codes import (
-    COUNTING,
-    WORDS,
-    packed_integers,
-    swapped,
-    unpacked,
-)
+from tensorhaul._quantization.schemes.codes import COUNTING, WORDS, packed_integers, unpacked
 
 _Bits = Literal[2, 3, 4, 8]
 _Format = Literal["gptq", "gptq_v2"]
@@ -75,6 +70,7 @@ class _Override(Understood, frozen=True):
 
 
 class Gptq(Scheme, frozen=True):
+    MAKER = "GPTQModel, since GPTQ needs calibration data"
     HARMLESS = OF_THE_FAMILY - names("desc_act static_groups")
     TRANSPOSES_CONV1D = True
 

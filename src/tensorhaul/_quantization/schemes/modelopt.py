@@ -8,10 +8,16 @@ import numpy as np
 from tensorhaul._common.expression import Expression
 from tensorhaul._common.values.dtypes import DType
 from tensorhaul._compute.arithmetic import Elementwise
+from tensorhaul._compute.moves import swapped
 from tensorhaul._compute.reshape import reshape
+from tensorhaul._quantization import rounding
 from tensorhaul._quantization.parts import FLOAT8, MisfitError, Parts
+from tensorhaul._quantization.requantized import Requantized
+from tensorhaul._quantization.rounding import E2M1, E4M3, Ranges, Scales
 from tensorhaul._quantization.schemes.base import KV_CACHE_SCALES, Decoded, Scheme, Size, names
-from tensorhaul._quantization.schemes.codes import e2m1_pairs, one_to_a_byte, swapped
+from tensorhaul._quantization.schemes.codes import e2m1_packed, e2m1_pairs, one_to_a_byte
+
+_LEAST_E4M3 = np.float32(2.0**-9)
 
 
 class ModelOpt(Scheme, frozen=True):
@@ -34,6 +40,11 @@ class ModelOpt(Scheme, frozen=True):
         if self.quant_algo.startswith("FP8"):
             return Decoded("FP8", _fp8(parts))
         return Decoded("NVFP4", _nvfp4(parts, self.group_size or 16))
+
+    def encode(self, weight: Requantized) -> dict[str, Expression]:
+        if str(self.quant_algo).startswith("FP8"):
+            return _as_fp8(weight)
+        return _as_nvfp4(weight)
 
     @functools.cached_property
     def activation_scales(self) -> frozenset[str]:
@@ -65,7 +76,43 @@ def _nvfp4(parts: Parts, group_size: int) -> Expression:
     weight = parts.take("weight", {DType.U8})
     factors = [parts.factor("weight_scale"), parts.single_factor("weight_scale_2")]
     scale = Elementwise(np.multiply, factors)
-    # Fused experts are packed down their columns, so that each column has scales of its own.
-    if len(weight.shape) == len(scale.shape) == 3 and weight.shape[1] != scale.shape[1]:
+    if _is_packed_down_columns(weight, scale):
         return swapped(parts.scaled(e2m1_pairs(swapped(weight)), [swapped(scale)], (group_size,)))
     return parts.scaled(e2m1_pairs(weight), [scale], (group_size,))
+
+
+def _is_packed_down_columns(codes: Expression, scale: Expression) -> bool:
+    """Fused experts are, so that each column has scales of its own."""
+    return len(codes.shape) == len(scale.shape) == 3 and codes.shape[1] != scale.shape[1]
+
+
+def _as_fp8(weight: Requantized) -> dict[str, Expression]:
+    kind = rounding.float_kind(weight.parts.take("weight").dtype)
+    coded = weight.coded(kind, rounding.by_largest(kind, weight.parts.take("weight_scale").dtype))
+    return {
+        "weight": weight.as_part("weight", coded.codes),
+        "weight_scale": weight.as_part("weight_scale", coded.scales),
+    }
+
+
+def _as_nvfp4(weight: Requantized) -> dict[str, Expression]:
+    old_scales = weight.parts.take("weight_scale", {DType.F8_E4M3})
+    both = np.float32(E2M1.highest * E4M3.highest)
+    whole = weight.whole_factor("weight_scale_2", lambda largest: largest / both)
+
+    def rule(ranges: Ranges) -> Scales:
+        exact = ranges.largest / (np.float32(E2M1.highest) * ranges.whole)
+        exact = np.where(exact == 0, np.float32(1), np.maximum(exact, _LEAST_E4M3))
+        scales = rounding.as_stored(exact, DType.F8_E4M3)
+        return Scales(stored=scales, steps=scales * ranges.whole)
+
+    is_swapped = _is_packed_down_columns(weight.parts.take("weight"), old_scales)
+    coded = weight.coded(E2M1, rule, is_swapped)
+    codes = e2m1_packed(coded.codes)
+    return {
+        "weight": weight.as_part("weight", swapped(codes) if is_swapped else codes),
+        "weight_scale": weight.as_part(
+            "weight_scale", swapped(coded.scales) if is_swapped else coded.scales
+        ),
+        "weight_scale_2": whole,
+    }

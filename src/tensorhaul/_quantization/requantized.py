@@ -1,0 +1,146 @@
+"""One weight, to be stored as the reference stores its own."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from tensorhaul._common.expression import Expression, Values
+from tensorhaul._common.values.dtypes import CASTABLE, NUMPY, DType
+from tensorhaul._common.values.tensors import Box
+from tensorhaul._compute.arithmetic import converted
+from tensorhaul._compute.encoding import Made, Mapped
+from tensorhaul._compute.evaluation import Evaluation
+from tensorhaul._compute.moves import swapped
+from tensorhaul._compute.reshape import reshape
+from tensorhaul._kernels.encoding import CodeKind
+from tensorhaul._quantization.bands import Band, Bands, Once
+from tensorhaul._quantization.encoder import Coded, Encoder, Kept
+from tensorhaul._quantization.parts import MisfitError, Parts
+from tensorhaul._quantization.rounding import POWERS_OF_TWO, Rule
+
+
+class Requantized:
+    """A scheme's `encode` calls `coded`, and lays the result out with `as_part`."""
+
+    def __init__(
+        self, name: str, values: Expression, reference: Expression, parts: Parts, kept: Kept
+    ) -> None:
+        """`reference` has the values of the reference's `parts`, in the layout of `values`."""
+        self.name = name
+        self.parts = parts
+        self.is_unchanged = Once(self._compare)
+        self.siblings: list[Requantized | None] = []  # in its module; None for one left out
+        self.is_transposed = False  # whether its quantiser took it the other way round
+        self.was_written = False
+        self._values = values
+        self._reference = reference
+        self._kept = kept
+        self._encoder: Encoder | None = None
+        self._whole: Callable[[], np.float32] = lambda: np.float32(1)
+        self._old_whole: Once[np.float32] | None = None
+
+    def coded(self, kind: CodeKind, rule: Rule, is_swapped: bool = False) -> Coded:
+        """With `is_swapped`, the codes have the weight's last two axes exchanged."""
+        if self.parts.is_reordered:
+            raise MisfitError("its columns were ordered by calibration; use llm-compressor")
+        values = swapped(self._values) if is_swapped != self.is_transposed else self._values
+        self._encoder = Encoder(self.name, values, self.parts.tile, self._kept)
+        return self._encoder.coded(kind, rule, self._whole)
+
+    def whole_factor(self, part: str, rule: Callable[[np.float32], np.float32]) -> Expression:
+        """The part that scales the whole weight, by its largest value. Call it before `coded`."""
+        stored = Evaluation(self.parts.single_factor(part))
+        self._old_whole = Once(lambda: np.float32(stored.values_once(())))
+        dtype = NUMPY[self.parts.take(part, CASTABLE).dtype]
+        self._whole = Once(lambda: np.float32(self._shared_whole(rule).astype(dtype)))
+        made = Made(DType.F32, (), lambda _: np.array(self._whole()), [self._values])
+        return self.as_part(part, made)
+
+    def _shared_whole(self, rule: Callable[[np.float32], np.float32]) -> np.float32:
+        """Servers fuse q, k and v, and need the factor that they share to stay shared."""
+        assert self._old_whole is not None
+        old = self._old_whole()
+        sharing = []
+        for other in self.siblings:
+            if other is None:
+                return old
+            if other._old_whole is not None and other._old_whole() == old:
+                sharing.append(other)
+        if any(other.is_unchanged() for other in sharing):
+            return old
+        largest = max(other._encoder.largest() for other in sharing if other._encoder)
+        return rule(largest) if largest else old
+
+    def as_part(self, part: str, values: Expression) -> Expression:
+        """Bytes of codes, or float32 scales, in the dtype and shape of the reference's part."""
+        stored = self.parts.take(part)
+        values = reshape(values, stored.shape)
+        if values.dtype is not DType.F32:
+            return Mapped(values, stored.dtype, lambda codes: codes)
+        if stored.dtype in POWERS_OF_TWO:
+            return Mapped(values, stored.dtype, _exponents)
+        return converted(values, stored.dtype)
+
+    def stored(self, new_parts: Mapping[str, Expression]) -> dict[str, Expression]:
+        """Each of its tensors by name. An unchanged weight has the reference's very bytes."""
+        tensors = {}
+        for part, new in new_parts.items():
+            tensors[self.parts.name_of(part)] = self._either(self.parts.take(part), new)
+        return tensors
+
+    def _either(self, old: Expression, new: Expression) -> Expression:
+        evaluations = {True: Evaluation(old), False: Evaluation(new)}
+
+        def make(box: Box) -> Values:
+            self.was_written = True
+            return evaluations[self.is_unchanged()].values_once(box)
+
+        return Made(old.dtype, old.shape, make, [self._values, self._reference])
+
+    def sums(self) -> tuple[float, float] | None:
+        """Its squared error and its squared size; None if this process made none of its codes."""
+        if self._encoder is None or not self._encoder.gaps:
+            return None
+        errors, sizes = zip(
+            *(sums for _, sums in sorted(self._encoder.gaps.items(), key=_place)), strict=True
+        )
+        return sum(errors), sum(sizes)
+
+    def _compare(self) -> bool:
+        dtype = self._values.dtype
+        if self._equals(converted(self._reference, dtype)):
+            return True
+        # It may have been dequantised in the reference's own dtype, and widened since.
+        is_wider = self._reference.exact is not None and dtype.bits > self._reference.dtype.bits
+        return is_wider and self._equals(self._reference)
+
+    def _equals(self, reference: Expression) -> bool:
+        *_, columns = self._values.shape
+        shape = (1, int(np.prod(self._values.shape)) // columns, columns)
+        bands = Bands(shape, tile=(1, 1, 1))
+        sides = [(Evaluation(reshape(e, shape)), NUMPY[e.dtype]) for e in (self._values, reference)]
+
+        def is_equal(band: Band) -> bool:
+            ours, theirs = (side.values_once(bands.box(band)).view(kind) for side, kind in sides)
+            has_same_bits = np.array_equal(ours.view(np.uint8), theirs.view(np.uint8))
+            # A maker's decoder may give a zero the other sign.
+            return has_same_bits or (
+                _are_equal(ours[0, 0], theirs[0, 0]) and _are_equal(ours, theirs)
+            )
+
+        both = Made(DType.F32, (), lambda _: np.zeros(()), [self._values, reference])
+        with contextlib.closing(bands.each(is_equal, both)) as results:
+            return all(results)
+
+
+def _are_equal(ours: Values, theirs: Values) -> bool:
+    return np.array_equal(ours.astype(np.float64), theirs.astype(np.float64))
+
+
+def _place(item: tuple[Band, object]) -> tuple[int, int]:
+    return item[0].stack, item[0].rows.start
+
+
+def _exponents(powers: Values) -> Values:
+    return (np.ascontiguousarray(powers).view(np.uint32) >> 23).astype(np.uint8)

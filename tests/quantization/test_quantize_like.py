@@ -1,0 +1,264 @@
+"""`quantize_like=`, against the makers' own quantisers."""
+
+import json
+import types
+
+import numpy as np
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import tensorhaul
+from tensorhaul._quantization import bands, encoder
+
+from support import floats, quantized, run_python
+from support.architectures import disturb
+from support.quantized import CASES, write_model
+from support.shell import run
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*are carried over")
+CALIBRATED = {"gptq": "GPTQModel", "awq": "AutoAWQ", "nf4": "bitsandbytes", "fp4": "bitsandbytes"}
+WRITTEN = [name for name in CASES if name.partition("-")[0] not in CALIBRATED]
+
+
+@pytest.fixture(autouse=True, params=["one band", "many bands"])
+def band_size(request, monkeypatch):
+    """With many, nothing is kept either, and the scales of tall tiles take a pass of their own."""
+    if request.param == "many bands":
+        monkeypatch.setattr(bands, "_VALUES", 2000)
+        monkeypatch.setattr(bands, "_MOST_VALUES", 1000)
+        monkeypatch.setattr(encoder, "Latest", lambda room: bands.Latest(0))
+
+
+def stored(folder):
+    return tensorhaul.load(folder, "torch")
+
+
+def assert_same_bytes(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), name
+        as_bytes = [t.contiguous().reshape(-1).view(torch.uint8) for t in (ours[name], tensor)]
+        assert torch.equal(*as_bytes), name
+
+
+def tuned(*shape):
+    """With a block of zeros."""
+    weight = torch.tensor(floats(*shape, seed=5)) / 30
+    weight[..., :128, :128][..., : shape[-2] // 2 + 28, : shape[-1] // 2] = 0
+    return weight
+
+
+def requantized(folder, tensors, **options):
+    report = tensorhaul.convert(tensors, folder / "out", quantize_like=folder / "base", **options)
+    return stored(folder / "out"), report
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_every_scheme(name, tmp_path):
+    case = CASES[name]()
+    base = case.write(tmp_path / "base")
+    for dtype in ("float32", "bfloat16"):
+        tensorhaul.convert(base, tmp_path / "plain", dequantize=True, dtype={"layer.*": dtype})
+        result, report = requantized(tmp_path, tmp_path / "plain")
+        assert_same_bytes(result, stored(base))
+        assert report == tensorhaul.QuantizationReport(0, {}, [f"layer.{case.name}"])
+    configs = [json.loads((f / "config.json").read_text()) for f in (base, tmp_path / "out")]
+    assert configs[0]["quantization_config"] == configs[1]["quantization_config"]
+
+    weight = tuned(*case.values.shape)
+    source = {f"layer.{case.name}": weight, "norm": torch.zeros(3, dtype=torch.float16)}
+    result, report = requantized(tmp_path, source, max_shard_size=3000, checksums=True)
+    outlines = [{n: (t.dtype, t.shape) for n, t in ts.items()} for ts in (result, stored(base))]
+    assert outlines[0] == outlines[1]
+    values = tensorhaul.load(tmp_path / "out", "torch", dequantize=True)[f"layer.{case.name}"]
+    assert report.error == pytest.approx(((values - weight).norm() / weight.norm()).item(), 1e-4)
+    assert 0 < report.error < {"W2A16": 0.6, "W3A16": 0.3}.get(name, 0.16)
+    assert not values[weight == 0].any()
+
+
+@pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
+@pytest.mark.parametrize("shape", [(256, 384), (3, 256, 256)])
+def test_fp8_has_the_bits_of_transformers(shape, scale_fmt, tmp_path):
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    config = transformers.FineGrainedFP8Config(scale_fmt=scale_fmt)
+    maker = Fp8Quantize(types.SimpleNamespace(quantization_config=config))
+    write_model(tmp_path / "base", maker.convert({"a.weight": torch.ones(shape)}), config.to_dict())
+    source = {"a.weight": tuned(*shape).bfloat16()}
+    assert_same_bytes(requantized(tmp_path, source)[0], maker.convert(source))
+
+
+def compressed(preset, weight, **changes):
+    """The settings, the tensors and the decoded values of compressed-tensors' own rounding."""
+    from compressed_tensors import quantization as q
+    from compressed_tensors.compressors.base import compress_module
+    from compressed_tensors.quantization import utils
+
+    scheme = q.preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = arguments = q.QuantizationArgs(**scheme.weights.model_dump() | changes)
+    layer = torch.nn.Linear(*weight.shape[::-1], bias=False, dtype=weight.dtype)
+    layer.requires_grad_(False).weight.data = weight.clone()
+    q.initialize_module_for_quantization(layer, scheme)
+    whole = None
+    if hasattr(layer, "weight_global_scale"):
+        layer.weight_global_scale.data = whole = utils.generate_gparam(weight.min(), weight.max())
+    rows, groups = (*layer.weight_scale.shape, 1)[:2]
+    tiles = weight.reshape(rows, -1, groups, weight.shape[1] // groups)
+    scale, zero = utils.calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), arguments, whole)
+    layer.weight_scale.data = scale.reshape(layer.weight_scale.shape)
+    if hasattr(layer, "weight_zero_point"):
+        layer.weight_zero_point.data = zero.reshape(layer.weight_scale.shape)
+    compress_module(layer)
+    config = q.QuantizationConfig(config_groups={"group_0": scheme}, format=scheme.format)
+    tensors = {f"a.{n}": t for n, t in layer.state_dict().items() if not n.startswith("input")}
+    return tensors, config.model_dump(mode="json")
+
+
+PRESETS = ["W2A16", "W3A16", "W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC"]
+PRESETS += ["FP8_BLOCK", "NVFP4", "MXFP4A16", "MXFP8A16"]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_compressed_tensors(preset, tmp_path):
+    weight = tuned(256, 256)
+    write_model(tmp_path / "base", *compressed(preset, torch.tensor(floats(256, 256))))
+    assert_same_bytes(requantized(tmp_path, {"a.weight": weight})[0], compressed(preset, weight)[0])
+
+    # In bfloat16 it rounds its steps too.
+    weight = weight.bfloat16()
+    write_model(tmp_path / "base", *compressed(preset, weight + 1))
+    theirs = write_model(tmp_path / "theirs", *compressed(preset, weight))
+    values = tensorhaul.load(theirs, "torch", dequantize=True)["a.weight"]
+    their_error = (values - weight.float()).norm() / weight.float().norm()
+    assert requantized(tmp_path, {"a.weight": weight})[1].error <= their_error * 1.001
+
+
+def test_model_optimizer(tmp_path):
+    script = f"""
+        import sys, torch, safetensors.torch
+        sys.path.insert(0, {str(quantized.ORACLES)!r})
+        from modelopt.torch.export.quant_utils import to_quantized_weight
+        from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+        torch.manual_seed(0)
+        for name in ("old", "new"):
+            weight = torch.randn(64, 96).bfloat16()
+            weight[0, :32] = 0
+            codes, scale, whole = NVFP4QTensor.quantize(weight, 16)
+            largest = weight.abs().max().float() / 448
+            parts = {{
+                "plain": {{"a.weight": weight}},
+                "NVFP4": {{"a.weight": codes._quantized_data, "a.weight_scale": scale,
+                           "a.weight_scale_2": whole}},
+                "FP8": {{"a.weight": to_quantized_weight(weight, largest, "fp8"),
+                         "a.weight_scale": largest}},
+            }}
+            for kind, tensors in parts.items():
+                safetensors.torch.save_file(tensors, f"{{name}}-{{kind}}.safetensors")
+    """
+    if bands._VALUES < 1 << 20:
+        pytest.skip("Model Optimizer is slow to import")
+    run_python(script, cwd=tmp_path)
+    for kind in ("NVFP4", "FP8"):
+        base = write_model(tmp_path / "base", stored(tmp_path / f"old-{kind}.safetensors"))
+        settings = json.dumps({"quantization": {"quant_algo": kind}})
+        (base / "hf_quant_config.json").write_text(settings)
+        result, _ = requantized(tmp_path, tmp_path / "new-plain.safetensors")
+        assert_same_bytes(result, stored(tmp_path / f"new-{kind}.safetensors"))
+        assert (tmp_path / "out/hf_quant_config.json").read_text() == settings
+
+
+def test_a_factor_that_layers_share_stays_shared(tmp_path):
+    tensors, settings = compressed("NVFP4", tuned(64, 64))
+    names = ["attn.q_proj", "attn.k_proj", "other.v_proj"]
+    base = {layer + name[1:]: tensor for layer in names for name, tensor in tensors.items()}
+    plain = tensorhaul.load(write_model(tmp_path / "base", base, settings), dequantize=True)
+
+    def factors(*gains):
+        source = {name: plain[name] * gain for name, gain in zip(sorted(plain), gains, strict=True)}
+        result, _ = requantized(tmp_path, source)
+        old = tensors["a.weight_global_scale"].item()
+        return [round(old / result[f"{name}.weight_global_scale"].item(), 3) for name in names]
+
+    assert factors(2, 4, 2) == [4, 4, 2]
+    assert factors(1, 0.5, 1) == [1, 1, 1]
+
+
+def test_experts_with_fused_scales(tmp_path):
+    base = {"experts.gate_up_proj_scale_inv": torch.rand(2, 4, 1)}
+    for name in (f"experts.{n}.{p}.weight" for n in range(2) for p in ("w1", "w3")):
+        base[name] = quantized.fp8_codes(8, 4)
+    write_model(tmp_path / "base", base, {"quant_method": "fp8", "weight_block_size": [4, 4]})
+    plain = tensorhaul.load(tmp_path / "base", "torch", dequantize=True)
+    plain["experts.1.w1.weight"] *= 100
+    result, report = requantized(tmp_path, plain)
+    assert result.keys() == base.keys()
+    assert list(report.errors) == ["experts.1.w1.weight"]
+    values = tensorhaul.load(tmp_path / "out", "torch", dequantize=True)
+    torch.testing.assert_close(values, plain, rtol=0.07, atol=0.1)
+
+
+@pytest.mark.parametrize("name", ["gptq-4", "awq", "nf4"])
+def test_other_schemes_name_their_tool(name, tmp_path):
+    base = CASES[name]().write(tmp_path / "base")
+    with pytest.raises(tensorhaul.UnsupportedError, match=CALIBRATED[name.partition("-")[0]]):
+        requantized(tmp_path, base)
+
+
+def test_what_does_not_fit_is_named(tmp_path):
+    base = CASES["fp8"]().write(tmp_path / "base")
+    source = {"layer.weight": tuned(256, 384), "norm": torch.ones(3)}
+    with pytest.raises(tensorhaul.NoMatchError, match=r"lacks 'more'.*it lacks 'norm'"):
+        requantized(tmp_path, {"layer.weight": source["layer.weight"], "more": torch.ones(1)})
+    with pytest.raises(ValueError, match=r"'layer.weight' is F32 \(384, 256\)"):
+        requantized(tmp_path, source | {"layer.weight": tuned(384, 256)})
+    for value in (np.nan, -np.nan, np.inf, -np.inf):
+        source["layer.weight"][200, 3] = value
+        with pytest.raises(ValueError, match=r"'layer.weight' has a NaN or an infinity"):
+            requantized(tmp_path, source)
+    assert not list(tmp_path.glob("out/*"))
+    with pytest.raises(ValueError, match="no quantised weight"):
+        tensorhaul.convert(base, tmp_path / "out", quantize_like=source)
+    gguf = quantized.write_gguf(tmp_path / "m.gguf", {"w": ("Q8_0", np.zeros((1, 34), "u1"))})
+    with pytest.raises(tensorhaul.UnsupportedError, match="llama-quantize"):
+        tensorhaul.convert(base, tmp_path / "out", quantize_like=gguf)
+
+
+@pytest.mark.filterwarnings("ignore:.*the cast leaves")
+def test_with_other_options(tmp_path):
+    CASES["fp8"]().write(tmp_path / "base")
+    source = {"old": tuned(384, 256), "norm": torch.ones(3)}
+    options = {"rename": {"old": "layer.weight"}, "transpose": "layer.*", "dtype": "bfloat16"}
+    options |= {"quantize_like": tmp_path / "base"}
+    with pytest.warns(UserWarning, match="'layer.input_scale', are carried over"):
+        plan = tensorhaul.convert(source, tmp_path / "out", dry_run=True, **options)
+    assert not (tmp_path / "out").exists()
+    report = tensorhaul.convert(source, tmp_path / "out", background=True, **options).result()
+    result = stored(tmp_path / "out")
+    assert list(result) == plan.names
+    assert list(report.errors) == ["layer.weight"]
+    assert result["norm"].dtype is torch.bfloat16
+    assert result["layer.weight_scale_inv"].dtype is torch.float32
+    tensorhaul.convert(source, tmp_path / "out", exclude="norm", **options)
+    assert stored(tmp_path / "out").keys() == result.keys() - {"norm"}
+
+
+@pytest.mark.filterwarnings("ignore::Warning:peft", "ignore::Warning:transformers")
+def test_a_lora_on_an_fp8_model(tmp_path):
+    model = quantized.tiny_llama()
+    quantized.save_as_fp8(model, base := tmp_path / "base", block=(32, 32))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    disturb(adapted)
+    adapted.save_pretrained(tmp_path / "adapter")
+    done = run("merge", base, tmp_path / "adapter", tmp_path / "out", "--quantize-like", base)
+    assert "Quantised 1 weight" in done
+    old, new = (
+        safetensors.torch.load_file(tmp_path / f / "model.safetensors") for f in ("base", "out")
+    )
+    assert_same_bytes(*({n: t for n, t in ts.items() if "q_proj" not in n} for ts in (new, old)))
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="float32")
+    expected = adapted.merge_and_unload().state_dict()
+    torch.testing.assert_close(loaded.state_dict(), expected, rtol=0.07, atol=0.001)
