@@ -181,7 +181,8 @@ def as_array(tensor):
     if package == "torch":
         import torch
 
-        return tensor.view(torch.int16).numpy() if tensor.element_size() == 2 else tensor.numpy()
+        carriers = {1: torch.uint8, 2: torch.int16}
+        return tensor.view(carriers.get(tensor.element_size(), tensor.dtype)).numpy()
     if package == "paddle":
         return np.from_dlpack(tensor)
     if package == "jaxlib":

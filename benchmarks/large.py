@@ -3,6 +3,8 @@
 It needs about 55 GB of disk.
 """
 
+import dataclasses
+import importlib.util
 import os
 import shutil
 import warnings
@@ -157,7 +159,7 @@ def conversions(bench):
     )
 
     tuned, like = bench.folder / "pair/tuned", bench.folder / "pair/fp8"
-    yield bench.conversion(
+    quantizing = bench.conversion(
         "16 GB of bfloat16 to block FP8",
         tuned,
         convert(tuned, quantize_like=like),
@@ -165,6 +167,23 @@ def conversions(bench):
         growth=0.516,
         once=bench.making("pair", large_models.write_tuned_and_fp8, 2 * LAYERS + 1),
     )
+    yield quantizing
+    # It pins other versions of transformers and compressed-tensors, so it is optional. It rounds
+    # its scales to bfloat16, so its bits are not compared.
+    if importlib.util.find_spec("llmcompressor"):
+        from llmcompressor import model_free_ptq
+
+        def by_llm_compressor(_):
+            model_free_ptq(tuned, out, "FP8_BLOCK", ignore=["lm_head", "model.embed_tokens"])
+            for file in files_of(out):
+                os.fsync(os.open(file, os.O_RDONLY))
+
+        yield dataclasses.replace(
+            quantizing,
+            title="The same, beside llm-compressor",
+            peers={"model_free_ptq": by_llm_compressor},
+            check=lambda _: None,
+        )
 
     ranks = bench.folder / "ranks"
     yield bench.conversion(

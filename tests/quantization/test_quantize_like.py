@@ -159,7 +159,7 @@ def test_model_optimizer(tmp_path):
             for kind, tensors in parts.items():
                 safetensors.torch.save_file(tensors, f"{{name}}-{{kind}}.safetensors")
     """
-    if bands._VALUES < 1 << 20:
+    if bands._VALUES == 2000:
         pytest.skip("Model Optimizer is slow to import")
     run_python(script, cwd=tmp_path)
     for kind in ("NVFP4", "FP8"):

@@ -213,8 +213,8 @@ def convert(
     if quantizing is None:
         return saving
     if saving is None:
-        return _reported(ranks.share(quantizing.errors()))
-    return _followed(saving, lambda: _reported([quantizing.errors()]))
+        return _reported(ranks.share(quantizing.squares()))
+    return _followed(saving, lambda: _reported([quantizing.squares()]))
 
 
 def _reported(of_ranks: Sequence[Mapping[str, Sequence[float] | None]]) -> QuantizationReport:

@@ -49,6 +49,8 @@ class Expression(abc.ABC):
     exact: "Expression | None" = None
     # How many times `TILE` it may make at once, if it needs little besides its result's memory.
     stretch = 1
+    # Whether its one step cuts its work up by itself, and so may be given large tiles.
+    bounds_its_memory = False
 
     def __init__(self, dtype: DType, shape: Shape, inputs: Sequence["Expression"] = ()) -> None:
         for source in inputs:

@@ -21,6 +21,8 @@ from tensorhaul._common.values.tensors import Box, Shape
 class Made(Expression):
     """Values that a function makes, a box at a time. It reads what it needs of `sources` itself."""
 
+    bounds_its_memory = True
+
     def __init__(
         self,
         dtype: DType,

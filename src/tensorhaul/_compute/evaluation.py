@@ -22,9 +22,10 @@ from tensorhaul._compute.reordering import Reordering
 from tensorhaul._compute.staging import Staged, Staging
 from tensorhaul._compute.tiling import Tiler
 from tensorhaul._compute.unfolding import Nodes, joint_reads, key_of, unfold, with_joint_reads
-from tensorhaul._kernels.copying import copy_values
+from tensorhaul._kernels.copying import contiguous, copy_values
 
 _BAND = 16 << 20  # bytes of a piece
+_LARGE_TILE = 4 * TILE  # for work whose planning would take longer than its kernels
 _WORTH_TASKS = 1 << 15  # values
 _EVEN_HEIGHT = 64
 _KEPT_BYTES = 48 << 20
@@ -95,10 +96,13 @@ class Evaluation:
         return out
 
     def values_once(self, box: Box) -> Values:
-        """On this thread only, for a job that passes through once."""
+        """On this thread only, for a job that passes through once. They must not be changed."""
         if not self._knows_cold_sources:
             self._find_cold_sources(unfold(self._expression, self._whole, self._staged.step_of))
-        return self._values_alone(box)
+        tiles, staged = self._plan(box, _LARGE_TILE)
+        if len(tiles) > 1:
+            return self._values_alone(box)
+        return contiguous(self._make(box, None, staged, _LARGE_TILE))
 
     def _find_cold_sources(self, nodes: Nodes) -> None:
         sources = {node.expression for node in nodes.values()}
@@ -108,7 +112,8 @@ class Evaluation:
     def _values_alone(self, box: Box) -> Values:
         """On this thread only, as others are making other boxes."""
         out = scratch(shape_of(box), self._item)
-        for job in self._jobs(box, out, lambda count: None, TILE):
+        limit = _LARGE_TILE if self._expression.bounds_its_memory else TILE
+        for job in self._jobs(box, out, lambda count: None, limit):
             job()
         return out
 
@@ -192,12 +197,16 @@ class Evaluation:
 
         def job(tile: Box) -> None:
             index: Any = (*index_in(box, tile), ...)
-            self._fill(tile, out[index], staged, limit)
+            place = out[index]
+            values = self._make(tile, place, staged, limit)
+            if values is not place:
+                copy_values(place, values)
             done(size_of(tile))
 
         return [functools.partial(job, tile) for tile in tiles]
 
-    def _fill(self, tile: Box, out: Values, staged: Staged, limit: int) -> None:
+    def _make(self, tile: Box, out: Values | None, staged: Staged, limit: int) -> Values:
+        """A tile's values, which are in `out` if its last step could put them there."""
         results = self._kept.copy()
         nodes = unfold(self._expression, tile, staged.step_of, known=results)
         nodes = with_joint_reads(nodes, joint_reads(nodes), limit)
@@ -217,10 +226,9 @@ class Evaluation:
                     uses[source] -= 1
                     if not uses[source]:
                         del results[source]
-        if results[root] is not out:
-            copy_values(out, results[root])
         if workspace.overflowed:
             self.overflowed = True
+        return results[root]
 
 
 class _KeptOperands:

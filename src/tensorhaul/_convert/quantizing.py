@@ -13,6 +13,7 @@ from tensorhaul._convert.model_source import ModelSource
 from tensorhaul._convert.models.places import are_equal
 from tensorhaul._convert.side_files import CONFIG, SideFile
 from tensorhaul._convert.weights import Weights
+from tensorhaul._kernels.encoding import Squares
 from tensorhaul._lazy.tensor import LazyTensor
 from tensorhaul._quantization import config as quantization
 from tensorhaul._quantization.reference import Reference
@@ -56,11 +57,13 @@ class Quantizing:
         facts = msgspec.structs.replace(quantized.facts, scales=result.parts)
         return msgspec.structs.replace(quantized, facts=facts)
 
-    def errors(self) -> dict[str, tuple[float, float] | None]:
-        """For each weight that this process wrote: its squared error and size, or None if kept."""
-        written = [weight for weight in self._weights if weight.was_written]
-        sums = {weight.name: weight.sums() for weight in written}
-        return {w.name: sums[w.name] for w in written if sums[w.name] or w.is_unchanged()}
+    def squares(self) -> dict[str, Squares | None]:
+        """For each weight that this process wrote; None for one that kept the reference's bytes."""
+        found: dict[str, Squares | None] = {}
+        for weight in self._weights:
+            if weight.was_written and (weight.is_unchanged() or weight.squares()):
+                found[weight.name] = weight.squares()
+        return found
 
     def _untied(self, weights: Weights) -> dict[str, LazyTensor]:
         """Of a tied head and embedding, either checkpoint may store only one."""

@@ -87,21 +87,24 @@ static PyObject *scaled(PyObject *module, PyObject *args) {
 }
 
 /* How many groups the values have in all, or 0 if they are not such rows. */
-static size_t group_up(const Py_buffer *values, Py_ssize_t rows, Py_ssize_t group, grouped_rows *in) {
-    if (rows <= 0 || group <= 0 || values->len / 4 < rows) return 0;
-    size_t columns = (size_t)(values->len / 4 / rows);
-    *in = (grouped_rows){values->buf, rows, columns, MIN((size_t)group, columns)};
-    return holds(values, rows, 4 * columns) ? rows * ((columns - 1) / in->group + 1) : 0;
+static size_t group_up(const Py_buffer *values, int kind, Py_ssize_t rows, Py_ssize_t group,
+                       grouped_rows *in) {
+    if (!is_kind(kind) || kind == F64 || rows <= 0 || group <= 0) return 0;
+    size_t columns = (size_t)values->len / WIDTH[kind] / (size_t)rows;
+    if (!columns || !holds(values, rows, columns * WIDTH[kind])) return 0;
+    size_t size = MIN((size_t)group, columns);
+    *in = (grouped_rows){values->buf, kind, rows, columns, size, (columns - 1) / size + 1};
+    return rows * in->groups;
 }
 
 static PyObject *ranges(PyObject *module, PyObject *args) {
     Py_buffer values, lows, highs;
     Py_ssize_t rows, group;
-    int portable = 0;
+    int from, portable = 0;
     grouped_rows in;
-    if (!PyArg_ParseTuple(args, "y*nnw*w*|p", &values, &rows, &group, &lows, &highs, &portable))
+    if (!PyArg_ParseTuple(args, "y*innw*w*|p", &values, &from, &rows, &group, &lows, &highs, &portable))
         return NULL;
-    size_t groups = group_up(&values, rows, group, &in);
+    size_t groups = group_up(&values, from, rows, group, &in);
     int fits = groups && holds(&lows, groups, 4) && holds(&highs, groups, 4);
     if (fits) RUN(find_ranges(has_avx2 && !portable, &in, lows.buf, highs.buf));
     PyBuffer_Release(&highs);
@@ -114,24 +117,28 @@ static int is_code_kind(code_kind kind) {
 }
 
 static PyObject *encode(PyObject *module, PyObject *args) {
-    Py_buffer values, factors, zeros, codes;
+    Py_buffer values, factors, zeros, steps, codes;
     Py_ssize_t rows, group;
-    int multiplies, portable = 0;
+    int from, multiplies, portable = 0;
     code_kind kind;
     grouped_rows in;
-    if (!PyArg_ParseTuple(args, "y*nny*py*(ifiii)w*|p", &values, &rows, &group, &factors, &multiplies,
-                          &zeros, &kind.bits, &kind.highest, &kind.fraction_bits,
-                          &kind.least_exponent, &kind.offset, &codes, &portable))
+    squares sums = {0, 0};
+    if (!PyArg_ParseTuple(args, "y*inny*y*y*p(ifiii)w*|p", &values, &from, &rows, &group, &factors,
+                          &zeros, &steps, &multiplies, &kind.bits, &kind.highest,
+                          &kind.fraction_bits, &kind.least_exponent, &kind.offset, &codes, &portable))
         return NULL;
-    size_t groups = group_up(&values, rows, group, &in);
-    int fits = groups && is_code_kind(kind) && holds(&factors, groups, 4) &&
-               (zeros.len == 0 || zeros.len == factors.len) && codes.len == values.len / 4;
-    if (fits)
-        RUN(encode_values(has_avx2 && !portable, &in, factors.buf, multiplies,
-                          zeros.len ? zeros.buf : NULL, kind, codes.buf));
+    size_t groups = group_up(&values, from, rows, group, &in);
+    int fits = groups && is_code_kind(kind) && holds(&factors, groups, 4) && steps.len == factors.len &&
+               (zeros.len == 0 || zeros.len == factors.len) && holds(&codes, in.rows, in.columns);
+    scaling by = {factors.buf, zeros.len ? zeros.buf : NULL, steps.buf, multiplies};
+    if (fits) RUN(sums = encode_values(has_avx2 && !portable, &in, &by, kind, codes.buf));
     PyBuffer_Release(&factors);
     PyBuffer_Release(&zeros);
-    return finish(fits - 1, &values, &codes);
+    PyBuffer_Release(&steps);
+    if (!fits) return finish(-1, &values, &codes);
+    PyBuffer_Release(&values);
+    PyBuffer_Release(&codes);
+    return Py_BuildValue("dd", sums.error, sums.size);
 }
 
 static PyObject *gaps(PyObject *module, PyObject *args) {
@@ -186,9 +193,9 @@ static PyMethodDef METHODS[] = {
     {"blocks", blocks, METH_VARARGS, "blocks(source, type, out, kind, portable=False) -> overflowed"},
     {"scaled", scaled, METH_VARARGS,
      "scaled(codes, packing, table, scales, zeros, rows, group, lead, out, kind, portable=False)"},
-    {"ranges", ranges, METH_VARARGS, "ranges(values, rows, group, lows, highs, portable=False)"},
+    {"ranges", ranges, METH_VARARGS, "ranges(values, kind, rows, group, lows, highs, portable=False)"},
     {"encode", encode, METH_VARARGS,
-     "encode(values, rows, group, factors, multiplies, zeros, kind, codes, portable=False)"},
+     "encode(values, kind, rows, group, factors, zeros, steps, multiplies, code_kind, codes, portable=False)"},
     {"gaps", gaps, METH_VARARGS, "gaps(x, kind, y, kind, lanes, portable=False) -> how many differ"},
     {"transpose", transpose, METH_VARARGS, "transpose(matrix, out) -> whether it could"},
     {NULL, NULL, 0, NULL},

@@ -61,13 +61,15 @@ typedef struct {
 } scaled_rows;
 int decode_scaled(int fast, const scaled_rows *in, char *out, int to);
 
-/* Float32 values, whose rows are cut into groups. The last of a row may be shorter. */
-typedef struct { const char *values; size_t rows, columns, group; } grouped_rows;
+/* Floats of any kind but F64, with `groups` in each row. The last of a row may be shorter. */
+typedef struct { const char *values; int kind; size_t rows, columns, group, groups; } grouped_rows;
+/* Float32 for each group; zeros may be NULL. A code less its zero, times its step, is the value. */
+typedef struct { const char *factors, *zeros, *steps; int multiplies; } scaling;
 /* An integer has no fraction bits. */
 typedef struct { int bits; float highest; int fraction_bits, least_exponent, offset; } code_kind;
+typedef struct { double error, size; } squares;
 void find_ranges(int fast, const grouped_rows *in, char *lows, char *highs);
-void encode_values(int fast, const grouped_rows *in, const char *factors, int multiplies,
-                   const char *zeros, code_kind kind, uint8_t *codes);
+squares encode_values(int fast, const grouped_rows *in, const scaling *by, code_kind kind, uint8_t *codes);
 
 enum { LANES = 256 }; /* value i adds to lane i % LANES */
 typedef struct { double squared_error[LANES], squared_size[LANES], largest[LANES]; } gap_lanes;

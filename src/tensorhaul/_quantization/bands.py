@@ -10,7 +10,7 @@ from tensorhaul._common.runtime.pipeline import Pace, Task, results_of
 from tensorhaul._common.values.tensors import Box, Shape
 
 T = TypeVar("T")
-_VALUES = 1 << 20  # in a band, unless one row of tiles has more
+_VALUES = 4 << 20  # in a band, unless one row of tiles has more
 _MOST_VALUES = 8 << 20  # in a row of tiles that is still made in one go
 
 
@@ -46,7 +46,7 @@ class Bands:
         yield work(first)
         is_free = source.any_thread and source.threads != 1 and not source.is_live
         pace = Pace.WAITS if is_free else Pace.IN_TURN
-        nbytes = 16 * self._height * self.shape[2]
+        nbytes = 4 * self._height * self.shape[2]
 
         def task(band: Band) -> Task[T]:
             return Task.of(lambda: work(band), pace, nbytes)

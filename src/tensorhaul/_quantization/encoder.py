@@ -16,21 +16,24 @@ import numpy as np
 from tensorhaul._common.expression import Expression, Values, index_of
 from tensorhaul._common.runtime.recycling import scratch
 from tensorhaul._common.text.messages import quote
-from tensorhaul._common.values.dtypes import CARRIERS, DType
-from tensorhaul._common.values.tensors import Box, Shape, flat_bytes
+from tensorhaul._common.values.dtypes import DType
+from tensorhaul._common.values.tensors import Box, Shape
+from tensorhaul._compute.arithmetic import converted
 from tensorhaul._compute.encoding import Made
 from tensorhaul._compute.evaluation import Evaluation
 from tensorhaul._compute.reshape import reshape
-from tensorhaul._kernels import cast
-from tensorhaul._kernels.encoding import CodeKind, Factors, Floats, encode, find_ranges
-from tensorhaul._kernels.gaps import Gaps, measure_gaps
-from tensorhaul._kernels.scaled import Packing, ScaledRows, decode_scaled
-from tensorhaul._quantization import rounding
+from tensorhaul._kernels.encoding import (
+    CodeKind,
+    Floats,
+    Rows,
+    Scaling,
+    Squares,
+    encode,
+    find_ranges,
+)
 from tensorhaul._quantization.bands import Band, Bands, Latest, Once
-from tensorhaul._quantization.parts import MisfitError, values_of
+from tensorhaul._quantization.parts import MisfitError
 from tensorhaul._quantization.rounding import Ranges, Rule, Scales
-
-_CACHED_VALUES = 1 << 16  # that stay in a core's cache from one kernel to the next
 
 
 class Kept:
@@ -51,7 +54,7 @@ class Encoder:
     def __init__(self, name: str, values: Expression, tile: Shape, kept: Kept) -> None:
         """One scale covers a `tile`, which has a size for each axis of the values."""
         self._name = name
-        self._values = values
+        self._values = converted(values, DType.F32) if values.dtype is DType.F64 else values
         self._outline = tuple(
             -(-size // step) for size, step in zip(values.shape, tile, strict=True)
         )
@@ -61,10 +64,10 @@ class Encoder:
         if self._tile[0] not in (1, self._shape[0]):
             raise MisfitError("its scales cover some of its stacked axes and not others")
         self._bands = Bands(self._shape, self._tile)
-        self._evaluation = Evaluation(reshape(values, self._shape))
+        self._evaluation = Evaluation(reshape(self._values, self._shape))
         self._kept = kept
         self._locks: dict[Band, threading.Lock] = collections.defaultdict(threading.Lock)
-        self.gaps: dict[Band, list[float]] = {}  # its squared error, and its squared size
+        self.squares: dict[Band, Squares] = {}
         self.largest = Once(self._find_largest)
 
     def coded(self, kind: CodeKind, rule: Rule, whole: Callable[[], np.float32]) -> Coded:
@@ -123,57 +126,31 @@ class Encoder:
             return codes if kept is self._kept.codes else scales
 
     def _encode(self, band: Band) -> tuple[Values, Values]:
-        values = self._floats(band)
-        tiles = np.array(band.rows) // self._tile[1]
+        rows = self._rows(band)
+        tiles = np.arange(band.rows.start, band.rows.stop) // self._tile[1]
         if self._bands.hold_whole_tiles:
-            scales = self._choose(*self._ranges(values, band))
+            scales = self._choose(*self._ranges(rows, band))
             tiles -= tiles[0]
         else:
             scales = self._all_scales().of_matrix(band.stack // self._tile[0])
-        codes = scratch(values.shape, np.dtype(np.uint8))
-        sums = [0.0, 0.0]
-        height = max(1, _CACHED_VALUES // values.shape[1])
-        for start in range(0, len(values), height):
-            rows = slice(start, start + height)
-            gaps = self._encode_rows(values[rows], scales, tiles[rows], codes[rows])
-            sums[0] += gaps.squared_error
-            sums[1] += gaps.squared_size
-        self.gaps[band] = sums
+        steps = scales.steps[tiles]
+        by = Scaling(
+            factors=steps if scales.multipliers is None else scales.multipliers[tiles],
+            zeros=None if scales.zeros is None else scales.zeros[tiles],
+            steps=steps,
+            multiplies=scales.multipliers is not None,
+        )
+        codes = scratch(rows.values.shape, np.dtype(np.uint8))
+        self.squares[band] = encode(rows, by, self._kind, codes)
         return codes, _side_by_side(scales)
 
-    def _encode_rows(self, values: Floats, scales: Scales, tiles: Values, codes: Values) -> Gaps:
-        """Fill `codes`, and measure what the decoder makes of them. `tiles` has each row's."""
-        group = self._tile[2]
-        steps = scales.steps[tiles]
-        zeros = None if scales.zeros is None else scales.zeros[tiles]
-        factors = steps if scales.multipliers is None else scales.multipliers[tiles]
-        encode(values, Factors(factors, factors is not steps, zeros, group), self._kind, codes)
+    def _rows(self, band: Band) -> Rows:
+        values = self._evaluation.values_once(self._bands.box(band))[0]
+        return Rows(values, self._values.dtype, group=self._tile[2])
 
-        source = ScaledRows(
-            codes=flat_bytes(codes),
-            packing=Packing.E4M3 if self._kind == rounding.E4M3 else Packing.BYTES,
-            table=flat_bytes(_table(self._kind)),
-            scales=flat_bytes(steps),
-            zeros=flat_bytes(steps[:0] if zeros is None else zeros),
-            rows=len(values),
-            group=group,
-            lead=0,
-        )
-        decoded = flat_bytes(np.empty(values.shape, np.float32))
-        decode_scaled(source, decoded, DType.F32)
-        return measure_gaps(decoded, DType.F32, flat_bytes(values), DType.F32)
-
-    def _floats(self, band: Band) -> Floats:
-        values: Floats = self._evaluation.values_once(self._bands.box(band))[0]
-        if self._values.dtype is DType.F32:
-            return values
-        floats = scratch(values.shape, CARRIERS[DType.F32])
-        cast.cast(flat_bytes(values), self._values.dtype, flat_bytes(floats), DType.F32)
-        return floats
-
-    def _ranges(self, values: Floats, band: Band) -> tuple[Floats, Floats]:
+    def _ranges(self, rows: Rows, band: Band) -> tuple[Floats, Floats]:
         """Of the band's share of each tile."""
-        lows, highs = find_ranges(values, self._tile[2])
+        lows, highs = find_ranges(rows)
         if not (np.isfinite(lows).all() and np.isfinite(highs).all()):
             raise ValueError(
                 f"{quote(self._name)} has a NaN or an infinity, which no code stands for. Nothing "
@@ -181,11 +158,13 @@ class Encoder:
             )
         if self._tile[1] == 1:
             return lows, highs
-        starts = np.flatnonzero(np.diff(np.array(band.rows) // self._tile[1], prepend=-1))
+        starts = np.arange(-(band.rows.start % self._tile[1]), len(band.rows), self._tile[1]).clip(
+            0
+        )
         return np.minimum.reduceat(lows, starts), np.maximum.reduceat(highs, starts)
 
     def _each_bands_ranges(self, band: Band) -> tuple[Band, Floats, Floats]:
-        return band, *self._ranges(self._floats(band), band)
+        return band, *self._ranges(self._rows(band), band)
 
     def _choose_all(self) -> Scales:
         lows, highs = np.zeros((2, *self._counts), np.float32)
@@ -218,11 +197,3 @@ def _as_a_stack(shape: Shape) -> Shape:
 
 def _side_by_side(scales: Scales) -> Values:
     return scales.stored[None] if scales.zeros is None else np.stack([scales.stored, scales.zeros])
-
-
-@functools.cache
-def _table(kind: CodeKind) -> Values:
-    """What each byte stands for."""
-    if kind.fraction_bits:
-        return np.resize(values_of(rounding.FLOAT_DTYPES[kind]), 256)
-    return (np.arange(256) - kind.offset).astype(np.int8).astype(np.float32)

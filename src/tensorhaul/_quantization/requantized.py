@@ -1,19 +1,21 @@
 """One weight, to be stored as the reference stores its own."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from tensorhaul._common.expression import Expression, Values
 from tensorhaul._common.values.dtypes import CASTABLE, NUMPY, DType
-from tensorhaul._common.values.tensors import Box
+from tensorhaul._common.values.tensors import Box, flat_bytes
 from tensorhaul._compute.arithmetic import converted
 from tensorhaul._compute.encoding import Made, Mapped
 from tensorhaul._compute.evaluation import Evaluation
 from tensorhaul._compute.moves import swapped
 from tensorhaul._compute.reshape import reshape
-from tensorhaul._kernels.encoding import CodeKind
+from tensorhaul._kernels.cast import cast
+from tensorhaul._kernels.encoding import CodeKind, Squares
 from tensorhaul._quantization.bands import Band, Bands, Once
 from tensorhaul._quantization.encoder import Coded, Encoder, Kept
 from tensorhaul._quantization.parts import MisfitError, Parts
@@ -98,14 +100,11 @@ class Requantized:
 
         return Made(old.dtype, old.shape, make, [self._values, self._reference])
 
-    def sums(self) -> tuple[float, float] | None:
-        """Its squared error and its squared size; None if this process made none of its codes."""
-        if self._encoder is None or not self._encoder.gaps:
+    def squares(self) -> Squares | None:
+        """None if this process made none of its codes."""
+        if self._encoder is None or not self._encoder.squares:
             return None
-        errors, sizes = zip(
-            *(sums for _, sums in sorted(self._encoder.gaps.items(), key=_place)), strict=True
-        )
-        return sum(errors), sum(sizes)
+        return Squares(*map(math.fsum, zip(*self._encoder.squares.values(), strict=True)))
 
     def _compare(self) -> bool:
         dtype = self._values.dtype
@@ -117,29 +116,30 @@ class Requantized:
 
     def _equals(self, reference: Expression) -> bool:
         *_, columns = self._values.shape
-        shape = (1, int(np.prod(self._values.shape)) // columns, columns)
+        shape = (1, math.prod(self._values.shape) // columns, columns)
         bands = Bands(shape, tile=(1, 1, 1))
-        sides = [(Evaluation(reshape(e, shape)), NUMPY[e.dtype]) for e in (self._values, reference)]
+        sides = [Evaluation(reshape(side, shape)) for side in (self._values, reference)]
 
         def is_equal(band: Band) -> bool:
-            ours, theirs = (side.values_once(bands.box(band)).view(kind) for side, kind in sides)
-            has_same_bits = np.array_equal(ours.view(np.uint8), theirs.view(np.uint8))
+            ours, theirs = (side.values_once(bands.box(band)) for side in sides)
+            if self._values.dtype is reference.dtype and np.array_equal(ours, theirs):
+                return True
             # A maker's decoder may give a zero the other sign.
-            return has_same_bits or (
-                _are_equal(ours[0, 0], theirs[0, 0]) and _are_equal(ours, theirs)
-            )
+            return np.array_equal(_wide(ours, self._values.dtype), _wide(theirs, reference.dtype))
 
+        # Nearly every weight that changed did so in its first row, which is little to read.
+        if not is_equal(Band(0, range(1))):
+            return False
         both = Made(DType.F32, (), lambda _: np.zeros(()), [self._values, reference])
         with contextlib.closing(bands.each(is_equal, both)) as results:
             return all(results)
 
 
-def _are_equal(ours: Values, theirs: Values) -> bool:
-    return np.array_equal(ours.astype(np.float64), theirs.astype(np.float64))
-
-
-def _place(item: tuple[Band, object]) -> tuple[int, int]:
-    return item[0].stack, item[0].rows.start
+def _wide(values: Values, dtype: DType) -> Values:
+    if dtype is DType.F64:
+        return values
+    cast(flat_bytes(values), dtype, flat_bytes(wide := np.empty(values.shape)), DType.F64)
+    return wide
 
 
 def _exponents(powers: Values) -> Values:
