@@ -35,6 +35,14 @@ FUZZ = PYTHONPATH=tests:$$PYTHONPATH .venv-fuzz/bin/python tests/formats/fuzzing
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(if $(FILE),"$(FILE)")
 
+# The manual as a site, in build/site. A broken link fails the build.
+.PHONY: docs
+docs: .venv-docs/ready
+	.venv-docs/bin/python tools/api_reference.py
+	rm -rf build/manual && mkdir -p build/manual
+	cp -r README.md CONTRIBUTING.md LICENSE docs examples build/manual
+	.venv-docs/bin/mkdocs build
+
 lint: .venv-test/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

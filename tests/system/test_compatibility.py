@@ -58,6 +58,13 @@ def test_a_convention_of_version_1():
     assert model.weight.tolist() == [[1, 3], [2, 4]]
 
 
+def test_the_convention_of_flax():
+    import torch
+
+    with pytest.raises(tensorhaul.NoMatchError, match='convention="flax"'):
+        tensorhaul.load_into(torch.nn.Linear(2, 2), DATA / "convention-1-flax.safetensors")
+
+
 def test_scalar_weights_of_version_1():
     tensorhaul.convert(DATA / "scalar-weights-1.safetensors", half := io.BytesIO(), dtype="float16")
     state = tensorhaul.load_state(half.getvalue(), framework="numpy")

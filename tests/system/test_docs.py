@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import runpy
 
 import pytest
 
@@ -17,3 +18,8 @@ def test_page(page, tmp_path, request):
         assert (page.parent / link).exists(), link
     if page.name != "quantized.md":  # test_quantized_models.py gives it its files
         run_examples(page, tmp_path, "python|sh" if page.name == "recipes.md" else "python")
+
+
+def test_the_api_reference_is_up_to_date():
+    made = runpy.run_path(str(ROOT / "tools/api_reference.py"))["page"]()
+    assert made == (ROOT / "docs/api.md").read_text(), "run `make docs`"
