@@ -111,6 +111,9 @@ def test_from_a_bucket(request, bucket, trainer):
 def test_a_model_beside_a_step_wins_unless_the_optimizer_is_wanted(deepspeed, tmp_path):
     folder = shutil.copytree(deepspeed / "stage3", tmp_path / "checkpoint-2")
     tensorhaul.save({"other": torch.ones(1)}, folder / "model.safetensors")
+    with pytest.warns(UserWarning, match="may be older than the run's latest step"):
+        assert list(tensorhaul.load(folder)) == ["other"]
+    (folder / "trainer_state.json").write_text("{}")  # the Trainer saves both at once
     assert list(tensorhaul.load(folder)) == list(tensorhaul.load_state(folder)) == ["other"]
     into = {"model": (model := Net()), "optimizer": optimizer_of(model)}
     torch.save({"last_epoch": 2}, folder / "scheduler.pt")
