@@ -262,3 +262,93 @@ def test_a_lora_on_an_fp8_model(tmp_path):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="float32")
     expected = adapted.merge_and_unload().state_dict()
     torch.testing.assert_close(loaded.state_dict(), expected, rtol=0.07, atol=0.001)
+
+
+def with_a_head(folder, head, tie, is_quantized=False):
+    """`head` is None, "same" or "own"."""
+    tensors = {"embed_tokens.weight": tuned(8, 8), "a.weight": tuned(8, 8)}
+    if head is not None:
+        tensors["lm_head.weight"] = tuned(8, 8) + (head == "own")
+    settings = None
+    if is_quantized:
+        tensors |= {"a.weight": quantized.fp8_codes(8, 8), "a.weight_scale_inv": torch.ones(1, 1)}
+        settings = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    return write_model(folder, tensors, settings, tie_word_embeddings=tie)
+
+
+@pytest.mark.parametrize(
+    ("source", "reference", "result"),
+    [
+        (("same", False), (None, True), (None, True)),
+        ((None, True), ("own", False), ("same", False)),  # quantisers untie a head that they take
+        (("own", False), ("same", True), ("own", False)),
+    ],
+)
+def test_the_config_ties_what_is_stored_once(source, reference, result, tmp_path):
+    with_a_head(tmp_path / "base", *reference, is_quantized=True)
+    ours, _ = requantized(tmp_path, with_a_head(tmp_path / "source", *source))
+    expected = stored(with_a_head(tmp_path / "expected", *result))
+    torch.testing.assert_close(ours.get("lm_head.weight"), expected.get("lm_head.weight"))
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert config["tie_word_embeddings"] is result[1]
+
+
+def test_heads_that_no_config_explains(tmp_path):
+    with_a_head(tmp_path / "base", "same", True, is_quantized=True)
+    with pytest.warns(RuntimeWarning, match="set tie_word_embeddings to false"):
+        requantized(tmp_path, stored(with_a_head(tmp_path / "own", "own", False)))
+    with pytest.raises(tensorhaul.NoMatchError, match=r"it lacks 'lm_head.weight'"):
+        requantized(tmp_path, with_a_head(tmp_path / "headless", None, False))
+
+
+@pytest.mark.filterwarnings("ignore:.*the cast leaves")
+def test_a_cast_rounds_once_and_reaches_the_config(tmp_path):
+    base = with_a_head(tmp_path / "base", None, True, is_quantized=True)
+    tensorhaul.convert(base, base, dtype="bfloat16")
+    source = {"embed_tokens.weight": tuned(8, 8) + 1, "a.weight": tuned(8, 8)}
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    result, _ = requantized(tmp_path, source, dtype="float32")
+    assert torch.equal(result["embed_tokens.weight"], source["embed_tokens.weight"])
+    assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "float32"
+
+
+def test_mistrals_params_stay_the_sources(tmp_path):
+    scheme = {"quantization": {"qformat_weight": "fp8_e4m3"}}
+    codes = {"wq.weight": quantized.fp8_codes(8, 8), "wq.qscale_weight": torch.ones(1)}
+    base = write_model(tmp_path / "base", codes)
+    source = write_model(tmp_path / "source", {"wq.weight": tuned(8, 8)})
+    (base / "params.json").write_text(json.dumps({"rope_theta": 1} | scheme))
+    (source / "params.json").write_text(json.dumps({"rope_theta": 2}))
+    requantized(tmp_path, source)
+    assert json.loads((tmp_path / "out/params.json").read_text()) == {"rope_theta": 2} | scheme
+
+
+def test_structured_sparsity_is_refused(tmp_path):
+    base = CASES["W4A16"]().write(tmp_path / "base")
+    config = json.loads((base / "config.json").read_text())
+    config["quantization_config"]["sparsity_config"] = {"sparsity_structure": "2:4"}
+    (base / "config.json").write_text(json.dumps(config))
+    with pytest.raises(tensorhaul.UnsupportedError, match="'2:4' sparsity; use llm-compressor"):
+        requantized(tmp_path, base)
+
+
+@pytest.mark.parametrize("name", ["fp8", "W4A16"])
+def test_a_change_that_rounding_undoes_gets_a_warning(name, tmp_path):
+    base = CASES[name]().write(tmp_path / "base")
+    source = tensorhaul.load(base, "torch", dequantize=True, dtype={"layer.*": "float32"})
+    weight = source["layer.weight"]
+    with pytest.warns(RuntimeWarning, match="rounding undid most of the tuning"):
+        requantized(tmp_path, source | {"layer.weight": weight * 1.003})
+    requantized(tmp_path, source | {"layer.weight": weight * 1.1})
+
+
+def test_a_large_slice_of_a_reshaped_weight(tmp_path):
+    codes = {"a.weight": quantized.fp8_codes(1024, 1280), "a.weight_scale_inv": torch.ones(8, 10)}
+    write_model(tmp_path / "base", codes, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+    tensorhaul.save({"w": (weight := tuned(1536, 1024))}, tmp_path / "w.safetensors")
+    with tensorhaul.open(tmp_path / "w.safetensors") as source:
+        lazy = (source.lazy()["w"] * 2).reshape(1024, 1536)[:, :1280]
+        ours, _ = requantized(tmp_path, {"a.weight": lazy})
+    theirs, _ = requantized(tmp_path, {"a.weight": (weight * 2).reshape(1024, 1536)[:, :1280]})
+    assert_same_bytes(ours, theirs)

@@ -203,7 +203,7 @@ def convert(
                 as_stored = SourceOptions(dequantize=False, io=io, verify=opening.verify)
                 given = with_options(quantize_like, storage_options)
                 reference = ModelSource(given=given, options=as_stored)
-                quantizing = Quantizing(reference, cleanup, is_cast=dtype is not None)
+                quantizing = Quantizing(reference, cleanup)
             conversion = job.plan(model, edits, target, options, cleanup, quantizing)
             if on_plan is not None:
                 on_plan(_described(conversion))
@@ -212,9 +212,14 @@ def convert(
         saving = job.run(conversion, ranks, cleanup)
     if quantizing is None:
         return saving
-    if saving is None:
-        return _reported(ranks.share(quantizing.squares()))
-    return _followed(saving, lambda: _reported([quantizing.squares()]))
+
+    def report() -> QuantizationReport:
+        own = quantizing.squares()
+        of_ranks = ranks.share(own) if saving is None else [own]
+        quantizing.warn_of_lost_changes()
+        return _reported(of_ranks)
+
+    return report() if saving is None else _followed(saving, report)
 
 
 def _reported(of_ranks: Sequence[Mapping[str, Sequence[float] | None]]) -> QuantizationReport:
@@ -238,10 +243,11 @@ def _followed(first: "Future[None]", result: Callable[[], object]) -> "Future[An
     second.set_running_or_notify_cancel()
 
     def finish(_: object) -> None:
-        if (error := first.exception()) is not None:
-            second.set_exception(error)
-        else:
+        try:
+            first.result()
             second.set_result(result())
+        except BaseException as error:
+            second.set_exception(error)
 
     first.add_done_callback(finish)
     return second

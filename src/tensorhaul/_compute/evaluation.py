@@ -101,8 +101,11 @@ class Evaluation:
             self._find_cold_sources(unfold(self._expression, self._whole, self._staged.step_of))
         tiles, staged = self._plan(box, _LARGE_TILE)
         if len(tiles) > 1:
-            return self._values_alone(box)
-        return contiguous(self._make(box, None, staged, _LARGE_TILE))
+            values = self._values_alone(box)
+        else:
+            values = contiguous(self._make(box, None, staged, _LARGE_TILE))
+        self._kept.clear()  # the caller may hold an evaluation for each weight of a model
+        return values
 
     def _find_cold_sources(self, nodes: Nodes) -> None:
         sources = {node.expression for node in nodes.values()}

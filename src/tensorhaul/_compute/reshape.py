@@ -70,24 +70,42 @@ class _Split(Expression):
         self._runs = runs
 
     def step(self, grid: Grid) -> Step:
-        flat = []
+        parts = []
         rest = grid
         for run in self._runs:
-            flat.append(_flattened(rest[: len(run)], run))
+            parts.append((rest[: len(run)], run))
             rest = rest[len(run) :]
-        inputs = [(self._source, tuple(flat))]
-        return Step(inputs, lambda values, _: values[0].reshape(shape_of(grid)))
+        # Most large grids are only surveyed, and listing their positions would take long.
+        held = [
+            _span(part, run) if size_of(part) > TILE else _flattened(part, run)
+            for part, run in parts
+        ]
+
+        def combine(values: list[Values], _: Workspace) -> Values:
+            result = values[0]
+            for axis, (part, run) in enumerate(parts):
+                if len(held[axis]) > size_of(part):
+                    result = result.take(as_array(_flattened(part, run)) - held[axis][0], axis)
+            return result.reshape(shape_of(grid))
+
+        return Step([(self._source, tuple(held))], combine)
 
 
-def _flattened(grid: Grid, sizes: Shape) -> Positions:
-    """The grid's positions in a row-major tensor, or for one too large to run, their span."""
+def _span(grid: Grid, sizes: Shape) -> range:
+    """From the grid's first position in a row-major tensor to its last."""
     axes = list(zip(grid, row_major(sizes), strict=True))
     first = sum(int(axis[0]) * stride for axis, stride in axes)
     last = sum(int(axis[-1]) * stride for axis, stride in axes)
-    if last - first + 1 == size_of(grid) or size_of(grid) > TILE:
-        return range(first, last + 1)
+    return range(first, last + 1)
+
+
+def _flattened(grid: Grid, sizes: Shape) -> Positions:
+    """The grid's positions in a row-major tensor."""
+    span = _span(grid, sizes)
+    if len(span) == size_of(grid):
+        return span
     flat = np.zeros(1, np.int64)
-    for axis, stride in axes:
+    for axis, stride in zip(grid, row_major(sizes), strict=True):
         flat = np.add.outer(flat, as_array(axis) * stride).ravel()
     return compact(flat)
 

@@ -113,7 +113,7 @@ def plan(
         )
     _check_results(results, list(catalogs.values()), options)
     if quantizing is not None:
-        results = [quantizing.applied(results)]
+        results = [quantizing.applied(results, folder, Rule("dtype", options.dtype, cast_target))]
 
     outputs = []
     changes = {}
@@ -141,7 +141,7 @@ def plan(
         quantizes=quantizing is not None,
     )
     if quantizing is not None:
-        files = quantizing.side_files(files, parts, where)
+        files = quantizing.side_files(files, parts, where, changes[""].dtype)
     _check_absent(outputs, options)
     return Conversion(
         target=where, options=options, outputs=outputs, side_files=files, is_in_place=is_in_place

@@ -8,6 +8,8 @@ import msgspec
 
 from tensorhaul._catalog import model_folder
 from tensorhaul._common.text.messages import listing, printable, warn
+from tensorhaul._common.text.patterns import Rule
+from tensorhaul._common.values.dtypes import DType
 from tensorhaul._convert import embeddings, quantized_warnings, side_files
 from tensorhaul._convert.model_source import ModelSource
 from tensorhaul._convert.models.places import are_equal
@@ -16,20 +18,20 @@ from tensorhaul._convert.weights import Weights
 from tensorhaul._kernels.encoding import Squares
 from tensorhaul._lazy.tensor import LazyTensor
 from tensorhaul._quantization import config as quantization
+from tensorhaul._quantization.config import Settings
 from tensorhaul._quantization.reference import Reference
 from tensorhaul._quantization.requantized import Requantized
 from tensorhaul._read.leaves import stored_io
+from tensorhaul._storage.folder import Folder
 from tensorhaul._write.target import SaveTarget
+
+_TIE = "tie_word_embeddings"
 
 
 class Quantizing:
     """Creation opens the reference, which `cleanup` closes."""
 
-    def __init__(
-        self, reference: ModelSource, cleanup: contextlib.ExitStack, is_cast: bool
-    ) -> None:
-        """If the result `is_cast`, its plain tensors do not have the reference's dtypes."""
-        self._keys = quantization.KEYS if is_cast else (*quantization.KEYS, *side_files.DTYPE_KEYS)
+    def __init__(self, reference: ModelSource, cleanup: contextlib.ExitStack) -> None:
         folder = model_folder.folder_of(reference.given)
         catalog = cleanup.enter_context(contextlib.closing(reference.open(folder)))
         self._name = printable(catalog.name)
@@ -38,14 +40,23 @@ class Quantizing:
         self._folder = None if place is None else place[0]
         self.given = reference.given
         self._weights: list[Requantized] = []
+        self._has_own_head = False
 
-    def applied(self, parts: Sequence[Weights]) -> Weights:
+    def applied(
+        self, parts: Sequence[Weights], folder: Folder | None, casts: Rule[DType | None]
+    ) -> Weights:
+        """`folder` is the source's."""
         weights, *others = parts
         if others or weights.path:
             cure = f"name one of its subfolders, such as {weights.path!r}"
             raise ValueError(f"{printable(weights.name)}: it is a pipeline; {cure}")
-        tensors = {name: tensor._expression for name, tensor in self._untied(weights).items()}
-        result = self._reference.applied(tensors, weights.name, is_partial=bool(weights.left_out))
+        tensors = self._with_its_heads(weights, folder)
+        result = self._reference.applied(
+            {name: tensor._expression for name, tensor in tensors.items()},
+            weights.name,
+            is_partial=bool(weights.left_out),
+            is_cast=casts,
+        )
         self._weights = result.weights
         if result.carried:
             warn(
@@ -65,45 +76,91 @@ class Quantizing:
                 found[weight.name] = weight.squares()
         return found
 
-    def _untied(self, weights: Weights) -> dict[str, LazyTensor]:
+    def warn_of_lost_changes(self) -> None:
+        """Call it after the writing. One weight's estimate is rough, so most have to agree."""
+        changed = [weight for weight in self._weights if weight.squares()]
+        lost = [weight.name for weight in changed if weight.loses_its_change()]
+        if 2 * len(lost) > len(changed):
+            warn(
+                f"{self._name}: {listing(lost, 2)} changed by much less than a step of its codes, "
+                "so rounding undid most of the tuning. Merge into the base as it was before it was "
+                "quantised, or keep the result unquantised."
+            )
+
+    def _with_its_heads(self, weights: Weights, folder: Folder | None) -> dict[str, LazyTensor]:
         """Of a tied head and embedding, either checkpoint may store only one."""
         tensors = dict(weights.tensors)
         embedding = embeddings.input_name(tensors)
         if embedding is None:
             return tensors
         for name in filter(embeddings.is_head, weights.tensors):
-            if name not in self._reference.names and are_equal(tensors[name], tensors[embedding]):
+            if not are_equal(tensors[name], tensors[embedding]):
+                self._has_own_head = True
+            elif name not in self._reference.names:
                 del tensors[name]
-        if self._folder is not None and not weights.left_out:
-            config = quantization.read_if_there(self._folder, CONFIG) or {}
-            if config.get("tie_word_embeddings"):
-                for name in filter(embeddings.is_head, self._reference.names):
-                    tensors.setdefault(name, tensors[embedding])
+        own_config = _config_in(folder)
+        config = own_config or _config_in(self._folder)
+        if self._has_own_head and config and config.get(_TIE) and not own_config:
+            warn(
+                f"{printable(weights.name)}: its head is not its embedding, but the config of "
+                f"{self._name} ties them; set {_TIE} to false in the result's"
+            )
+        # transformers leaves the key out of a config if it is true.
+        if config and config.get(_TIE, True) and not weights.left_out:
+            for name in filter(embeddings.is_head, self._reference.names):
+                tensors.setdefault(name, tensors[embedding])
         return tensors
 
     def side_files(
-        self, own: list[SideFile], parts: Sequence[model_folder.Part], target: SaveTarget
+        self,
+        own: list[SideFile],
+        parts: Sequence[model_folder.Part],
+        target: SaveTarget,
+        dtype: DType | None,
     ) -> list[SideFile]:
-        """The source's `own` files, with the reference's description of the quantisation."""
+        """The source's `own` files, with the reference's description of the quantisation.
+
+        `dtype` is that of the plain tensors, if they were cast.
+        """
         if self._folder is None or self._reference.settings is None:
             return own
         if not target.is_folder:
             warn(f"{printable(target.name)} needs the config of {self._name}; a folder gets it")
             return own
-        theirs = model_folder.parts_of(self._folder)[0].side_files
+        # In place, the source's files that stay as they are are not among `own`.
+        sources = {name: SideFile(name, p.side_folder) for p in parts for name in p.side_files}
         files = {file.path: file for file in own}
-        source = next((part for part in parts if CONFIG in part.side_files), None)
-        for name in theirs:
-            is_settings = name in quantization.FILES or name == quantization.PARAMS
-            if is_settings or (source is None and name not in files):
-                files[name] = SideFile(name, self._folder)
-        if source is not None and CONFIG in theirs:
-            with contextlib.closing(
-                files.get(CONFIG, SideFile(CONFIG, source.side_folder)).open()
-            ) as store:
-                config = json.loads(store.read(0, store.size or 0))
-            reference = model_folder.read_config(self._folder, CONFIG)
-            config = quantization.with_keys_of(config, reference, self._keys)
-            files[CONFIG] = SideFile(CONFIG, self._folder, side_files.encoded(config))
+        sources |= files
+        for name in model_folder.parts_of(self._folder)[0].side_files:
+            theirs = SideFile(name, self._folder)
+            if name in side_files.CONFIGS:
+                config = self._joined(_settings_in(sources.get(name, theirs)), theirs, dtype)
+                files[name] = SideFile(name, self._folder, side_files.encoded(config))
+            elif name in quantization.FILES or not (CONFIG in sources or name in sources):
+                files[name] = theirs
         quantized_warnings.of_stale_files(target, "", brought=files)
         return list(files.values())
+
+    def _joined(self, config: Settings, theirs: SideFile, dtype: DType | None) -> Settings:
+        """The source's config, with what the reference's says of how the tensors are stored."""
+        reference = _settings_in(theirs)
+        keys: tuple[str, ...] = quantization.KEYS
+        if theirs.path != CONFIG:
+            return quantization.with_keys_of(config, reference, ("quantization", *keys))
+        keys += side_files.DTYPE_KEYS
+        if not self._has_own_head:  # then the reference decided whether one is stored
+            keys += (_TIE,)
+        joined = quantization.with_keys_of(config, reference, keys)
+        return joined if dtype is None else side_files.with_dtype(joined, dtype)
+
+
+def _config_in(folder: Folder | None) -> Settings | None:
+    return None if folder is None else quantization.read_if_there(folder, CONFIG)
+
+
+def _settings_in(file: SideFile) -> Settings:
+    if file.edited is not None:
+        return dict(json.loads(file.edited))
+    if file.path == quantization.PARAMS:
+        return quantization.read_params(file.folder)
+    return model_folder.read_config(file.folder, file.path)

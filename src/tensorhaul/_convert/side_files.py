@@ -157,10 +157,7 @@ def _edited_config(folder: Folder, changes: Changes) -> bytes | None:
     if changes.dequantizes:
         new = quantization.without_settings(new)
     if changes.dtype is not None:
-        label = LABELS[changes.dtype]
-        new = _with_dtype(new, label)
-        if "model_type" in new and new.keys().isdisjoint(DTYPE_KEYS):
-            new |= dict.fromkeys(DTYPE_KEYS, label)  # for new and for old transformers
+        new = with_dtype(new, changes.dtype)
     if changes.unties:
         new["tie_word_embeddings"] = False
     return _encoded(old, new)
@@ -174,12 +171,19 @@ def encoded(config: dict[str, Any]) -> bytes:
     return json.dumps(config, indent=2).encode() + b"\n"
 
 
-def _with_dtype(config: dict[str, Any], label: str) -> dict[str, Any]:
+def with_dtype(config: dict[str, Any], dtype: DType) -> dict[str, Any]:
+    result = _relabelled(config, LABELS[dtype])
+    if "model_type" in result and result.keys().isdisjoint(DTYPE_KEYS):
+        result |= dict.fromkeys(DTYPE_KEYS, LABELS[dtype])  # for new and for old transformers
+    return result
+
+
+def _relabelled(config: dict[str, Any], label: str) -> dict[str, Any]:
     """A model of several towers has a config inside for each."""
     result = dict(config)
     for key, value in config.items():
         if key in DTYPE_KEYS and (value is None or isinstance(value, str)):
             result[key] = label
         elif isinstance(value, dict) and key not in quantization.KEYS:
-            result[key] = _with_dtype(value, label)
+            result[key] = _relabelled(value, label)
     return result

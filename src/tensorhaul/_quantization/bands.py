@@ -75,8 +75,12 @@ class Latest:
 
     def __init__(self, room: int) -> None:
         self._room = room
+        self._used = 0
         self._arrays: collections.OrderedDict[Hashable, Values] = collections.OrderedDict()
         self._lock = threading.Lock()
+
+    def make_room(self, room: int) -> None:
+        self._room = max(self._room, room)
 
     def get(self, key: Hashable) -> Values | None:
         with self._lock:
@@ -87,6 +91,6 @@ class Latest:
             if key in self._arrays:
                 return
             self._arrays[key] = array
-            self._room -= array.nbytes
-            while self._room < 0 and len(self._arrays) > 1:
-                self._room += self._arrays.popitem(last=False)[1].nbytes
+            self._used += array.nbytes
+            while self._used > self._room and len(self._arrays) > 1:
+                self._used -= self._arrays.popitem(last=False)[1].nbytes

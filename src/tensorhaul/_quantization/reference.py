@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tensorhaul._catalog.catalog import Catalog
@@ -55,8 +55,17 @@ class Reference:
         """Those that it has as plain weights."""
         return self._plain.tensors
 
-    def applied(self, tensors: Mapping[str, Expression], source: str, is_partial: bool) -> Result:
-        """The stored tensors for these weights. If `is_partial`, some were left out on purpose."""
+    def applied(
+        self,
+        tensors: Mapping[str, Expression],
+        source: str,
+        is_partial: bool,
+        is_cast: Callable[[str], object],
+    ) -> Result:
+        """The stored tensors for these weights. If `is_partial`, some were left out on purpose.
+
+        A plain tensor that `is_cast` later keeps its dtype, so that it is not rounded twice.
+        """
         self._check_fit(tensors, source, is_partial)
         kept = Kept()
         stored: dict[str, Expression] = {}
@@ -64,7 +73,7 @@ class Reference:
         carried = []
         for name, values in tensors.items():
             if name not in self._decoded:
-                dtype = self._plain.tensors[name].dtype
+                dtype = values.dtype if is_cast(name) else self._plain.tensors[name].dtype
                 stored[name] = values if values.dtype is dtype else converted(values, dtype)
                 continue
             weights[name] = self._requantized(name, values, kept)

@@ -19,7 +19,7 @@ from tensorhaul._kernels.encoding import CodeKind, Squares
 from tensorhaul._quantization.bands import Band, Bands, Once
 from tensorhaul._quantization.encoder import Coded, Encoder, Kept
 from tensorhaul._quantization.parts import MisfitError, Parts
-from tensorhaul._quantization.rounding import POWERS_OF_TWO, Rule
+from tensorhaul._quantization.rounding import POWERS_OF_TWO, Rule, usual_error
 
 
 class Requantized:
@@ -41,12 +41,18 @@ class Requantized:
         self._encoder: Encoder | None = None
         self._whole: Callable[[], np.float32] = lambda: np.float32(1)
         self._old_whole: Once[np.float32] | None = None
+        self._usual_error = 0.0
+        self._change = 0.0  # of its first row from the reference's, over that row's norm
 
     def coded(self, kind: CodeKind, rule: Rule, is_swapped: bool = False) -> Coded:
         """With `is_swapped`, the codes have the weight's last two axes exchanged."""
         if self.parts.is_reordered:
             raise MisfitError("its columns were ordered by calibration; use llm-compressor")
         values = swapped(self._values) if is_swapped != self.is_transposed else self._values
+        if is_swapped:
+            # Each stored row takes from every band of a matrix, and threads overlap two matrices.
+            self._kept.codes.make_room(2 * math.prod(values.shape[-2:]))
+        self._usual_error = usual_error(kind)
         self._encoder = Encoder(self.name, values, self.parts.tile, self._kept)
         return self._encoder.coded(kind, rule, self._whole)
 
@@ -106,6 +112,10 @@ class Requantized:
             return None
         return Squares(*map(math.fsum, zip(*self._encoder.squares.values(), strict=True)))
 
+    def loses_its_change(self) -> bool:
+        """Whether it is so near the reference's values that most of it rounds back to them."""
+        return 0 < self._change < self._usual_error / 2
+
     def _compare(self) -> bool:
         dtype = self._values.dtype
         if self._equals(converted(self._reference, dtype)):
@@ -128,7 +138,12 @@ class Requantized:
             return np.array_equal(_wide(ours, self._values.dtype), _wide(theirs, reference.dtype))
 
         # Nearly every weight that changed did so in its first row, which is little to read.
-        if not is_equal(Band(0, range(1))):
+        ours, theirs = (side.values_once(bands.box(Band(0, range(1)))) for side in sides)
+        ours = _wide(ours, self._values.dtype)
+        theirs = _wide(theirs, reference.dtype)
+        if not np.array_equal(ours, theirs):
+            with np.errstate(all="ignore"):
+                self._change = math.sqrt(np.square(ours - theirs).sum() / np.square(ours).sum())
             return False
         both = Made(DType.F32, (), lambda _: np.zeros(()), [self._values, reference])
         with contextlib.closing(bands.each(is_equal, both)) as results:

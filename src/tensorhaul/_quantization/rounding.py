@@ -58,6 +58,11 @@ def integer_kind(bits: int, is_packed: bool) -> CodeKind:
     return CodeKind(bits=bits, highest=half - 1, offset=half if is_packed else 0)
 
 
+def usual_error(kind: CodeKind) -> float:
+    """About what rounding changes in normally distributed values, over their norm."""
+    return 0.21 / (1 << kind.fraction_bits) if kind.fraction_bits else 1.6 / (1 << kind.bits)
+
+
 def as_stored(scales: Floats, dtype: DType, if_zero: float = 1) -> Floats:
     """Rounded as the file will hold them, since codes have to fit the scale that is read back."""
     if dtype is DType.F8_E4M3:  # which has no infinity

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from tensorhaul._common.expression import Expression
+from tensorhaul._common.text.messages import quote
 from tensorhaul._common.values.dtypes import CASTABLE, DType
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._compute.arithmetic import Elementwise, converted
@@ -87,9 +88,10 @@ class _Group(Understood, frozen=True):
 
 
 class _Sparsity(Understood, frozen=True):
-    HARMLESS = names("global_sparsity sparsity_structure targets ignore registry_requires_subclass")
+    HARMLESS = names("global_sparsity targets ignore registry_requires_subclass")
 
     format: Literal["dense"] = "dense"
+    sparsity_structure: str | None = None
 
 
 class _Targets(NamedTuple):
@@ -115,6 +117,11 @@ class CompressedTensors(Scheme, frozen=True):
         return self._fitting(parts)[1]
 
     def encode(self, weight: Requantized) -> dict[str, Expression]:
+        structure = self.sparsity_config and self.sparsity_config.sparsity_structure
+        if structure not in (None, "unstructured", "0:0"):
+            raise MisfitError(
+                f"servers rely on its {quote(structure)} sparsity; use llm-compressor"
+            )
         weights, _ = self._fitting(weight.parts)
         _decode(weight.parts, weights)  # the parts remember the tile of the last that was tried
         return _encode(weight, weights)
