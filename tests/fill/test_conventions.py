@@ -58,6 +58,16 @@ TWINS = {
         lambda: P.utils.weight_norm(P.Conv2D(4, 4, 3)),
         IMAGE,
     ),
+    "weight norm of columns": (
+        lambda: T.utils.parametrizations.weight_norm(T.Conv2d(4, 4, 3), dim=3),
+        lambda: P.utils.weight_norm(P.Conv2D(4, 4, 3), dim=3),
+        IMAGE,
+    ),
+    "weight norm of a Linear": (
+        lambda: T.utils.parametrizations.weight_norm(T.Linear(8, 3), dim=1),
+        lambda: P.utils.weight_norm(P.Linear(8, 3), dim=0),
+        ROWS,
+    ),
 }
 
 
@@ -94,6 +104,20 @@ def test_twins_agree_both_ways(kind, path):
     twin = in_paddle()
     assert twin.set_state_dict(tensorhaul.load(path, "paddle")) == ([], [])
     np.testing.assert_allclose(outputs(twin, inputs), expected, atol=1e-5, rtol=1e-5)
+
+
+def test_a_square_linear_under_weight_norm(path):
+    module = trained(T.utils.parametrizations.weight_norm(T.Linear(8, 8)))
+    tensorhaul.save(module, path)
+    with pytest.raises(ValueError, match="dim=0 in torch is dim=1 in Paddle"):
+        tensorhaul.load_into(P.utils.weight_norm(P.Linear(8, 8)), path, convention="torch")
+    twin = P.utils.weight_norm(P.Linear(8, 8), dim=1)
+    tensorhaul.load_into(twin, path, convention="torch")
+    np.testing.assert_allclose(outputs(twin, ROWS), outputs(module, ROWS), atol=1e-5)
+    with pytest.warns(UserWarning, match=r"weight_norm\(dim=1\)"):
+        tensorhaul.save(module, path, convention="paddle")
+    with pytest.warns(UserWarning, match=r"weight_norm\(dim=1\)"):
+        tensorhaul.load_into(module, path, convention="paddle")
 
 
 def test_separate_projections_fill_paddles_attention():

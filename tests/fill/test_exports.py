@@ -117,7 +117,7 @@ def step(model, optimizer):
 
 
 @pytest.mark.parametrize("frozen", [0, 3])
-@pytest.mark.parametrize("after", [0, 3, 40])
+@pytest.mark.parametrize("after", [0, 3, 4, 40])
 def test_an_optimizers_file_resumes_after_the_names_have_moved(tmp_path, after, frozen):
     def run():
         model = Net()

@@ -273,6 +273,20 @@ def test_the_others_layers_that_flax_lacks_are_named(model, tmp_path):
         tensorhaul.load_into(model, model.state_dict(), convention="flax")
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda rngs: nnx.Linear(2, 2, rngs=rngs),
+        lambda rngs: nnx.Conv(2, 3, 5, rngs=rngs),
+        lambda rngs: nnx.MultiHeadAttention(2, 4, rngs=rngs),
+    ],
+)
+def test_stacked_layers_are_named(build, tmp_path):
+    stack = nnx.vmap(lambda key: build(nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 4))
+    with pytest.raises(tensorhaul.UnsupportedError, match="kernel' cannot be ported"):
+        tensorhaul.save(stack, tmp_path / "m", convention="torch")
+
+
 def test_another_number_of_heads_is_refused():
     with pytest.raises(ValueError, match=r"out.kernel.*\(2, 4, 8\).*\(4, 2, 8\)"):
         tensorhaul.load_into(

@@ -46,7 +46,7 @@ def step(run):
     return loss.item()
 
 
-def save_step(run, folder, layout):
+def save_step(run, folder, layout, label="np"):
     model = run["model"].sharded_state_dict()
     state = run["optimizer"].sharded_state_dict(model)
     masters = {name: state.pop(name) for name in list(state) if name.endswith(".w_0")}
@@ -66,7 +66,7 @@ def save_step(run, folder, layout):
     for stem, tensors in parts.items():
         file = f"{stem}-00001-of-00001.safetensors"
         tensors = {name: item.local_tensor for name, item in tensors.items()}
-        tensorhaul.save(tensors, folder / file, metadata={"format": "np"})
+        tensorhaul.save(tensors, folder / file, metadata={"format": label})
         index = {"weight_map": dict.fromkeys(tensors, file), "master_weights": bool(masters)}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index))
 
@@ -75,6 +75,9 @@ def save_step(run, folder, layout):
 def test_a_step_resumes_and_converts(tmp_path, layout):
     step(run := new_run())
     save_step(run, folder := tmp_path / "checkpoint-1", layout)
+    if layout == "flex":  # the trainer writes no config there
+        tensorhaul.convert(folder, f"{tmp_path}/pickled/", format="pdparams")
+        assert (tmp_path / "pickled/model_state.pdparams").exists()
     (folder / "config.json").write_text("{}")
     tensorhaul.convert(folder, tmp_path / "model")
     assert {file.name for file in (tmp_path / "model").iterdir()} == {
@@ -89,6 +92,13 @@ def test_a_step_resumes_and_converts(tmp_path, layout):
     assert tensorhaul.diff(run["model"].state_dict(), alone.state_dict()).equal
     tensorhaul.load_state(folder, into=(resumed := new_run()))
     assert [step(resumed) for _ in range(3)] == [step(run) for _ in range(3)]
+
+
+def test_a_model_that_stays_in_torchs_layout_gets_a_warning(tmp_path):
+    step(run := new_run())
+    save_step(run, tmp_path, "unified", label="pt")
+    with pytest.warns(UserWarning, match="stored 'model' in torch's layout"):
+        tensorhaul.load_state(tmp_path)
 
 
 @pytest.mark.parametrize("layout", ["flex", "unified"])

@@ -124,7 +124,9 @@ def stem_for(file: str, format: Format, has_config: bool) -> str:
         return _PADDLES_ADAPTER.get(format.name, "model")
     if stem in ("diffusion_pytorch_model", "adapter_model"):
         return stem
-    return format.model_stem if has_config or stem == format.model_stem else "model"
+    # A PaddleFormers step has its model in a folder of this name, and no config.
+    is_so_named = format.model_stem in (stem, posixpath.basename(posixpath.dirname(file)))
+    return format.model_stem if has_config or is_so_named else "model"
 
 
 def single_name(file: str) -> str:

@@ -1,5 +1,6 @@
 """`convention=`: between a model's tensors and those of its twin in the other framework."""
 
+import collections
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -10,6 +11,7 @@ import msgspec
 from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.errors import UnsupportedError
 from tensorhaul._common.text.messages import listing, printable, quote, warn
+from tensorhaul._common.values.tensors import Shape
 from tensorhaul._fill import kernels
 from tensorhaul._formats import annotations
 from tensorhaul._formats.stored_tensor import StoredTensor
@@ -53,6 +55,7 @@ def for_model(catalog: Catalog, holder: FillTarget, convention: str) -> tuple[Ca
     _warn_if_labelled_otherwise(catalog, convention)
     counterparts = counterparts_of(holder.target, holder.tensors, convention, catalog.tensors)
     not_stored = {name for own, other, *_ in counterparts if not other.names for name in own.names}
+    _warn_of_doubts([e for e in counterparts if e.doubt and e.other.names[0] in catalog.tensors])
     if FLAX in (convention, holder.convention):
         _check_for_flax(catalog, counterparts, convention)
     if convention == FLAX:
@@ -77,6 +80,15 @@ def _warn_if_labelled_otherwise(catalog: Catalog, convention: str) -> None:
             f"that it is {labelled}'s; convention= names the checkpoint's layout, not the model's",
             UserWarning,
         )
+
+
+def _warn_of_doubts(counterparts: Sequence[Counterpart]) -> None:
+    names: dict[str, list[str]] = collections.defaultdict(list)
+    for entry in counterparts:
+        names[entry.doubt] += entry.own.names
+    names.pop("", None)
+    for doubt, its_names in names.items():
+        warn(f"for {listing(its_names)}, {doubt}; no shape shows whether it has", UserWarning)
 
 
 def _check_for_flax(catalog: Catalog, counterparts: Sequence[Counterpart], theirs: str) -> None:
@@ -116,6 +128,7 @@ def _as_the_models(catalog: Catalog, counterparts: Sequence[Counterpart], is_fla
         first = stored[other.names[0]]
         given = [LazyTensor(expression_of(catalog, stored[name])) for name in other.names]
         try:
+            _check_axes(first.shape, other.shape)
             tensors = _ported(given, entry, own, to_flax=is_flax)
         except ValueError as error:
             raise ValueError(
@@ -133,9 +146,19 @@ def _as_the_models(catalog: Catalog, counterparts: Sequence[Counterpart], is_fla
     return catalog.showing(kept | made, ties)
 
 
+def _check_axes(stored: Shape, expected: Shape | None) -> None:
+    """The model's side is flat, so afterwards nothing would show which axis the values follow."""
+    if expected and -1 not in expected and len(stored) == len(expected) and stored != expected:
+        raise ValueError(
+            f"has shape {stored}, where the model's twin has {expected}; under weight norm, "
+            "a Linear's dim=0 in torch is dim=1 in Paddle"
+        )
+
+
 def as_the_others(model: Any, state: Mapping[str, Any], theirs: str) -> dict[str, Any]:
     """A model's state, as its twin would have it."""
     counterparts = [entry for entry in counterparts_of(model, state, theirs) if entry.is_saved]
+    _warn_of_doubts(counterparts)
     made: dict[str, dict[str, Any]] = {n: {} for entry in counterparts for n in entry.own.names}
     for entry in counterparts:
         own, other = entry.own, entry.other

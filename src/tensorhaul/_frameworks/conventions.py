@@ -1,5 +1,6 @@
 """How torch's and Paddle's layers differ in what they store. A layer's class decides."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, get_args
@@ -12,10 +13,8 @@ Convention = Literal["torch", "paddle", "flax"]
 _STATISTICS = {"running_mean": "_mean", "running_var": "_variance"}
 # Weight norm, spectral norm and pruning keep a weight under other names.
 _MATRICES = ("weight", "weight_v", "weight_orig", "weight_mask")
-_NORM_PARTS = {
-    "parametrizations.weight.original0": "weight_g",
-    "parametrizations.weight.original1": "weight_v",
-}
+_NORM = ("weight_g", "weight_v")
+_PARAMETRIZED_NORM = ("parametrizations.weight.original0", "parametrizations.weight.original1")
 _CROSS_ATTENTION = {"torch": "multihead_attn", "paddle": "cross_attn"}
 _RECURRENT = re.compile(r"(?P<tensor>(?:weight|bias)_(?:ih|hh))_l(?P<layer>\d+)(?P<back>_reverse)?")
 _FLAT = (-1,)
@@ -33,6 +32,7 @@ class _Pair(NamedTuple):
     torch_shape: Shape | None = None
     paddle_shape: Shape | None = None
     is_saved: bool = True  # or only looked for, as another spelling
+    doubt: str = ""
 
 
 class Side(NamedTuple):
@@ -59,6 +59,7 @@ class Counterpart(NamedTuple):
     is_saved: bool = True
     kernel: Kernel | None = None  # where one side is Flax
     refusal: str = ""  # why it cannot be ported, and a cure
+    doubt: str = ""  # what the twin has to be like, where no shape shows it
 
 
 def check_convention(convention: object) -> None:
@@ -90,7 +91,7 @@ def counterparts(
             if all(name in shapes for name in own.names):
                 # Where attention is not fused, as in transformers, its projections are Linear.
                 is_saved = pair.is_saved and claimed.isdisjoint(own.names)
-                found.append(Counterpart(own, theirs, pair.transposed, is_saved))
+                found.append(Counterpart(own, theirs, pair.transposed, is_saved, doubt=pair.doubt))
                 in_this_layer.update(own.names)
         claimed |= in_this_layer
     if moves:
@@ -152,7 +153,7 @@ def _pairs(
     kinds: set[str], layer: Any, held: Mapping[str, Shape], is_torch: bool
 ) -> Iterator[_Pair]:
     """What may differ in a layer of these kinds, which holds the tensors of `held`."""
-    yield from _weight_norm(held, is_linear="Linear" in kinds, is_torch=is_torch)
+    yield from _weight_norm(layer, held, is_linear="Linear" in kinds, is_torch=is_torch)
     if "Linear" in kinds:
         for name in _MATRICES:
             yield _Pair((name,), (name,), transposed=True)
@@ -178,21 +179,42 @@ def _pairs(
         yield from _recurrent(held)
 
 
-def _weight_norm(held: Mapping[str, Shape], is_linear: bool, is_torch: bool) -> Iterator[_Pair]:
-    """A weight's magnitude and direction, which any layer may have. Paddle's magnitude is flat."""
-    for torch_name, paddle_name in _NORM_PARTS.items():
-        yield _Pair(
-            (torch_name,),
-            (paddle_name,),
-            transposed=is_linear,
-            torch_shape=held.get(torch_name),
-            paddle_shape=_FLAT if paddle_name == "weight_g" else None,
-            is_saved=is_torch,
-        )
-    if "weight_g" in held and "weight_v" in held:
-        column = (-1,) + (1,) * (len(held["weight_v"]) - 1)
-        shape = held["weight_g"] if is_torch else column
-        yield _Pair(("weight_g",), ("weight_g",), torch_shape=shape, paddle_shape=_FLAT)
+def _weight_norm(
+    layer: Any, held: Mapping[str, Shape], is_linear: bool, is_torch: bool
+) -> Iterator[_Pair]:
+    """A weight's magnitude and direction, which any layer may have.
+
+    torch's magnitude shows by its shape which axis it follows. Paddle's is flat.
+    """
+    for magnitude, direction in (_PARAMETRIZED_NORM, _NORM):
+        if magnitude in held and direction in held:
+            break
+    else:
+        return
+    doubt = ""
+    if is_torch:
+        shape = held[magnitude]
+        if is_linear and len(set(held[direction])) == 1 and math.prod(shape) > 1:
+            dim = 1 if shape[0] > 1 else 0
+            doubt = f"its Paddle twin needs weight_norm(dim={dim}), as its Linear is transposed"
+    else:
+        shape = _torchs_magnitude(layer, held[direction], is_linear)
+    pair = _Pair(("weight_g",), ("weight_g",), torch_shape=shape, paddle_shape=_FLAT, doubt=doubt)
+    magnitude, direction = _PARAMETRIZED_NORM
+    yield pair._replace(torch=(magnitude,), is_saved=is_torch)
+    yield _Pair((direction,), ("weight_v",), transposed=is_linear, is_saved=is_torch)
+    yield pair
+
+
+def _torchs_magnitude(layer: Any, direction: Shape, is_linear: bool) -> Shape:
+    """The shape that torch gives the magnitude of a Paddle layer's twin."""
+    hooks = layer._forward_pre_hooks.values()
+    dims = (hook.dim for hook in hooks if type(hook).__name__ == "WeightNorm")
+    dim = next(dims, 0)
+    if dim == -1:  # one norm of the whole weight
+        return ()
+    shape = tuple(size if axis == dim else 1 for axis, size in enumerate(direction))
+    return shape[::-1] if is_linear else shape
 
 
 def _attention(is_fused: bool) -> Iterator[_Pair]:

@@ -7,6 +7,8 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorhaul._common.values.tensors import Shape
 from tensorhaul._frameworks.conventions import Counterpart, Kernel, Side, kinds_of
 
@@ -168,6 +170,8 @@ class _Table:
         """`is_unfused` if the twin's attention is known to have a Linear for each projection."""
         kinds = self._kinds
         bias = _Pair(("bias",), ("bias",))
+        if self._is_stacked():
+            return
         if kinds & _ATTENTIONS:
             yield from self._attention(is_unfused)
         elif "Linear" in kinds:
@@ -186,6 +190,15 @@ class _Table:
         elif "PReLU" in kinds and set(self._held.values()) <= {(), (1,)}:
             name = "weight" if self._with_torch else "_weight"
             yield _Pair(("negative_slope",), (name,), Kernel(shapes=((1,), ())))
+
+    def _is_stacked(self) -> bool:
+        """`nnx.vmap` and `nnx.scan` give a layer's kernels one more axis."""
+        if not self._is_flax:
+            return False
+        if self._kinds & _ATTENTIONS:
+            return len(self._held.get("query.kernel", ())) > 3
+        window = self._module.kernel_size if self._kinds & {"Conv", "ConvTranspose"} else ()
+        return len(self._held.get("kernel", ())) > 2 + np.size(window)
 
     def _statistics(self) -> Iterator[_Pair]:
         yield _Pair(("mean",), ("running_mean" if self._with_torch else "_mean",))

@@ -10,7 +10,7 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.runtime.host_memory import paused_collector
 from tensorhaul._common.runtime.progress import Meter
 from tensorhaul._common.text.errors import UnsupportedError
-from tensorhaul._common.text.messages import printable, quote
+from tensorhaul._common.text.messages import printable, quote, warn
 from tensorhaul._fill.fill import Fill, prepare_all
 from tensorhaul._fill.overlap import Targets, span_of
 from tensorhaul._formats import structure
@@ -145,6 +145,12 @@ class Restore:
             saved = conforming.as_orbax_restores(saved, target, role)
         if isinstance(role, Model):
             return self._model(saved, notes, role, target, path)
+        if notes.get(structure.FOR_TORCH):
+            warn(
+                f"{printable(self._catalog.name)}: its trainer stored {quote(path)} in torch's "
+                "layout, and it is given as it is; to undo that, put the model in `into`",
+                UserWarning,
+            )
         if isinstance(role, Stateful):
             return self._object(saved, notes, role, path, is_private)
         if isinstance(saved, Converted):

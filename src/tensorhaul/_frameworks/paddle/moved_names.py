@@ -31,11 +31,14 @@ def _match(
         return generated_names.matched(saved, own), True
     if (only_fit := generated_names.shifted(saved, own)) is not None:
         return only_fit, True
-    if saved.keys() <= own.keys():
-        return {name: name for name in saved}, not saved or saved.keys() == trained.keys()
+    unmoved = {name: name for name in saved}
+    if saved.keys() <= trained.keys():
+        return unmoved, not saved or saved.keys() == trained.keys()
     try:
         return generated_names.matched(saved, trained), False
     except MismatchError as error:
+        if saved.keys() <= own.keys():  # some have been frozen since
+            return unmoved, False
         raise ValueError(
             f"its parameters have other generated names, which do not match: {error}; build the "
             "model as the saved run did, under `paddle.utils.unique_name.guard()`"

@@ -98,6 +98,8 @@ class _PaddleOptimizer(Optimizer):
         count = len(notes.get("parameters", self.parameters))
         if count != len(self.parameters):
             raise ValueError(f"it has {len(self.parameters)} parameters, and the saved {count}")
+        if "param_groups" in saved:
+            raise another_kind("it is one of torch's")
         if (_VECTORS in saved) != isinstance(self, _LBFGS):
             raise another_kind("only one of them is an LBFGS")
         if self._scheduler is None:
