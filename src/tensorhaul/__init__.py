@@ -22,7 +22,7 @@ from tensorhaul._kernels.cast import cast_kernel
 from tensorhaul._read.partition import Rank
 from tensorhaul._read.slices import Slice
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CastOverflowWarning",
     "Checkpoint",
