@@ -63,6 +63,11 @@ TWINS = {
         lambda: P.utils.weight_norm(P.Conv2D(4, 4, 3), dim=3),
         IMAGE,
     ),
+    "one weight norm": (
+        lambda: T.utils.parametrizations.weight_norm(T.Linear(8, 8), dim=None),
+        lambda: P.utils.weight_norm(P.Linear(8, 8), dim=None),
+        ROWS,
+    ),
     "weight norm of a Linear": (
         lambda: T.utils.parametrizations.weight_norm(T.Linear(8, 3), dim=1),
         lambda: P.utils.weight_norm(P.Linear(8, 3), dim=0),
@@ -118,6 +123,37 @@ def test_a_square_linear_under_weight_norm(path):
         tensorhaul.save(module, path, convention="paddle")
     with pytest.warns(UserWarning, match=r"weight_norm\(dim=1\)"):
         tensorhaul.load_into(module, path, convention="paddle")
+
+
+def test_paddles_layers_in_torchs_layout_are_left_as_they_are():
+    module, twin = T.Linear(8, 8), paddle.compat.nn.Linear(8, 8)
+    tensorhaul.load_into(twin, module.state_dict(), convention="torch")
+    np.testing.assert_allclose(outputs(twin, ROWS), outputs(module, ROWS), atol=1e-5)
+
+
+def test_a_spectral_norm_is_saved_under_one_name(path):
+    tensorhaul.save(P.utils.spectral_norm(P.Linear(4, 3)), path, convention="torch")
+    T.utils.spectral_norm(T.Linear(4, 3)).load_state_dict(tensorhaul.load(path, "torch"))
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "compiled",
+    [
+        torch.jit.script,
+        lambda model: torch.jit.trace(model, torch.ones(4)),
+        lambda model: torch.export.export(model, (torch.ones(4),)).module(),
+    ],
+)
+def test_a_module_without_its_classes_is_refused(compiled, path):
+    model = compiled(T.Sequential(T.Linear(4, 4)))
+    tensorhaul.save(P.Sequential(P.Linear(4, 4)), path)
+    with pytest.raises(tensorhaul.UnsupportedError, match="lost its layers' classes"):
+        tensorhaul.load_into(model, path, convention="paddle")
+    for convention in ("paddle", "flax"):
+        with pytest.raises(tensorhaul.UnsupportedError, match="lost its layers' classes"):
+            tensorhaul.save(model, path, convention=convention)
 
 
 def test_separate_projections_fill_paddles_attention():

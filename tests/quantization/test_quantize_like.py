@@ -282,6 +282,7 @@ def with_a_head(folder, head, tie, is_quantized=False):
         (("same", False), (None, True), (None, True)),
         ((None, True), ("own", False), ("same", False)),  # quantisers untie a head that they take
         (("own", False), ("same", True), ("own", False)),
+        (("own", True), ("own", False), ("own", False)),
     ],
 )
 def test_the_config_ties_what_is_stored_once(source, reference, result, tmp_path):
@@ -291,6 +292,35 @@ def test_the_config_ties_what_is_stored_once(source, reference, result, tmp_path
     torch.testing.assert_close(ours.get("lm_head.weight"), expected.get("lm_head.weight"))
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert config["tie_word_embeddings"] is result[1]
+
+
+def test_leaving_out_excuses_only_what_it_names(tmp_path):
+    base = with_a_head(tmp_path / "base", "own", False, is_quantized=True)
+    tensors = {"embed_tokens.weight": tuned(8, 8), "value": tuned(8, 8)}
+    source = write_model(tmp_path / "source", tensors, tie_word_embeddings=True)
+    with pytest.raises(tensorhaul.NoMatchError, match=r"it lacks 'a.weight'\."):
+        requantized(tmp_path, source, exclude="value")
+    result, _ = requantized(tmp_path, source, exclude=["value", "a.*"])
+    assert result.keys() == {"embed_tokens.weight", "lm_head.weight"}
+    old = {f"old.{name}": t for name, t in tensorhaul.load(base, dequantize=True).items()}
+    result, _ = requantized(tmp_path, old, exclude="old.a.*", rename={r"^old\.": ""})
+    assert result.keys() == {"embed_tokens.weight", "lm_head.weight"}
+
+
+def test_a_files_own_config_comes_along(tmp_path):
+    base = with_a_head(tmp_path / "base", "own", False, is_quantized=True)
+    source = with_a_head(tmp_path / "source", None, True)
+    (source / "config.json").write_text('{"eps": 1}')
+    for folder in (base, source):
+        (folder / "chat_template.jinja").write_text(folder.name)
+    tensorhaul.save(stored(source), source / "model.x.safetensors")
+    with pytest.raises(ValueError, match="variants share one config"):
+        tensorhaul.convert(source, source, variant="x", quantize_like=base)
+    for target in (tmp_path / "out", source):
+        tensorhaul.convert(source / "model.safetensors", f"{target}/", quantize_like=base)
+        config = json.loads((target / "config.json").read_text())
+        assert config.keys() == {"eps", "quantization_config", "tie_word_embeddings"}
+        assert (target / "chat_template.jinja").read_text() == "source"
 
 
 def test_heads_that_no_config_explains(tmp_path):
@@ -320,7 +350,9 @@ def test_mistrals_params_stay_the_sources(tmp_path):
     source = write_model(tmp_path / "source", {"wq.weight": tuned(8, 8)})
     (base / "params.json").write_text(json.dumps({"rope_theta": 1} | scheme))
     (source / "params.json").write_text(json.dumps({"rope_theta": 2}))
+    (base / "model.safetensors").rename(base / "consolidated.safetensors")
     requantized(tmp_path, source)
+    assert (tmp_path / "out/consolidated.safetensors").exists()
     assert json.loads((tmp_path / "out/params.json").read_text()) == {"rope_theta": 2} | scheme
 
 

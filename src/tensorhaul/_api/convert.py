@@ -197,13 +197,14 @@ def convert(
                 verify=verify or checksums,
             )
             model = ModelSource(given=source, options=opening, prefers_folder=_prefers_folder)
-            edits = Edits(NameRules(select, exclude, rename), transpose)
+            rules = NameRules(select, exclude, rename)
             quantizing = None
             if quantize_like is not None:
                 as_stored = SourceOptions(dequantize=False, io=io, verify=opening.verify)
                 given = with_options(quantize_like, storage_options)
                 reference = ModelSource(given=given, options=as_stored)
                 quantizing = Quantizing(reference, cleanup)
+            edits = Edits(rules, transpose, () if quantizing is None else quantizing.names)
             conversion = job.plan(model, edits, target, options, cleanup, quantizing)
             if on_plan is not None:
                 on_plan(_described(conversion))

@@ -37,14 +37,19 @@ class NameRules:
         return left
 
     def new_names(
-        self, parts: Sequence[Collection[str]], source: str, are_all_known: bool = True
+        self,
+        parts: Sequence[Collection[str]],
+        source: str,
+        are_all_known: bool = True,
+        others: Collection[str] = (),
     ) -> list[dict[str, str]]:
         """For each checkpoint of a model, the new name of each tensor that is kept.
 
-        A pattern or a rule has to match in one of them, and not in each.
+        A pattern or a rule has to match in one of them, and not in each; a pattern may match
+        in `others` instead.
         """
         every = dict.fromkeys(name for part in parts for name in part)
-        kept = set(self.kept(every, source))
+        kept = set(self.kept(every | dict.fromkeys(others), source))
         results = []
         for part in parts:
             own = (name for name in part if name in kept)
@@ -52,6 +57,15 @@ class NameRules:
         if are_all_known:
             self._warn_of_idle_rules(every.keys() - kept, source)
         return results
+
+    def unwanted_of(self, others: Collection[str], names: Collection[str], source: str) -> set[str]:
+        """Those of a result's names, `others`, that the rules leave out of a source's `names`."""
+        kept = set(self.kept(dict.fromkeys([*names, *others]), source))
+        unwanted = {name for name in others if name not in kept}
+        if isinstance(self.rename, Substitutions):
+            left_out = (name for name in names if name not in kept)
+            unwanted.update(filter(None, map(self.rename, left_out)))
+        return unwanted
 
     def applied(self, catalog: Catalog) -> Catalog:
         """A view of the tensors that are kept, under their new names."""

@@ -1,5 +1,7 @@
 """The changes that a conversion makes to tensors: leaving out, transposing and renaming."""
 
+from collections.abc import Collection
+
 from tensorhaul._calls.name_rules import NameRules
 from tensorhaul._common.text.patterns import Select, selected, settled
 from tensorhaul._convert import runs
@@ -9,13 +11,20 @@ from tensorhaul._convert.weights import Weights
 class Edits:
     """The keywords that change a conversion's tensors. Creation checks them."""
 
-    def __init__(self, rules: NameRules, transpose: Select) -> None:
+    def __init__(self, rules: NameRules, transpose: Select, expected: Collection[str] = ()) -> None:
+        """`expected` are the names that the result is to have, unless the rules leave them out."""
+        self.unwanted: set[str] = set()  # those, once it has been applied
+        self._expected = expected
         self._rules = rules
         self._transpose = settled(transpose, "transpose")
 
     def applied(self, parts: list[Weights]) -> list[Weights]:
         """It takes all of a model's checkpoints at once, since a pattern may match in any."""
-        names = self._rules.new_names([part.tensors for part in parts], parts[0].name)
+        source = parts[0].name
+        names = self._rules.new_names([p.tensors for p in parts], source, others=self._expected)
+        if self._expected:
+            every = [name for part in parts for name in part.tensors]
+            self.unwanted = self._rules.unwanted_of(self._expected, every, source)
         matrices = self._to_transpose(parts, names)
         results = []
         for part, its_matrices, its_names in zip(parts, matrices, names, strict=True):

@@ -98,6 +98,11 @@ def plan(
     _check_not_gguf(where, options, list(catalogs.values()))
 
     variant = source.options.variant
+    if quantizing is not None and is_in_place and variant is not None:
+        raise ValueError(
+            f"{printable(where.name)}: its variants share one config, which would then call all "
+            "of them quantised; name another folder"
+        )
     originals = [weights_of(own, path, source.options.io) for path, own in catalogs.items()]
     if merge is None:
         results = edits.applied(originals)
@@ -113,10 +118,17 @@ def plan(
         )
     _check_results(results, list(catalogs.values()), options)
     if quantizing is not None:
-        results = [quantizing.applied(results, folder, Rule("dtype", options.dtype, cast_target))]
+        casts = Rule("dtype", options.dtype, cast_target)
+        parts = parts or _around_a_file(catalogs[""], where)
+        results = [
+            quantizing.applied(
+                results, parts[0].side_folder if parts else folder, edits.unwanted, casts
+            )
+        ]
 
     outputs = []
     changes = {}
+    stem = None if quantizing is None else quantizing.stem
     for before, after in zip(originals, results, strict=True):
         catalog = catalogs[before.path]
         if quantizing is None:
@@ -124,7 +136,7 @@ def plan(
         own_target = target
         if where.is_folder:
             own_target = _target_of(
-                before.path, catalog, where, variant, is_in_place, _has_config(parts)
+                before.path, catalog, where, variant, is_in_place, _has_config(parts), stem
             )
         output = _output(after, catalog, own_target, options, _are_paths(all_sources))
         if after.tensors or len(catalogs) == 1:
@@ -203,6 +215,14 @@ def _target_and_parts(
     return where, parts if where.is_folder else []
 
 
+def _around_a_file(catalog: Catalog, where: SaveTarget) -> list[Part]:
+    """A quantised model needs a config, so one that lies beside a source's file comes along."""
+    place = catalog.files[0].place if catalog.files else None
+    if place is None or not where.is_folder or not any(map(place[0].has, side_files.CONFIGS)):
+        return []
+    return model_folder.parts_of(place[0])[:1]
+
+
 def _has_config(parts: Sequence[Part]) -> bool:
     return any(name in side_files.CONFIGS for part in parts for name in part.side_files)
 
@@ -267,10 +287,11 @@ def _target_of(
     variant: str | None,
     is_in_place: bool,
     has_config: bool,
+    stem: str | None,
 ) -> str:
     """Where in the target folder the checkpoint at `path` goes, under its library's name."""
     first = catalog.files[0].store.name if catalog.files else ""
-    stem = model_folder.stem_for(first, where.format, has_config)
+    stem = stem or model_folder.stem_for(first, where.format, has_config)
     if variant is not None:
         stem += f".{variant}"
     elif is_in_place and catalog.files and catalog.files[0].format is where.format:

@@ -25,6 +25,7 @@ from tensorhaul._read.leaves import stored_io
 from tensorhaul._storage.folder import Folder
 from tensorhaul._write.target import SaveTarget
 
+_RECIPE = "recipe.yaml"  # llm-compressor's record of what it did
 _TIE = "tie_word_embeddings"
 
 
@@ -39,22 +40,30 @@ class Quantizing:
         place = catalog.files[0].place
         self._folder = None if place is None else place[0]
         self.given = reference.given
+        self.names = self._reference.names
+        # Mistral's loaders look only for files of this name.
+        self.stem = "consolidated" if place and quantization.is_mistrals(place[1]) else None
         self._weights: list[Requantized] = []
         self._has_own_head = False
 
     def applied(
-        self, parts: Sequence[Weights], folder: Folder | None, casts: Rule[DType | None]
+        self,
+        parts: Sequence[Weights],
+        folder: Folder | None,
+        unwanted: set[str],
+        casts: Rule[DType | None],
     ) -> Weights:
-        """`folder` is the source's."""
+        """`folder` has the source's config. Of the reference's names, the `unwanted` may lack."""
         weights, *others = parts
         if others or weights.path:
             cure = f"name one of its subfolders, such as {weights.path!r}"
             raise ValueError(f"{printable(weights.name)}: it is a pipeline; {cure}")
-        tensors = self._with_its_heads(weights, folder)
+        unwanted = unwanted | set(weights.left_out)
+        tensors = self._with_its_heads(weights, folder, unwanted)
         result = self._reference.applied(
             {name: tensor._expression for name, tensor in tensors.items()},
             weights.name,
-            is_partial=bool(weights.left_out),
+            unwanted=unwanted,
             is_cast=casts,
         )
         self._weights = result.weights
@@ -87,7 +96,9 @@ class Quantizing:
                 "quantised, or keep the result unquantised."
             )
 
-    def _with_its_heads(self, weights: Weights, folder: Folder | None) -> dict[str, LazyTensor]:
+    def _with_its_heads(
+        self, weights: Weights, folder: Folder | None, unwanted: set[str]
+    ) -> dict[str, LazyTensor]:
         """Of a tied head and embedding, either checkpoint may store only one."""
         tensors = dict(weights.tensors)
         embedding = embeddings.input_name(tensors)
@@ -106,8 +117,8 @@ class Quantizing:
                 f"{self._name} ties them; set {_TIE} to false in the result's"
             )
         # transformers leaves the key out of a config if it is true.
-        if config and config.get(_TIE, True) and not weights.left_out:
-            for name in filter(embeddings.is_head, self._reference.names):
+        if config and config.get(_TIE, True):
+            for name in filter(embeddings.is_head, self.names.keys() - unwanted):
                 tensors.setdefault(name, tensors[embedding])
         return tensors
 
@@ -136,7 +147,9 @@ class Quantizing:
             if name in side_files.CONFIGS:
                 config = self._joined(_settings_in(sources.get(name, theirs)), theirs, dtype)
                 files[name] = SideFile(name, self._folder, side_files.encoded(config))
-            elif name in quantization.FILES or not (CONFIG in sources or name in sources):
+            elif name in (*quantization.FILES, _RECIPE) or not (
+                CONFIG in sources or name in sources
+            ):
                 files[name] = theirs
         quantized_warnings.of_stale_files(target, "", brought=files)
         return list(files.values())
@@ -148,7 +161,7 @@ class Quantizing:
         if theirs.path != CONFIG:
             return quantization.with_keys_of(config, reference, ("quantization", *keys))
         keys += side_files.DTYPE_KEYS
-        if not self._has_own_head:  # then the reference decided whether one is stored
+        if not self._has_own_head or reference.get(_TIE) is False:
             keys += (_TIE,)
         joined = quantization.with_keys_of(config, reference, keys)
         return joined if dtype is None else side_files.with_dtype(joined, dtype)

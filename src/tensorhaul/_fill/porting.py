@@ -35,10 +35,11 @@ def counterparts_of(
     framework = frameworks.of_model(model)
     own = framework.convention
     shapes = {name: _shape(tensor) for name, tensor in tensors.items()}
-    layers = framework.layers(model)
+    layers = list(framework.layers(model))
+    found = conventions.refusals_of_graphs(layers, shapes, theirs) if own == "torch" else []
     if FLAX in (own, theirs):
-        return flax_convention.counterparts(own, theirs, layers, shapes, stored)
-    return conventions.counterparts(own, layers, shapes)
+        return found + flax_convention.counterparts(own, theirs, layers, shapes, stored)
+    return found + conventions.counterparts(own, layers, shapes)
 
 
 def _shape(tensor: Any) -> tuple[int, ...]:
@@ -56,6 +57,7 @@ def for_model(catalog: Catalog, holder: FillTarget, convention: str) -> tuple[Ca
     counterparts = counterparts_of(holder.target, holder.tensors, convention, catalog.tensors)
     not_stored = {name for own, other, *_ in counterparts if not other.names for name in own.names}
     _warn_of_doubts([e for e in counterparts if e.doubt and e.other.names[0] in catalog.tensors])
+    _check_portable(catalog, counterparts)
     if FLAX in (convention, holder.convention):
         _check_for_flax(catalog, counterparts, convention)
     if convention == FLAX:
@@ -91,16 +93,20 @@ def _warn_of_doubts(counterparts: Sequence[Counterpart]) -> None:
         warn(f"for {listing(its_names)}, {doubt}; no shape shows whether it has", UserWarning)
 
 
+def _check_portable(catalog: Catalog, counterparts: Sequence[Counterpart]) -> None:
+    for entry in counterparts:
+        if entry.refusal and entry.other.names[0] in catalog.tensors:
+            raise UnsupportedError(
+                f"{printable(catalog.name)}: {_refusal(entry)}. Nothing was changed; to load the "
+                "rest, pass exclude= and strict=False."
+            )
+
+
 def _check_for_flax(catalog: Catalog, counterparts: Sequence[Counterpart], theirs: str) -> None:
     """Raise if a tensor that the checkpoint has would fill the model without being ported."""
     stored = catalog.tensors
     expected = {name for entry in counterparts for name in entry.other.names}
     for entry in counterparts:
-        if entry.refusal and entry.other.names[0] in stored:
-            raise UnsupportedError(
-                f"{printable(catalog.name)}: {_refusal(entry)}. Nothing was changed; to load the "
-                "rest, pass exclude= and strict=False."
-            )
         for name in entry.own.names:
             if name in stored and name not in expected and entry.other.names:
                 raise ValueError(

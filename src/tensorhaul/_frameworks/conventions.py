@@ -141,12 +141,39 @@ def _moved(side: Side, moves: Mapping[str, str]) -> Side:
 def kinds_of(framework: str, layer: Any) -> set[str]:
     """The names of its classes that are the framework's own. Parallel layers may be anyone's."""
     classes = type(layer).__mro__
-    kinds = {kind.__name__ for kind in classes if kind.__module__.partition(".")[0] == framework}
+    kinds = {_name(kind) for kind in classes if kind.__module__.partition(".")[0] == framework}
     is_parallel = any(kind.__name__.endswith("ParallelLinear") for kind in classes)
     is_fused = "FusedLinear" in kinds and not layer.transpose_weight
     if is_parallel or is_fused:
         kinds.add("Linear")
     return kinds
+
+
+def _name(kind: type) -> str:
+    """The layers of `paddle.compat` have torch's layout, under the names of Paddle's own."""
+    is_torchs = kind.__module__.startswith("paddle.compat.")
+    return f"compat.{kind.__name__}" if is_torchs else kind.__name__
+
+
+def refusals_of_graphs(
+    layers: Iterable[tuple[str, Any]], shapes: Mapping[str, Shape], theirs: str
+) -> list[Counterpart]:
+    """The weights that may need porting, in torch's layers whose classes a compiler has dropped."""
+    refusal = "a scripted, traced or exported module has lost its layers' classes; use the original"
+    in_graphs: tuple[str, ...] = ()
+    found = []
+    for path, layer in layers:
+        prefix = f"{path}." if path else ""
+        kinds = kinds_of("torch", layer)
+        if kinds & {"GraphModule", "UnflattenedModule"}:
+            in_graphs += (prefix,)
+        is_bare = type(layer).__name__ in ("Module", "InterpreterModule") or prefix in in_graphs
+        if "ScriptModule" in kinds or (is_bare and prefix.startswith(in_graphs)):
+            rank = len(shapes.get(f"{prefix}weight", ()))
+            if rank == 2 or (rank > 2 and theirs == "flax"):
+                side = Side((f"{prefix}weight",), shape=None)
+                found.append(Counterpart(side, side, transposed=True, refusal=refusal))
+    return found
 
 
 def _pairs(
@@ -157,7 +184,8 @@ def _pairs(
     if "Linear" in kinds:
         for name in _MATRICES:
             yield _Pair((name,), (name,), transposed=True)
-        yield _Pair(("parametrizations.weight.original",), ("weight_orig",), transposed=True)
+        parametrized = ("parametrizations.weight.original",)
+        yield _Pair(parametrized, ("weight_orig",), transposed=True, is_saved=is_torch)
     elif kinds & {"_BatchNorm", "_BatchNormBase", "BatchNorm"}:
         for torch_name, paddle_name in _STATISTICS.items():
             yield _Pair((torch_name,), (paddle_name,))
@@ -199,7 +227,8 @@ def _weight_norm(
             doubt = f"its Paddle twin needs weight_norm(dim={dim}), as its Linear is transposed"
     else:
         shape = _torchs_magnitude(layer, held[direction], is_linear)
-    pair = _Pair(("weight_g",), ("weight_g",), torch_shape=shape, paddle_shape=_FLAT, doubt=doubt)
+    flat = _FLAT if shape else None  # one norm of the whole weight is a scalar in both
+    pair = _Pair(("weight_g",), ("weight_g",), torch_shape=shape, paddle_shape=flat, doubt=doubt)
     magnitude, direction = _PARAMETRIZED_NORM
     yield pair._replace(torch=(magnitude,), is_saved=is_torch)
     yield _Pair((direction,), ("weight_v",), transposed=is_linear, is_saved=is_torch)

@@ -24,6 +24,7 @@ _INSTANCE_NORMS = {"InstanceNorm", "_InstanceNorm", "_InstanceNormBase"}
 _ATTENTIONS = {"MultiHeadAttention", "MultiheadAttention"}
 _CONVOLUTIONS = {"Conv", *(f"Conv{rank}{letter}" for rank in "123" for letter in "dD")}
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj"}
+_STACKED = "it is a stack of layers; take them apart with lazy tensors"
 _IN_SEQUENCE = "layers."  # where Flax's Sequential keeps what the others number directly
 
 
@@ -72,7 +73,7 @@ def counterparts(
                 found.append(_counterpart(layer, ours, others, pair.kernel))
                 unclaimed = {name: shape for name, shape in unclaimed.items() if name not in ours}
         names = sorted(unclaimed, key=lambda name: "bias" in name)  # an error names the first
-        refusal = _refusal(layer, is_flax)
+        refusal = _STACKED if table.is_stacked() else _refusal(layer, is_flax)
         found += [_counterpart(layer, (n,), (n,))._replace(refusal=refusal) for n in names]
     return found
 
@@ -170,7 +171,7 @@ class _Table:
         """`is_unfused` if the twin's attention is known to have a Linear for each projection."""
         kinds = self._kinds
         bias = _Pair(("bias",), ("bias",))
-        if self._is_stacked():
+        if self.is_stacked():
             return
         if kinds & _ATTENTIONS:
             yield from self._attention(is_unfused)
@@ -191,13 +192,15 @@ class _Table:
             name = "weight" if self._with_torch else "_weight"
             yield _Pair(("negative_slope",), (name,), Kernel(shapes=((1,), ())))
 
-    def _is_stacked(self) -> bool:
+    def is_stacked(self) -> bool:
         """`nnx.vmap` and `nnx.scan` give a layer's kernels one more axis."""
         if not self._is_flax:
             return False
         if self._kinds & _ATTENTIONS:
             return len(self._held.get("query.kernel", ())) > 3
-        window = self._module.kernel_size if self._kinds & {"Conv", "ConvTranspose"} else ()
+        if not self._kinds & {"Linear", "Conv", "ConvTranspose"}:
+            return False
+        window = self._module.kernel_size if "Linear" not in self._kinds else ()
         return len(self._held.get("kernel", ())) > 2 + np.size(window)
 
     def _statistics(self) -> Iterator[_Pair]:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from tensorhaul._catalog.catalog import Catalog
@@ -59,14 +59,14 @@ class Reference:
         self,
         tensors: Mapping[str, Expression],
         source: str,
-        is_partial: bool,
+        unwanted: Collection[str],
         is_cast: Callable[[str], object],
     ) -> Result:
-        """The stored tensors for these weights. If `is_partial`, some were left out on purpose.
+        """The stored tensors for these weights. The `unwanted` were left out on purpose.
 
         A plain tensor that `is_cast` later keeps its dtype, so that it is not rounded twice.
         """
-        self._check_fit(tensors, source, is_partial)
+        self._check_fit(tensors, source, unwanted)
         kept = Kept()
         stored: dict[str, Expression] = {}
         weights: dict[str, Requantized] = {}
@@ -94,16 +94,21 @@ class Reference:
         plain = tensors.keys() - weights.keys()
         return Result(stored, list(weights.values()), frozenset(stored.keys() - plain), carried)
 
-    def _check_fit(self, tensors: Mapping[str, Expression], source: str, is_partial: bool) -> None:
+    def _check_fit(
+        self, tensors: Mapping[str, Expression], source: str, unwanted: Collection[str]
+    ) -> None:
         wanted = self._plain.tensors
         faults = []
         if extra := [name for name in tensors if name not in wanted]:
             faults.append(f"the reference lacks {listing(extra)}.{near(extra[0], wanted)}")
-        if (lacking := [name for name in wanted if name not in tensors]) and not is_partial:
+        if lacking := [name for name in wanted if name not in tensors and name not in unwanted]:
             faults.append(f"it lacks {listing(lacking)}.")
         start = f"{printable(source)} does not fit the reference, {self._where}:"
         if faults:
-            cure = "Use a quantised copy of the same model, or rename or exclude these."
+            cure = (
+                "Use a quantised copy of the same model, with the same head; or rename these, or "
+                "exclude those that the result does not need."
+            )
             raise NoMatchError(f"{start} {' Also, '.join(faults)} {cure}")
         for name, values in tensors.items():
             theirs = wanted[name]
