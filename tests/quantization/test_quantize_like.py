@@ -307,10 +307,20 @@ def test_leaving_out_excuses_only_what_it_names(tmp_path):
     assert result.keys() == {"embed_tokens.weight", "lm_head.weight"}
 
 
+def test_a_selection_and_the_head(tmp_path):
+    with_a_head(tmp_path / "base", "own", False, is_quantized=True)
+    tied = with_a_head(tmp_path / "tied", None, True)
+    assert "lm_head.weight" in requantized(tmp_path, tied, select=["a.*", "embed*"])[0]
+    with_a_head(tmp_path / "base", None, True, is_quantized=True)
+    with pytest.warns(RuntimeWarning, match="the result's head is its embedding"):
+        requantized(tmp_path, with_a_head(tmp_path / "own", "own", False), exclude="lm_head.*")
+
+
 def test_a_files_own_config_comes_along(tmp_path):
     base = with_a_head(tmp_path / "base", "own", False, is_quantized=True)
     source = with_a_head(tmp_path / "source", None, True)
-    (source / "config.json").write_text('{"eps": 1}')
+    (source / "config.json").write_text('{"model_type": "own"}')
+    (source / "private.txt").write_text("")
     for folder in (base, source):
         (folder / "chat_template.jinja").write_text(folder.name)
     tensorhaul.save(stored(source), source / "model.x.safetensors")
@@ -319,8 +329,9 @@ def test_a_files_own_config_comes_along(tmp_path):
     for target in (tmp_path / "out", source):
         tensorhaul.convert(source / "model.safetensors", f"{target}/", quantize_like=base)
         config = json.loads((target / "config.json").read_text())
-        assert config.keys() == {"eps", "quantization_config", "tie_word_embeddings"}
+        assert config.keys() == {"model_type", "quantization_config", "tie_word_embeddings"}
         assert (target / "chat_template.jinja").read_text() == "source"
+    assert not (tmp_path / "out/private.txt").exists()
 
 
 def test_heads_that_no_config_explains(tmp_path):

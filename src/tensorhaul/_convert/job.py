@@ -119,11 +119,10 @@ def plan(
     _check_results(results, list(catalogs.values()), options)
     if quantizing is not None:
         casts = Rule("dtype", options.dtype, cast_target)
-        parts = parts or _around_a_file(catalogs[""], where)
+        if where.is_folder and not parts:
+            parts = quantizing.around_a_file(catalogs[""])
         results = [
-            quantizing.applied(
-                results, parts[0].side_folder if parts else folder, edits.unwanted, casts
-            )
+            quantizing.applied(results, _config_folder(parts, folder), edits.unwanted, casts)
         ]
 
     outputs = []
@@ -215,12 +214,8 @@ def _target_and_parts(
     return where, parts if where.is_folder else []
 
 
-def _around_a_file(catalog: Catalog, where: SaveTarget) -> list[Part]:
-    """A quantised model needs a config, so one that lies beside a source's file comes along."""
-    place = catalog.files[0].place if catalog.files else None
-    if place is None or not where.is_folder or not any(map(place[0].has, side_files.CONFIGS)):
-        return []
-    return model_folder.parts_of(place[0])[:1]
+def _config_folder(parts: Sequence[Part], folder: Folder | None) -> Folder | None:
+    return parts[0].side_folder if _has_config(parts) else folder
 
 
 def _has_config(parts: Sequence[Part]) -> bool:

@@ -77,4 +77,4 @@ def of_stale_files(target: SaveTarget, path: str, brought: Collection[str]) -> N
         shown, folder, _ = locate(target.inside(path + name))
         with contextlib.suppress(OSError):  # the save itself reports a target that it cannot use
             if name not in brought and folder.has(name):
-                warn(f"{printable(shown)} will not hold of the new weights; remove it")
+                warn(f"{printable(shown)} does not describe the new weights; remove it")

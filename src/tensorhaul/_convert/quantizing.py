@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import msgspec
 
 from tensorhaul._catalog import model_folder
+from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.messages import listing, printable, warn
 from tensorhaul._common.text.patterns import Rule
 from tensorhaul._common.values.dtypes import DType
-from tensorhaul._convert import embeddings, quantized_warnings, side_files
+from tensorhaul._convert import embeddings, quantized_warnings, side_files, tokenizer_files
 from tensorhaul._convert.model_source import ModelSource
 from tensorhaul._convert.models.places import are_equal
 from tensorhaul._convert.side_files import CONFIG, SideFile
@@ -59,7 +60,7 @@ class Quantizing:
             cure = f"name one of its subfolders, such as {weights.path!r}"
             raise ValueError(f"{printable(weights.name)}: it is a pipeline; {cure}")
         unwanted = unwanted | set(weights.left_out)
-        tensors = self._with_its_heads(weights, folder, unwanted)
+        tensors = self._with_its_heads(weights, folder)
         result = self._reference.applied(
             {name: tensor._expression for name, tensor in tensors.items()},
             weights.name,
@@ -76,6 +77,22 @@ class Quantizing:
         quantized = weights.with_tensors({n: LazyTensor(e) for n, e in result.tensors.items()})
         facts = msgspec.structs.replace(quantized.facts, scales=result.parts)
         return msgspec.structs.replace(quantized, facts=facts)
+
+    def around_a_file(self, source: Catalog) -> list[model_folder.Part]:
+        """Of what lies beside a source's file: its tokenizer, and its own of the reference's files.
+
+        That may be any folder, so nothing else is taken for the model's.
+        """
+        place = source.files[0].place if source.files else None
+        if place is None or self._folder is None:
+            return []
+        folder = place[0]
+        names = {*model_folder.parts_of(self._folder)[0].side_files}
+        names.update(tokenizer_files.names_in(folder))
+        if "model_type" not in (_config_in(folder) or ()):
+            names.discard(CONFIG)
+        own = sorted(filter(folder.has, names))
+        return [model_folder.Part("", folder, [], own, is_converted=True, side_folder=folder)]
 
     def squares(self) -> dict[str, Squares | None]:
         """For each weight that this process wrote; None for one that kept the reference's bytes."""
@@ -96,9 +113,7 @@ class Quantizing:
                 "quantised, or keep the result unquantised."
             )
 
-    def _with_its_heads(
-        self, weights: Weights, folder: Folder | None, unwanted: set[str]
-    ) -> dict[str, LazyTensor]:
+    def _with_its_heads(self, weights: Weights, folder: Folder | None) -> dict[str, LazyTensor]:
         """Of a tied head and embedding, either checkpoint may store only one."""
         tensors = dict(weights.tensors)
         embedding = embeddings.input_name(tensors)
@@ -109,6 +124,12 @@ class Quantizing:
                 self._has_own_head = True
             elif name not in self._reference.names:
                 del tensors[name]
+        lost = list(filter(embeddings.is_head, weights.left_out))
+        if lost and not any(map(embeddings.is_head, self.names)):
+            warn(
+                f"{printable(weights.name)}: without {listing(lost)}, the result's head is its "
+                "embedding; a head that was trained apart needs a reference that stores one"
+            )
         own_config = _config_in(folder)
         config = own_config or _config_in(self._folder)
         if self._has_own_head and config and config.get(_TIE) and not own_config:
@@ -117,8 +138,8 @@ class Quantizing:
                 f"{self._name} ties them; set {_TIE} to false in the result's"
             )
         # transformers leaves the key out of a config if it is true.
-        if config and config.get(_TIE, True):
-            for name in filter(embeddings.is_head, self.names.keys() - unwanted):
+        if config and config.get(_TIE, True) and not (lost and weights.adapted):
+            for name in filter(embeddings.is_head, self.names):
                 tensors.setdefault(name, tensors[embedding])
         return tensors
 
