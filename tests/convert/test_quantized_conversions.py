@@ -81,7 +81,7 @@ def test_quantisers_own_files_are_left_behind_or_named(tmp_path):
     (source / "quantization_config.json").write_text(json.dumps(FP8))
     assert "warning" not in run("convert", source, tmp_path / "plain", "--dequantize")
     assert sorted(os.listdir(tmp_path / "plain")) == ["config.json", "model.safetensors"]
-    stale = "hf_quant_config.json will not hold"
+    stale = "hf_quant_config.json does not describe"
     assert stale not in run("convert", source, tmp_path / "copy")
     assert stale in run("convert", tmp_path / "plain", tmp_path / "copy", "--force")
     for _ in range(2):
