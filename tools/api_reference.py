@@ -58,7 +58,7 @@ def described(name: str, value: Any, level: int) -> Iterator[str]:
     if inspect.isfunction(value) or (is_class and "Args:" in (value.__doc__ or "")):
         yield from ("```text", name + signature(value), "```", "")
     yield from sections(inspect.getdoc(value) or "")
-    for key, member in vars(value).items() if is_class else ():
+    for key, member in sorted(vars(value).items()) if is_class else ():
         is_documented = isinstance(member, property) or inspect.isfunction(member)
         if is_documented and member.__doc__ and not key.startswith("_"):
             yield from described(f"{name}.{key}", member, level + 1)

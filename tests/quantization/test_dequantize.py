@@ -269,7 +269,7 @@ def test_conversions_that_would_mislead(tmp_path):
         tensorhaul.convert(tmp_path / "a", tmp_path / "b", dequantize=True)
     said = " ".join(str(warning.message) for warning in caught)
     assert "'value_head.safetensors', which is left out" in said
-    assert "b/quantize_config.json will not hold" in said
+    assert "b/quantize_config.json does not describe" in said
 
 
 def test_plain_weights_beside_a_quantised_config_warn(tmp_path):
