@@ -209,6 +209,17 @@ def a_commit_beside_a_group_on_gpus():
     assert waits[0].group._group is not ranks_of(world).beside("background").group._group
 
 
+def a_late_rank_joins_a_side_group():
+    def agree_late(_):
+        time.sleep(0.5 * (rank == late))
+        return 1000 + late
+
+    for late in range(3):
+        side = ranks_of(world).group.beside(f"late {late}", agree_late)
+        tensorhaul.save(ARRAYS, folder / "side", group=side._group)
+    assert_same(tensorhaul.load(folder / "side"), ARRAYS)
+
+
 def rows_of_a_gather_stay_on_the_host():
     """Paddle 3.0 makes missing rows with `empty_like`, on the current device."""
     with pytest.MonkeyPatch.context() as patch:

@@ -56,6 +56,10 @@ def test_the_rows_of_paddles_gather_stay_on_the_host(tmp_path, size):
     run_scenario(size, "paddle", tmp_path, "rows_of_a_gather_stay_on_the_host")
 
 
+def test_paddles_side_group_does_not_take_an_old_address(tmp_path):
+    run_scenario(3, "paddle", tmp_path, "a_late_rank_joins_a_side_group")
+
+
 @pytest.mark.slow
 def test_paddles_ranks_are_kept_from_timing_out(tmp_path):
     run_scenario(2, "paddle", tmp_path, "a_slow_commit")

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,12 +41,31 @@ class PaddleGroup(Group):
         if (use, ranks) not in _side_groups:
             core = paddle.base.core
             number = agree((1 << 30) + secrets.randbits(29))
-            store = core.create_or_get_global_tcp_store()
+            store = self._new_store(f"tensorhaul/{number}")
             backend = core.ProcessGroupGloo.create(store, self.index, self.size, number)
             _side_groups[use, ranks] = type(self._group)(
                 self.index, number, list(ranks), backend, "tensorhaul"
             )
         return PaddleGroup(self.framework, _side_groups[use, ranks])
+
+    def _new_store(self, key: str) -> Any:
+        """Collective. The first rank serves it, and tells the others where under the `key`.
+
+        Paddle's gloo groups all leave their addresses under the same keys. In a store that another
+        has used, a quick rank would take a slow one's old address.
+        """
+        core = paddle.base.core
+        worlds_store = core.create_or_get_global_tcp_store()
+        if self.index:
+            host, _, port = worlds_store.get(key).decode().rpartition(":")
+            return core.TCPStore(host, int(port), is_master=False, world_size=0)
+        host = dist.ParallelEnv().current_endpoint.rpartition(":")[0]
+        with socket.create_server((host, 0)) as probe:
+            port = probe.getsockname()[1]
+        # With no size, it does not wait for the others, who have yet to learn of it.
+        store = core.TCPStore(host, port, is_master=True, world_size=0)
+        worlds_store.set(key, f"{host}:{port}")
+        return store
 
     def prefer(self, device: Device | None) -> None:
         if self.device is not None and device is not None and device.kind == self.device.kind:
