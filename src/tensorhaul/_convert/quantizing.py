@@ -1,6 +1,7 @@
 """`quantize_like=`: the last edit of a conversion, and the files that describe its result."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Sequence
 
@@ -47,6 +48,12 @@ class Quantizing:
         self._weights: list[Requantized] = []
         self._has_own_head = False
 
+    @functools.cached_property
+    def _side_names(self) -> list[str]:
+        """Those of the reference's side files. Its folder may be remote, so it is listed once."""
+        assert self._folder is not None
+        return model_folder.parts_of(self._folder)[0].side_files
+
     def applied(
         self,
         parts: Sequence[Weights],
@@ -87,7 +94,7 @@ class Quantizing:
         if place is None or self._folder is None:
             return []
         folder = place[0]
-        names = {*model_folder.parts_of(self._folder)[0].side_files}
+        names = set(self._side_names)
         names.update(tokenizer_files.names_in(folder))
         if "model_type" not in (_config_in(folder) or ()):
             names.discard(CONFIG)
@@ -98,8 +105,9 @@ class Quantizing:
         """For each weight that this process wrote; None for one that kept the reference's bytes."""
         found: dict[str, Squares | None] = {}
         for weight in self._weights:
-            if weight.was_written and (weight.is_unchanged() or weight.squares()):
-                found[weight.name] = weight.squares()
+            squares = weight.squares()
+            if weight.was_written and (weight.is_unchanged() or squares):
+                found[weight.name] = squares
         return found
 
     def warn_of_lost_changes(self) -> None:
@@ -163,7 +171,7 @@ class Quantizing:
         sources = {name: SideFile(name, p.side_folder) for p in parts for name in p.side_files}
         files = {file.path: file for file in own}
         sources |= files
-        for name in model_folder.parts_of(self._folder)[0].side_files:
+        for name in self._side_names:
             theirs = SideFile(name, self._folder)
             if name in side_files.CONFIGS:
                 config = self._joined(_settings_in(sources.get(name, theirs)), theirs, dtype)

@@ -87,8 +87,8 @@ def _warn_if_labelled_otherwise(catalog: Catalog, convention: str) -> None:
 def _warn_of_doubts(counterparts: Sequence[Counterpart]) -> None:
     names: dict[str, list[str]] = collections.defaultdict(list)
     for entry in counterparts:
-        names[entry.doubt] += entry.own.names
-    names.pop("", None)
+        if entry.doubt:
+            names[entry.doubt] += entry.own.names
     for doubt, its_names in names.items():
         warn(f"for {listing(its_names)}, {doubt}; no shape shows whether it has", UserWarning)
 

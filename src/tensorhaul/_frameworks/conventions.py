@@ -214,11 +214,10 @@ def _weight_norm(
 
     torch's magnitude shows by its shape which axis it follows. Paddle's is flat.
     """
-    for magnitude, direction in (_PARAMETRIZED_NORM, _NORM):
-        if magnitude in held and direction in held:
-            break
-    else:
+    spellings = [names for names in (_PARAMETRIZED_NORM, _NORM) if held.keys() >= set(names)]
+    if not spellings:
         return
+    magnitude, direction = spellings[0]
     doubt = ""
     if is_torch:
         shape = held[magnitude]
@@ -229,9 +228,9 @@ def _weight_norm(
         shape = _torchs_magnitude(layer, held[direction], is_linear)
     flat = _FLAT if shape else None  # one norm of the whole weight is a scalar in both
     pair = _Pair(("weight_g",), ("weight_g",), torch_shape=shape, paddle_shape=flat, doubt=doubt)
-    magnitude, direction = _PARAMETRIZED_NORM
-    yield pair._replace(torch=(magnitude,), is_saved=is_torch)
-    yield _Pair((direction,), ("weight_v",), transposed=is_linear, is_saved=is_torch)
+    original0, original1 = _PARAMETRIZED_NORM
+    yield pair._replace(torch=(original0,), is_saved=is_torch)
+    yield _Pair((original1,), ("weight_v",), transposed=is_linear, is_saved=is_torch)
     yield pair
 
 
