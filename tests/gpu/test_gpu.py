@@ -178,8 +178,7 @@ def snapshots(gpu, monkeypatch, tmp_path):
         before = set(threading.enumerate())
         saving = tensorhaul.save(*arguments, background=True, **options)
         meanwhile()
-        for thread in set(threading.enumerate()) - before:
-            thread.join()
+        support.join_threads(set(threading.enumerate()) - before)
         saving.result()
 
     monkeypatch.setattr(background, "_idle_buffers", {})

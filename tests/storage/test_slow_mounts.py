@@ -49,9 +49,8 @@ class Mount:
 
 
 def settle():
-    for thread in threading.enumerate():
-        if thread.name == "tensorhaul" and not thread.daemon:
-            thread.join()
+    ours = [thread for thread in threading.enumerate() if thread.name == "tensorhaul"]
+    support.join_threads(thread for thread in ours if not thread.daemon)
 
 
 @pytest.fixture

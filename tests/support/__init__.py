@@ -148,6 +148,13 @@ def is_mapped(tensor, path):
     return False
 
 
+def join_threads(threads):
+    """One that is still being started cannot be joined, and its starter waits for it anyway."""
+    for thread in threads:
+        if thread.is_alive():
+            thread.join()
+
+
 def open_files():
     return len(os.listdir("/proc/self/fd"))
 
