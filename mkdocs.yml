@@ -39,6 +39,7 @@ nav:
   - Reference:
       - docs/api.md
       - docs/command-line.md
+      - docs/file-format.md
       - docs/reliability.md
       - docs/performance.md
   - Contribute:

@@ -13,6 +13,7 @@ from tensorhaul import FormatError, UnsupportedError
 
 import trainer_worker
 from support import launching
+from support.manual import run_examples
 from support.shell import run
 from trainer_worker import DEEPSPEED_RUNS, TOKENS, Net, llama, optimizer_of, whole
 
@@ -95,6 +96,14 @@ def test_a_llama_converts_to_a_folder_that_transformers_loads(request, tmp_path,
     torch.testing.assert_close(model(TOKENS).logits.float(), expected, atol=0.02, rtol=0)
     tensorhaul.load_into(exact := llama(), folder / "llama")
     torch.testing.assert_close(exact(TOKENS).logits, expected)
+
+
+def test_the_manuals_commands(deepspeed, verl, tmp_path):
+    shutil.copytree(deepspeed / "llama", tmp_path / "deepspeed-run")
+    shutil.copytree(verl / "llama", tmp_path / "global_step_100/actor")
+    run_examples("docs/trainers.md", tmp_path)
+    for result in ("from-deepspeed", "from-verl"):
+        assert set(os.listdir(tmp_path / result)) == {"config.json", "model.safetensors"}
 
 
 @pytest.mark.parametrize("trainer", ["deepspeed", "verl"])
