@@ -1,5 +1,6 @@
 """`quantize_like=`, against the makers' own quantisers."""
 
+import itertools
 import json
 import types
 
@@ -395,3 +396,96 @@ def test_a_large_slice_of_a_reshaped_weight(tmp_path):
         ours, _ = requantized(tmp_path, {"a.weight": lazy})
     theirs, _ = requantized(tmp_path, {"a.weight": (weight * 2).reshape(1024, 1536)[:, :1280]})
     assert_same_bytes(ours, theirs)
+
+
+@pytest.mark.filterwarnings("ignore:.*rounding undid")
+@pytest.mark.parametrize("preset", ["W4A16", "W8A8"])
+def test_a_small_change_leaves_integers_no_further_off_than_the_base(preset, tmp_path):
+    base = write_model(tmp_path / "base", *compressed(preset, torch.tensor(floats(256, 256))))
+    old = tensorhaul.load(base, "torch", dequantize=True)["a.weight"]
+    for size in (0.001, 0.03):
+        weight = old + size * torch.tensor(floats(256, 256, seed=1))
+        _, report = requantized(tmp_path, {"a.weight": weight})
+        new = tensorhaul.load(tmp_path / "out", "torch", dequantize=True)["a.weight"]
+        assert (new - weight).norm() <= (old - weight).norm()
+        assert report.error == pytest.approx(((new - weight).norm() / weight.norm()).item(), 1e-3)
+
+
+def test_patterns_for_the_names_in_memory(tmp_path):
+    tensors, settings = compressed("W4A16", tuned(256, 256))
+    settings["config_groups"]["group_0"]["targets"] = [r"re:model\.language_model\..*"]
+    write_model(tmp_path / "base", tensors, settings)
+    assert_same_bytes(requantized(tmp_path, {"a.weight": tuned(256, 256)})[0], tensors)
+
+
+@pytest.mark.parametrize("inputs", [8, 16])
+def test_fbgemms_down_projections_have_a_scale_for_each_output(inputs, tmp_path):
+    codes = quantized.fp8_codes(2, inputs, 8)
+    scales = torch.rand(2, 8, 1) + 0.5
+    tensors = {"experts.down_proj": codes, "experts.down_proj_scale": scales}
+    base = write_model(tmp_path / "base", tensors, {"quant_method": "fbgemm_fp8"})
+    old = tensorhaul.load(base, "torch", dequantize=True)["experts.down_proj"]
+    assert torch.equal(old, codes.float() * scales.mT)
+    weight = torch.tensor(floats(2, inputs, 8)) * torch.logspace(-1, 1, 8)
+    new, _ = requantized(tmp_path, {"experts.down_proj": weight})
+    values = new["experts.down_proj"].float() * new["experts.down_proj_scale"].mT
+    torch.testing.assert_close(values, weight, rtol=0.07, atol=0.001)
+
+
+@pytest.mark.parametrize("has_inputs_first", [False, True])
+@pytest.mark.parametrize("inner", [4, 8, 6])  # each of the first two makes one stack square
+def test_stacked_experts_are_taken_apart(inner, has_inputs_first, tmp_path):
+    shapes = {"gate": (inner, 8), "up": (inner, 8), "down": (8, inner)}
+    base, single = {}, {}
+    for seed, (number, kind) in enumerate(itertools.product(range(2), shapes)):
+        name = f"experts.{number}.{kind}_proj.weight"
+        base |= {name: quantized.fp8_codes(*shapes[kind]), f"{name}_scale": torch.ones(1)}
+        single[name] = torch.tensor(floats(*shapes[kind], seed=seed))
+    write_model(tmp_path / "base", base, {"quant_method": "fp8"})
+    gate, up, down = (
+        torch.stack([single[f"experts.{n}.{kind}_proj.weight"] for n in range(2)])
+        for kind in shapes
+    )
+    stacks = {"experts.gate_up_proj": torch.cat([gate, up], 1), "experts.down_proj": down}
+    stacks = {name: stack.mT if has_inputs_first else stack for name, stack in stacks.items()}
+    expected = requantized(tmp_path, single)[0]
+    assert_same_bytes(requantized(tmp_path, stacks)[0], expected)
+    with pytest.raises(tensorhaul.NoMatchError, match=r"lacks 'experts\.gate_up_proj'"):
+        requantized(tmp_path, stacks | {"experts.gate_up_proj_bias": torch.ones(2, 2 * inner)})
+
+
+def one_fp8_layer(folder, others, **config):
+    codes = {"a.weight": quantized.fp8_codes(8, 8), "a.weight_scale": torch.ones(1)}
+    return write_model(folder, codes | others, {"quant_method": "fp8"}, **config)
+
+
+def test_which_embedding_a_head_shares(tmp_path):
+    parts = ["decoder", "encoder", "layers.9"]
+    inputs = {f"{part}.embed_tokens.weight": tuned(8, 8) + n for n, part in enumerate(parts)}
+    one_fp8_layer(tmp_path / "base", inputs | {"lm_head.weight": tuned(8, 8)})
+    tensors = inputs | {"a.weight": tuned(8, 8)}
+    result, _ = requantized(tmp_path, write_model(tmp_path / "source", tensors, model_type="m"))
+    assert torch.equal(result["lm_head.weight"], inputs["decoder.embed_tokens.weight"])
+    write_model(tmp_path / "source", tensors, text_config={"tie_word_embeddings": False})
+    with pytest.raises(tensorhaul.NoMatchError, match=r"it lacks 'lm_head.weight'"):
+        requantized(tmp_path, tmp_path / "source")
+
+
+def test_the_config_takes_the_experts_dtype_but_no_doubtful_tie(tmp_path):
+    others = {"table.weight": tuned(8, 8), "lm_head.weight": tuned(8, 8) + 1}
+    one_fp8_layer(tmp_path / "base", others, expert_dtype="fp4", tie_word_embeddings=True)
+    own = {"expert_dtype": "fp8", "tie_word_embeddings": False}
+    requantized(tmp_path, write_model(tmp_path / "own", others | {"a.weight": tuned(8, 8)}, **own))
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert (config["expert_dtype"], config["tie_word_embeddings"]) == ("fp4", False)
+
+
+def test_in_place_mistrals_other_copy_keeps_its_config(tmp_path):
+    base = one_fp8_layer(tmp_path / "base", {})
+    (base / "params.json").write_text('{"quantization": {"qformat_weight": "fp8_e4m3"}}')
+    source = write_model(tmp_path / "source", {"a.weight": tuned(8, 8)})
+    tensorhaul.save({"w": tuned(8, 8)}, source / "consolidated.safetensors")
+    (source / "params.json").write_text("{}")
+    tensorhaul.convert(source, source, quantize_like=base)
+    assert (source / "params.json").read_text() == "{}"
+    assert "quantization_config" in (source / "config.json").read_text()

@@ -1,10 +1,13 @@
 """Finds a language model's token embedding and output head, by transformers' names for them."""
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _HEADS = re.compile(r"(?s)(.*\.)?(lm_head|embed_out|proj_out|predictions\.decoder)\.weight")
 _INPUTS = ("shared", "embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings")
+# An encoder may have an embedding of its own, and so may a layer that predicts further tokens.
+_OF_OTHER_PARTS = (re.compile(r"encoder\."), re.compile(r"\.\d+\."))
 
 
 def is_head(name: str) -> bool:
@@ -16,5 +19,20 @@ def is_like_one(name: str) -> bool:
 
 
 def input_name(names: Iterable[str]) -> str | None:
-    layers = {name.rpartition(".")[0].rpartition(".")[2]: name for name in names}
+    layers = {_layer_of(name): name for name in names}
     return next((layers[layer] for layer in _INPUTS if layer in layers), None)
+
+
+def tied_name(names: Collection[str]) -> str | None:
+    """The embedding that a tied head would share, unless that is unclear."""
+    any_input = input_name(names)
+    if any_input is None:
+        return None
+    candidates = [name for name in names if _layer_of(name) == _layer_of(any_input)]
+    for is_another in _OF_OTHER_PARTS:
+        candidates = list(itertools.filterfalse(is_another.search, candidates)) or candidates
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0].rpartition(".")[2]

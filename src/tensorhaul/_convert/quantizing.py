@@ -12,7 +12,7 @@ from tensorhaul._catalog.catalog import Catalog
 from tensorhaul._common.text.messages import listing, printable, warn
 from tensorhaul._common.text.patterns import Rule
 from tensorhaul._common.values.dtypes import DType
-from tensorhaul._convert import embeddings, quantized_warnings, side_files, tokenizer_files
+from tensorhaul._convert import embeddings, experts, quantized_warnings, side_files, tokenizer_files
 from tensorhaul._convert.model_source import ModelSource
 from tensorhaul._convert.models.places import are_equal
 from tensorhaul._convert.side_files import CONFIG, SideFile
@@ -29,6 +29,7 @@ from tensorhaul._write.target import SaveTarget
 
 _RECIPE = "recipe.yaml"  # llm-compressor's record of what it did
 _TIE = "tie_word_embeddings"
+_EXPERT_DTYPE = "expert_dtype"  # DeepSeek-V4's loaders choose the experts' scheme by it
 
 
 class Quantizing:
@@ -46,7 +47,7 @@ class Quantizing:
         # Mistral's loaders look only for files of this name.
         self.stem = "consolidated" if place and quantization.is_mistrals(place[1]) else None
         self._weights: list[Requantized] = []
-        self._has_own_head = False
+        self._may_have_own_head = False
 
     @functools.cached_property
     def _side_names(self) -> list[str]:
@@ -67,7 +68,7 @@ class Quantizing:
             cure = f"name one of its subfolders, such as {weights.path!r}"
             raise ValueError(f"{printable(weights.name)}: it is a pipeline; {cure}")
         unwanted = unwanted | set(weights.left_out)
-        tensors = self._with_its_heads(weights, folder)
+        tensors = experts.laid_out_like(self._with_its_heads(weights, folder), self.names)
         result = self._reference.applied(
             {name: tensor._expression for name, tensor in tensors.items()},
             weights.name,
@@ -124,30 +125,33 @@ class Quantizing:
     def _with_its_heads(self, weights: Weights, folder: Folder | None) -> dict[str, LazyTensor]:
         """Of a tied head and embedding, either checkpoint may store only one."""
         tensors = dict(weights.tensors)
-        embedding = embeddings.input_name(tensors)
+        embedding = embeddings.tied_name(tensors)
         if embedding is None:
+            self._may_have_own_head = any(map(embeddings.is_head, tensors))
             return tensors
         for name in filter(embeddings.is_head, weights.tensors):
             if not are_equal(tensors[name], tensors[embedding]):
-                self._has_own_head = True
+                self._may_have_own_head = True
             elif name not in self._reference.names:
                 del tensors[name]
         lost = list(filter(embeddings.is_head, weights.left_out))
-        if lost and not any(map(embeddings.is_head, self.names)):
+        their_heads = list(filter(embeddings.is_head, self.names))
+        if lost and not their_heads:
             warn(
                 f"{printable(weights.name)}: without {listing(lost)}, the result's head is its "
                 "embedding; a head that was trained apart needs a reference that stores one"
             )
         own_config = _config_in(folder)
         config = own_config or _config_in(self._folder)
-        if self._has_own_head and config and config.get(_TIE) and not own_config:
+        tie = None if config is None else _tie_of(config)
+        if self._may_have_own_head and their_heads and tie and not own_config:
             warn(
                 f"{printable(weights.name)}: its head is not its embedding, but the config of "
                 f"{self._name} ties them; set {_TIE} to false in the result's"
             )
         # transformers leaves the key out of a config if it is true.
-        if config and config.get(_TIE, True) and not (lost and weights.adapted):
-            for name in filter(embeddings.is_head, self.names):
+        if config and tie is not False and not (lost and weights.adapted):
+            for name in their_heads:
                 tensors.setdefault(name, tensors[embedding])
         return tensors
 
@@ -180,6 +184,8 @@ class Quantizing:
                 CONFIG in sources or name in sources
             ):
                 files[name] = theirs
+        if any(target.is_at(part.folder) for part in parts) and _has_two_copies(target):
+            files.pop(quantization.PARAMS if self.stem is None else CONFIG, None)
         quantized_warnings.of_stale_files(target, "", brought=files)
         return list(files.values())
 
@@ -189,11 +195,25 @@ class Quantizing:
         keys: tuple[str, ...] = quantization.KEYS
         if theirs.path != CONFIG:
             return quantization.with_keys_of(config, reference, ("quantization", *keys))
-        keys += side_files.DTYPE_KEYS
-        if not self._has_own_head or reference.get(_TIE) is False:
+        keys += (*side_files.DTYPE_KEYS, _EXPERT_DTYPE)
+        if not self._may_have_own_head or _tie_of(reference) is False:
             keys += (_TIE,)
         joined = quantization.with_keys_of(config, reference, keys)
         return joined if dtype is None else side_files.with_dtype(joined, dtype)
+
+
+def _has_two_copies(target: SaveTarget) -> bool:
+    """Mistral publishes its weights twice, and each copy has a config of its own."""
+    names = [name for name in target.as_listed().names() if name.endswith(".safetensors")]
+    return set(map(quantization.is_mistrals, names)) == {True, False}
+
+
+def _tie_of(config: Settings) -> bool | None:
+    """A model of several towers may say it only of its language model."""
+    for level in (config, config.get("text_config")):
+        if isinstance(level, dict) and _TIE in level:
+            return bool(level[_TIE])
+    return None
 
 
 def _config_in(folder: Folder | None) -> Settings | None:

@@ -64,7 +64,7 @@ class Changes(NamedTuple):
 
 def unties(before: LazyTensors, after: LazyTensors) -> bool:
     """Whether an average or an edit has parted the head from the embedding."""
-    name = embeddings.input_name(before)
+    name = embeddings.tied_name(before) or embeddings.input_name(before)
     if name is None or name not in after:
         return False
     return _is_tied(before, name) and not _is_tied(after, name)

@@ -35,6 +35,9 @@ from tensorhaul._quantization.bands import Band, Bands, Latest, Once
 from tensorhaul._quantization.parts import MisfitError
 from tensorhaul._quantization.rounding import Ranges, Rule, Scales
 
+# Of two squared errors. Nearer than this, the maker's own scales are taken.
+_CLEARLY_LESS = 0.8
+
 
 class Kept:
     """What a conversion's encoders have made lately."""
@@ -50,8 +53,17 @@ class Coded(NamedTuple):
     zeros: Expression
 
 
+class Method(NamedTuple):
+    kind: CodeKind
+    rule: Rule
+    whole: Callable[[], np.float32]  # gives the factor of the whole weight
+    old_scales: Expression | None  # to be tried beside the rule's
+
+
 class Encoder:
-    def __init__(self, name: str, values: Expression, tile: Shape, kept: Kept) -> None:
+    def __init__(
+        self, name: str, values: Expression, tile: Shape, method: Method, kept: Kept
+    ) -> None:
         """One scale covers a `tile`, which has a size for each axis of the values."""
         self._name = name
         self._values = converted(values, DType.F32) if values.dtype is DType.F64 else values
@@ -69,13 +81,13 @@ class Encoder:
         self._locks: dict[Band, threading.Lock] = collections.defaultdict(threading.Lock)
         self.squares: dict[Band, Squares] = {}
         self.largest = Once(self._find_largest)
-
-    def coded(self, kind: CodeKind, rule: Rule, whole: Callable[[], np.float32]) -> Coded:
-        """Call it once. `whole` gives the factor of the whole weight."""
-        self._kind = kind
-        self._rule = rule
-        self._whole = whole
+        self._method = method
         self._all_scales = Once(self._choose_all)
+        self._old_scales = None
+        if method.old_scales is not None and self._bands.hold_whole_tiles:
+            self._old_scales = Evaluation(reshape(method.old_scales, self._counts))
+
+    def coded(self) -> Coded:
         sources = [self._values]
         codes = Made(DType.U8, self._shape, self._codes_in, sources)
         scales, zeros = (
@@ -133,6 +145,26 @@ class Encoder:
             tiles -= tiles[0]
         else:
             scales = self._all_scales().of_matrix(band.stack // self._tile[0])
+        codes, squares = self._rounded(rows, scales, tiles)
+        if (old := self._old_scales_of(band, scales)) is not None:
+            old_codes, old_squares = self._rounded(rows, old, tiles)
+            if old_squares.error < _CLEARLY_LESS * squares.error:
+                codes, squares, scales = old_codes, old_squares, old
+        self.squares[band] = squares
+        return codes, _side_by_side(scales)
+
+    def _old_scales_of(self, band: Band, new: Scales) -> Scales | None:
+        if self._old_scales is None:
+            return None
+        first = band.rows.start // self._tile[1]
+        height, width = new.steps.shape
+        box = range(band.stack, band.stack + 1), range(first, first + height), range(width)
+        old = self._old_scales.values_once(box)[0].copy()
+        is_usable = np.isfinite(old).all() and old.all()
+        return new._replace(stored=old, steps=old) if is_usable else None
+
+    def _rounded(self, rows: Rows, scales: Scales, tiles: Values) -> tuple[Values, Squares]:
+        """`tiles` says which of the scales' rows each row has."""
         steps = scales.steps[tiles]
         by = Scaling(
             factors=steps if scales.multipliers is None else scales.multipliers[tiles],
@@ -141,8 +173,7 @@ class Encoder:
             multiplies=scales.multipliers is not None,
         )
         codes = scratch(rows.values.shape, np.dtype(np.uint8))
-        self.squares[band] = encode(rows, by, self._kind, codes)
-        return codes, _side_by_side(scales)
+        return codes, encode(rows, by, self._method.kind, codes)
 
     def _rows(self, band: Band) -> Rows:
         values = self._evaluation.values_once(self._bands.box(band))[0]
@@ -181,7 +212,7 @@ class Encoder:
 
     def _choose(self, lows: Floats, highs: Floats) -> Scales:
         with np.errstate(all="ignore"):
-            scales = self._rule(Ranges(lows, highs, self._whole()))
+            scales = self._method.rule(Ranges(lows, highs, self._method.whole()))
         if not (np.isfinite(scales.steps).all() and scales.steps.all()):
             raise ValueError(
                 f"{quote(self._name)} has values too large or too small for the reference's "

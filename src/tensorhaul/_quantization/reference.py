@@ -11,6 +11,7 @@ from tensorhaul._common.text.errors import NoMatchError, UnsupportedError
 from tensorhaul._common.text.messages import listing, near, printable, quote
 from tensorhaul._common.values.dtypes import CASTABLE
 from tensorhaul._compute.arithmetic import converted
+from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._quantization import config, fused_scales, view
 from tensorhaul._quantization.encoder import Kept
 from tensorhaul._quantization.parts import MisfitError
@@ -51,7 +52,7 @@ class Reference:
             )
 
     @property
-    def names(self) -> Mapping[str, object]:
+    def names(self) -> Mapping[str, StoredTensor]:
         """Those that it has as plain weights."""
         return self._plain.tensors
 

@@ -17,7 +17,7 @@ from tensorhaul._compute.reshape import reshape
 from tensorhaul._kernels.cast import cast
 from tensorhaul._kernels.encoding import CodeKind, Squares
 from tensorhaul._quantization.bands import Band, Bands, Once
-from tensorhaul._quantization.encoder import Coded, Encoder, Kept
+from tensorhaul._quantization.encoder import Coded, Encoder, Kept, Method
 from tensorhaul._quantization.parts import MisfitError, Parts
 from tensorhaul._quantization.rounding import POWERS_OF_TWO, Rule, usual_error
 
@@ -44,8 +44,17 @@ class Requantized:
         self._usual_error = 0.0
         self._change = 0.0  # of its first row from the reference's, over that row's norm
 
-    def coded(self, kind: CodeKind, rule: Rule, is_swapped: bool = False) -> Coded:
-        """With `is_swapped`, the codes have the weight's last two axes exchanged."""
+    def coded(
+        self,
+        kind: CodeKind,
+        rule: Rule,
+        is_swapped: bool = False,
+        old_scales: Expression | None = None,
+    ) -> Coded:
+        """With `is_swapped`, the codes have the weight's last two axes exchanged.
+
+        The reference's `old_scales` stay where they suit the values clearly better than the rule's.
+        """
         if self.parts.is_reordered:
             raise MisfitError("its columns were ordered by calibration; use llm-compressor")
         values = swapped(self._values) if is_swapped != self.is_transposed else self._values
@@ -53,8 +62,9 @@ class Requantized:
             # Each stored row takes from every band of a matrix, and threads overlap two matrices.
             self._kept.codes.make_room(2 * math.prod(values.shape[-2:]))
         self._usual_error = usual_error(kind)
-        self._encoder = Encoder(self.name, values, self.parts.tile, self._kept)
-        return self._encoder.coded(kind, rule, self._whole)
+        method = Method(kind, rule, self._whole, old_scales)
+        self._encoder = Encoder(self.name, values, self.parts.tile, method, self._kept)
+        return self._encoder.coded()
 
     def whole_factor(self, part: str, rule: Callable[[np.float32], np.float32]) -> Expression:
         """The part that scales the whole weight, by its largest value. Call it before `coded`."""
@@ -114,7 +124,7 @@ class Requantized:
 
     def loses_its_change(self) -> bool:
         """Whether it is so near the reference's values that most of it rounds back to them."""
-        return 0 < self._change < self._usual_error / 2
+        return 0 < self._change < 0.7 * self._usual_error
 
     def _compare(self) -> bool:
         dtype = self._values.dtype

@@ -8,14 +8,14 @@ from tensorhaul._quantization.schemes.awq import Awq
 from tensorhaul._quantization.schemes.base import Scheme, parse
 from tensorhaul._quantization.schemes.bitsandbytes import Bitsandbytes
 from tensorhaul._quantization.schemes.compressed_tensors import CompressedTensors
-from tensorhaul._quantization.schemes.fp8 import Fp8, Mistral
+from tensorhaul._quantization.schemes.fp8 import Fbgemm, Fp8, Mistral
 from tensorhaul._quantization.schemes.gptq import Gptq
 from tensorhaul._quantization.schemes.modelopt import ModelOpt
 from tensorhaul._quantization.schemes.mxfp4 import Mxfp4
 
 METHODS: dict[str, type[Scheme]] = {
     "fp8": Fp8,
-    "fbgemm_fp8": Fp8,
+    "fbgemm_fp8": Fbgemm,
     "mxfp8": Fp8,
     "mistral": Mistral,
     "modelopt": ModelOpt,

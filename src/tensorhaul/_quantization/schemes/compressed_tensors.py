@@ -163,12 +163,15 @@ class CompressedTensors(Scheme, frozen=True):
         return list((self.config_groups or {}).values())
 
     def _candidates(self, layer: str) -> set[_Weights]:
-        """A name wins over a pattern, and that over a class."""
+        """A name wins over a pattern, and that over a class.
+
+        Patterns are for the names in memory, so a stored name may match none of them.
+        """
         targets = self._targets
         if layer in targets.names:
             return targets.names[layer]
         matching = {weights for pattern, weights in targets.patterns if pattern.match(layer)}
-        return matching or targets.classes
+        return matching or targets.classes or {weights for _, weights in targets.patterns}
 
     @functools.cached_property
     def _targets(self) -> _Targets:
@@ -255,7 +258,10 @@ def _encode(weight: Requantized, weights: _Weights) -> dict[str, Expression]:
         rule = _microscaling(kind)
     else:
         rule = _affine(kind, dtype, weights.symmetric, "weight_zero_point" in parts)
-    coded = weight.coded(kind, rule)
+    # The largest integer is 7 or 8 steps, which this rule makes 7.5, and so moves every value.
+    is_unsteady = weights.type == "int" and weights.symmetric
+    old_scales = parts.factor("weight_scale") if is_unsteady else None
+    coded = weight.coded(kind, rule, old_scales=old_scales)
     codes = Packed(coded.codes, bits, parts.take(part).dtype) if is_packed else coded.codes
     new = {part: weight.as_part(part, codes)}
     new["weight_scale"] = weight.as_part("weight_scale", coded.scales)

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorhaul._common.expression import Expression
 from tensorhaul._common.values.dtypes import DType
+from tensorhaul._compute.moves import swapped
 from tensorhaul._kernels.encoding import CodeKind
 from tensorhaul._quantization import rounding
 from tensorhaul._quantization.parts import FLOAT8, Parts
@@ -36,8 +37,11 @@ class Fp8(Scheme, frozen=True):
             # DeepSeek-V4's experts. Only their scales tell them from 8-bit integers.
             parts.take(part, {DType.F8_E8M0, DType.U8}, rank=len(weight.shape))
             return Decoded("MXFP4", parts.scaled(e2m1_pairs(weight), [parts.factor(part)], (32,)))
-        values = parts.scaled(one_to_a_byte(weight), [parts.factor(part)], self.weight_block_size)
-        return Decoded("FP8", values)
+        scales = self._along_its_axes(parts.factor(part), parts.layer)
+        return Decoded("FP8", parts.scaled(one_to_a_byte(weight), [scales], self.weight_block_size))
+
+    def _along_its_axes(self, scales: Expression, layer: str) -> Expression:
+        return scales
 
     def encode(self, weight: Requantized) -> dict[str, Expression]:
         return _encoded(weight, has_powers=self.scale_fmt == "ue8m0")
@@ -51,6 +55,13 @@ class Fp8(Scheme, frozen=True):
     @functools.cached_property
     def runtime_scales(self) -> frozenset[str]:
         return KV_CACHE_SCALES if self.kv_cache_scheme else frozenset()
+
+
+class Fbgemm(Fp8, frozen=True):
+    def _along_its_axes(self, scales: Expression, layer: str) -> Expression:
+        """Llama 4's stack of down projections is (in, out), and its scales are (out, 1)."""
+        is_stack = layer.endswith("experts.down_proj") and len(scales.shape) == 3
+        return swapped(scales) if is_stack and scales.shape[2] == 1 else scales
 
 
 class Mistral(Scheme, frozen=True):
