@@ -489,3 +489,44 @@ def test_in_place_mistrals_other_copy_keeps_its_config(tmp_path):
     tensorhaul.convert(source, source, quantize_like=base)
     assert (source / "params.json").read_text() == "{}"
     assert "quantization_config" in (source / "config.json").read_text()
+
+
+def test_the_references_chat_template_does_not_hide_the_sources(tmp_path):
+    base = one_fp8_layer(tmp_path / "base", {})
+    (base / "chat_template.jinja").write_text("theirs")
+    tensorhaul.save({"a.weight": tuned(8, 8)}, f"{tmp_path}/source/")
+    (tmp_path / "source/tokenizer_config.json").write_text('{"chat_template": "own"}')
+    requantized(tmp_path, tmp_path / "source")
+    assert not (tmp_path / "out/chat_template.jinja").exists()
+
+
+@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "W4A16_ASYM"])
+def test_a_model_that_transformers_decoded_to_train_it(preset, tmp_path):
+    model = quantized.tiny_llama()
+    name = "model.layers.0.self_attn.q_proj"
+    tensors = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    changes = {"group_size": 16} if preset == "W4A16_ASYM" else {}
+    parts, settings = compressed(preset, tensors.pop(f"{name}.weight"), **changes)
+    settings["config_groups"]["group_0"]["targets"] = [name]
+    tensors |= {name + key[1:]: part for key, part in parts.items()}
+    settings["quantization_status"] = "compressed"
+    base = write_model(tmp_path / "base", tensors, settings, **model.config.to_dict())
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(base)
+    loaded(torch.tensor([[1, 2]]))
+    weight = loaded.get_submodule(name).weight.data.mul_(1.5)
+    loaded.save_pretrained(tmp_path / "tuned")
+    assert f"{name}.weight_scale" in stored(tmp_path / "tuned")
+
+    plain = tensorhaul.load(tmp_path / "tuned", "torch", dequantize=True)
+    assert plain.keys() == model.state_dict().keys()
+    assert torch.equal(plain[f"{name}.weight"], weight)
+    result, report = requantized(tmp_path, tmp_path / "tuned")
+    assert result.keys() == tensors.keys()
+    assert list(report.errors) == [f"{name}.weight"]
+
+
+@pytest.mark.parametrize("settings", [{"quant_method": "other"}, {"quant_method": "fp8"}])
+def test_a_reference_that_is_not_understood_gets_a_cure_of_its_own(settings, tmp_path):
+    write_model(tmp_path / "base", {"a.weight": quantized.fp8_codes(8, 8)}, settings)
+    with pytest.raises(tensorhaul.UnsupportedError, match=r"the tool that made this one$"):
+        requantized(tmp_path, {"a.weight": tuned(8, 8)})

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 
@@ -180,9 +180,7 @@ class Quantizing:
             if name in side_files.CONFIGS:
                 config = self._joined(_settings_in(sources.get(name, theirs)), theirs, dtype)
                 files[name] = SideFile(name, self._folder, side_files.encoded(config))
-            elif name in (*quantization.FILES, _RECIPE) or not (
-                CONFIG in sources or name in sources
-            ):
+            elif name in (*quantization.FILES, _RECIPE) or _is_lacking(name, sources):
                 files[name] = theirs
         if any(target.is_at(part.folder) for part in parts) and _has_two_copies(target):
             files.pop(quantization.PARAMS if self.stem is None else CONFIG, None)
@@ -200,6 +198,14 @@ class Quantizing:
             keys += (_TIE,)
         joined = quantization.with_keys_of(config, reference, keys)
         return joined if dtype is None else side_files.with_dtype(joined, dtype)
+
+
+def _is_lacking(name: str, sources: Collection[str]) -> bool:
+    """Whether a source with these side files needs the reference's of that name."""
+    if CONFIG in sources or name in sources:
+        return False
+    # The reference's chat template would win over the one in this file.
+    return not ("tokenizer_config.json" in sources and name.startswith("chat_template."))
 
 
 def _has_two_copies(target: SaveTarget) -> bool:

@@ -12,11 +12,13 @@ from tensorhaul._common.text.messages import listing, near, printable, quote
 from tensorhaul._common.values.dtypes import CASTABLE
 from tensorhaul._compute.arithmetic import converted
 from tensorhaul._formats.stored_tensor import StoredTensor
-from tensorhaul._quantization import config, fused_scales, view
+from tensorhaul._quantization import config, fused_scales, schemes, view
 from tensorhaul._quantization.encoder import Kept
 from tensorhaul._quantization.parts import MisfitError
 from tensorhaul._quantization.requantized import Requantized
 from tensorhaul._read.leaves import expression_of
+
+_OTHER_WAYS = "name another reference, or quantise with the tool that made this one"
 
 
 class Result(NamedTuple):
@@ -42,14 +44,28 @@ class Reference:
                 f"{self._where}: its files have different configs; name one folder"
             )
         self.settings = model.settings
+        self._check_settings()
         self._decoded: dict[str, view.DecodedWeight] = {}
         self._plain = view.of_scheme(catalog, model, io, self._decoded)
-        for tensor in self._plain.tensors.values():
-            tensor.check()
+        for name, tensor in self._plain.tensors.items():
+            if tensor.refusal is not None:
+                raise self._refusal(name, f"{tensor.refusal.cause}; {_OTHER_WAYS}")
         if not self._decoded:
             raise ValueError(
                 f"{self._where} has no quantised weight; name a quantised model's folder"
             )
+
+    def _check_settings(self) -> None:
+        try:
+            if self.settings is not None:
+                schemes.from_settings(self.settings)
+        except MisfitError as error:
+            raise UnsupportedError(f"{self._where}: {error}; {_OTHER_WAYS}") from None
+
+    def _refusal(self, name: str, cause: object) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self._where}: nothing is quantised like its {quote(name)}: {cause}"
+        )
 
     @property
     def names(self) -> Mapping[str, StoredTensor]:
@@ -99,10 +115,11 @@ class Reference:
         self, tensors: Mapping[str, Expression], source: str, unwanted: Collection[str]
     ) -> None:
         wanted = self._plain.tensors
+        lacking = [name for name in wanted if name not in tensors and name not in unwanted]
         faults = []
         if extra := [name for name in tensors if name not in wanted]:
-            faults.append(f"the reference lacks {listing(extra)}.{near(extra[0], wanted)}")
-        if lacking := [name for name in wanted if name not in tensors and name not in unwanted]:
+            faults.append(f"the reference lacks {listing(extra)}.{near(extra[0], lacking)}")
+        if lacking:
             faults.append(f"it lacks {listing(lacking)}.")
         start = f"{printable(source)} does not fit the reference, {self._where}:"
         if faults:
@@ -131,8 +148,7 @@ class Reference:
         try:
             return self._decoded[weight.name].scheme.encode(weight)
         except MisfitError as error:
-            about = f"{self._where}: nothing is quantised like its {quote(weight.name)}"
-            raise UnsupportedError(f"{about}: {error}") from None
+            raise self._refusal(weight.name, error) from None
 
     def _introduce_siblings(self, weights: Mapping[str, Requantized]) -> None:
         modules: dict[str, list[Requantized | None]] = collections.defaultdict(list)

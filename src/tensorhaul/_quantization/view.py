@@ -109,7 +109,8 @@ def of_scheme(
     kept = {
         name: tensor
         for name, tensor in catalog.tensors.items()
-        if scheme is None or not _is_runtime_scale(tensor, scheme)
+        if scheme is None
+        or not (_is_runtime_scale(tensor, scheme) or scheme.is_left_over(name, catalog.tensors))
     }
     if isinstance(scheme, Fp8):
         block_rows = scheme.weight_block_size[0] if scheme.weight_block_size else None

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from typing import (
     Annotated,
     Any,
@@ -18,6 +19,7 @@ import msgspec
 
 from tensorhaul._common.expression import Expression
 from tensorhaul._common.text.messages import listing, printable, quote
+from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._quantization.parts import MisfitError, Parts
 from tensorhaul._quantization.requantized import Requantized
 
@@ -63,6 +65,10 @@ class Scheme(Understood, frozen=True):
     def encode(self, weight: Requantized) -> dict[str, Expression]:
         """New values for the parts that `decode` took. Raises `MisfitError` if it cannot."""
         raise MisfitError(f"its scheme is read, not written; use {self.MAKER}")
+
+    def is_left_over(self, name: str, tensors: Mapping[str, StoredTensor]) -> bool:
+        """Whether its maker kept this part beside a weight that it had decoded already."""
+        return False
 
     @functools.cached_property
     def activation_scales(self) -> frozenset[str]:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -15,6 +16,7 @@ from tensorhaul._compute.arithmetic import Elementwise, converted
 from tensorhaul._compute.decoding import LookedUp
 from tensorhaul._compute.encoding import Mapped, Packed
 from tensorhaul._compute.moves import swapped
+from tensorhaul._formats.stored_tensor import StoredTensor
 from tensorhaul._kernels.encoding import CodeKind
 from tensorhaul._quantization import rounding
 from tensorhaul._quantization.parts import FLOAT8, Codes, MisfitError, Parts
@@ -50,6 +52,7 @@ _Format = Literal[
 ]
 # The scale of a tile that is all zeros.
 _EPSILONS = {DType.F32: 2.0**-23, DType.F16: 2.0**-10, DType.BF16: 2.0**-7, DType.F8_E4M3: 2.0**-3}
+_OF_WEIGHTS = names("weight_scale weight_global_scale weight_zero_point weight_shape weight_g_idx")
 _OF_INPUTS = names("input_scale input_zero_point input_global_scale")
 _OF_OUTPUTS = names("output_scale output_zero_point output_global_scale")
 _OF_ATTENTION = KV_CACHE_SCALES | names("q_scale q_zero_point")
@@ -104,14 +107,14 @@ class _Targets(NamedTuple):
 
 class CompressedTensors(Scheme, frozen=True):
     HARMLESS = Scheme.HARMLESS | names(
-        "version quantization_status global_compression_ratio run_compressed"
-        " use_optimized_inference provider"
+        "version global_compression_ratio run_compressed use_optimized_inference provider"
     )
 
     config_groups: dict[str, _Group] | None = None
     format: _Format = "dense"
     kv_cache_scheme: dict[str, Any] | None = None
     sparsity_config: _Sparsity | None = None
+    quantization_status: Any = None
 
     def decode(self, parts: Parts) -> Decoded:
         return self._fitting(parts)[1]
@@ -125,6 +128,15 @@ class CompressedTensors(Scheme, frozen=True):
         weights, _ = self._fitting(weight.parts)
         _decode(weight.parts, weights)  # the parts remember the tile of the last that was tried
         return _encode(weight, weights)
+
+    def is_left_over(self, name: str, tensors: Mapping[str, StoredTensor]) -> bool:
+        """transformers decodes a model to train it, and saves the floats with their old scales."""
+        if self.quantization_status != "decompressed":
+            return False
+        layer, _, part = name.rpartition(".")
+        weight = tensors.get(f"{layer}.weight")
+        is_plain = weight is not None and weight.dtype in CASTABLE
+        return is_plain and (part in _OF_WEIGHTS or part in self.activation_scales)
 
     def _fitting(self, parts: Parts) -> tuple[_Weights, Decoded]:
         """A target may be a class, which no file tells; then the tensors have to decide."""
