@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import tensorhaul
+from tensorhaul._api.convert import _reported
 from tensorhaul._quantization import bands, encoder
 
 from support import floats, quantized, run_python
@@ -398,17 +399,21 @@ def test_a_large_slice_of_a_reshaped_weight(tmp_path):
     assert_same_bytes(ours, theirs)
 
 
-@pytest.mark.filterwarnings("ignore:.*rounding undid")
-@pytest.mark.parametrize("preset", ["W4A16", "W8A8"])
-def test_a_small_change_leaves_integers_no_further_off_than_the_base(preset, tmp_path):
-    base = write_model(tmp_path / "base", *compressed(preset, torch.tensor(floats(256, 256))))
-    old = tensorhaul.load(base, "torch", dequantize=True)["a.weight"]
-    for size in (0.001, 0.03):
-        weight = old + size * torch.tensor(floats(256, 256, seed=1))
-        _, report = requantized(tmp_path, {"a.weight": weight})
-        new = tensorhaul.load(tmp_path / "out", "torch", dequantize=True)["a.weight"]
-        assert (new - weight).norm() <= (old - weight).norm()
-        assert report.error == pytest.approx(((new - weight).norm() / weight.norm()).item(), 1e-3)
+def test_a_few_changed_rows_of_a_decoded_weight_get_the_makers_scales(tmp_path):
+    """The old scales would give less error overall, and clip these rows."""
+    base = write_model(tmp_path / "base", *compressed("W4A16", torch.tensor(floats(256, 256))))
+    weight = tensorhaul.load(base, "torch", dequantize=True)["a.weight"]
+    weight[7] *= 20
+    result, _ = requantized(tmp_path, {"a.weight": weight})
+    assert_same_bytes(result, compressed("W4A16", weight)[0])
+
+
+def test_an_embeddings_other_names_are_left_out(tmp_path):
+    base = one_fp8_layer(tmp_path / "base", {"shared.weight": (table := tuned(8, 8))})
+    source = dict.fromkeys(["shared.weight", "encoder.embed_tokens.weight", "a.weight"], table)
+    assert requantized(tmp_path, source)[0].keys() == stored(base).keys()
+    with pytest.raises(tensorhaul.NoMatchError, match=r"lacks 'encoder.embed_tokens.weight'"):
+        requantized(tmp_path, source | {"encoder.embed_tokens.weight": table + 1})
 
 
 def test_patterns_for_the_names_in_memory(tmp_path):
@@ -530,3 +535,8 @@ def test_a_reference_that_is_not_understood_gets_a_cure_of_its_own(settings, tmp
     write_model(tmp_path / "base", {"a.weight": quantized.fp8_codes(8, 8)}, settings)
     with pytest.raises(tensorhaul.UnsupportedError, match=r"the tool that made this one$"):
         requantized(tmp_path, {"a.weight": tuned(8, 8)})
+
+
+def test_the_report_takes_each_weight_from_the_rank_that_saw_all_of_it():
+    for of_ranks in itertools.permutations([{"a": (1, 100)}, {"a": (1, 4)}]):
+        assert _reported(of_ranks).errors == {"a": 0.1}

@@ -225,7 +225,13 @@ def convert(
 
 def _reported(of_ranks: Sequence[Mapping[str, Sequence[float] | None]]) -> QuantizationReport:
     """Each rank has the squared error and size of what it quantised, or None if it kept that."""
-    found = {name: sums for own in of_ranks for name, sums in own.items()}
+    found: dict[str, Sequence[float] | None] = {}
+    for own in of_ranks:
+        for name, sums in own.items():
+            # A rank that only sampled a weight has sums over a part of it.
+            earlier = found.get(name)
+            if earlier is None or (sums is not None and sums[1] > earlier[1]):
+                found[name] = sums
     changed = {name: sums for name, sums in found.items() if sums is not None}
     errors = {name: _relative(*sums) for name, sums in changed.items()}
     return QuantizationReport(

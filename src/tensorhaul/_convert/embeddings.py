@@ -14,6 +14,10 @@ def is_head(name: str) -> bool:
     return _HEADS.fullmatch(name) is not None
 
 
+def may_be_tied(name: str) -> bool:
+    return is_head(name) or _layer_of(name) in _INPUTS
+
+
 def is_like_one(name: str) -> bool:
     return re.search(r"(?i)emb|\b(wte|wpe|shared|lm_head)\b", name) is not None
 

@@ -129,10 +129,12 @@ class Quantizing:
         if embedding is None:
             self._may_have_own_head = any(map(embeddings.is_head, tensors))
             return tensors
-        for name in filter(embeddings.is_head, weights.tensors):
+        for name in filter(embeddings.may_be_tied, weights.tensors):
+            if name == embedding:
+                continue
             if not are_equal(tensors[name], tensors[embedding]):
-                self._may_have_own_head = True
-            elif name not in self._reference.names:
+                self._may_have_own_head |= embeddings.is_head(name)
+            elif name not in self.names:
                 del tensors[name]
         lost = list(filter(embeddings.is_head, weights.left_out))
         their_heads = list(filter(embeddings.is_head, self.names))

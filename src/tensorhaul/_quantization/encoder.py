@@ -35,9 +35,6 @@ from tensorhaul._quantization.bands import Band, Bands, Latest, Once
 from tensorhaul._quantization.parts import MisfitError
 from tensorhaul._quantization.rounding import Ranges, Rule, Scales
 
-# Of two squared errors. Nearer than this, the maker's own scales are taken.
-_CLEARLY_LESS = 0.8
-
 
 class Kept:
     """What a conversion's encoders have made lately."""
@@ -57,7 +54,6 @@ class Method(NamedTuple):
     kind: CodeKind
     rule: Rule
     whole: Callable[[], np.float32]  # gives the factor of the whole weight
-    old_scales: Expression | None  # to be tried beside the rule's
 
 
 class Encoder:
@@ -83,9 +79,6 @@ class Encoder:
         self.largest = Once(self._find_largest)
         self._method = method
         self._all_scales = Once(self._choose_all)
-        self._old_scales = None
-        if method.old_scales is not None and self._bands.hold_whole_tiles:
-            self._old_scales = Evaluation(reshape(method.old_scales, self._counts))
 
     def coded(self) -> Coded:
         sources = [self._values]
@@ -145,26 +138,6 @@ class Encoder:
             tiles -= tiles[0]
         else:
             scales = self._all_scales().of_matrix(band.stack // self._tile[0])
-        codes, squares = self._rounded(rows, scales, tiles)
-        if (old := self._old_scales_of(band, scales)) is not None:
-            old_codes, old_squares = self._rounded(rows, old, tiles)
-            if old_squares.error < _CLEARLY_LESS * squares.error:
-                codes, squares, scales = old_codes, old_squares, old
-        self.squares[band] = squares
-        return codes, _side_by_side(scales)
-
-    def _old_scales_of(self, band: Band, new: Scales) -> Scales | None:
-        if self._old_scales is None:
-            return None
-        first = band.rows.start // self._tile[1]
-        height, width = new.steps.shape
-        box = range(band.stack, band.stack + 1), range(first, first + height), range(width)
-        old = self._old_scales.values_once(box)[0].copy()
-        is_usable = np.isfinite(old).all() and old.all()
-        return new._replace(stored=old, steps=old) if is_usable else None
-
-    def _rounded(self, rows: Rows, scales: Scales, tiles: Values) -> tuple[Values, Squares]:
-        """`tiles` says which of the scales' rows each row has."""
         steps = scales.steps[tiles]
         by = Scaling(
             factors=steps if scales.multipliers is None else scales.multipliers[tiles],
@@ -173,7 +146,8 @@ class Encoder:
             multiplies=scales.multipliers is not None,
         )
         codes = scratch(rows.values.shape, np.dtype(np.uint8))
-        return codes, encode(rows, by, self._method.kind, codes)
+        self.squares[band] = encode(rows, by, self._method.kind, codes)
+        return codes, _side_by_side(scales)
 
     def _rows(self, band: Band) -> Rows:
         values = self._evaluation.values_once(self._bands.box(band))[0]

@@ -44,17 +44,8 @@ class Requantized:
         self._usual_error = 0.0
         self._change = 0.0  # of its first row from the reference's, over that row's norm
 
-    def coded(
-        self,
-        kind: CodeKind,
-        rule: Rule,
-        is_swapped: bool = False,
-        old_scales: Expression | None = None,
-    ) -> Coded:
-        """With `is_swapped`, the codes have the weight's last two axes exchanged.
-
-        The reference's `old_scales` stay where they suit the values clearly better than the rule's.
-        """
+    def coded(self, kind: CodeKind, rule: Rule, is_swapped: bool = False) -> Coded:
+        """With `is_swapped`, the codes have the weight's last two axes exchanged."""
         if self.parts.is_reordered:
             raise MisfitError("its columns were ordered by calibration; use llm-compressor")
         values = swapped(self._values) if is_swapped != self.is_transposed else self._values
@@ -62,7 +53,7 @@ class Requantized:
             # Each stored row takes from every band of a matrix, and threads overlap two matrices.
             self._kept.codes.make_room(2 * math.prod(values.shape[-2:]))
         self._usual_error = usual_error(kind)
-        method = Method(kind, rule, self._whole, old_scales)
+        method = Method(kind, rule, self._whole)
         self._encoder = Encoder(self.name, values, self.parts.tile, method, self._kept)
         return self._encoder.coded()
 

@@ -270,10 +270,7 @@ def _encode(weight: Requantized, weights: _Weights) -> dict[str, Expression]:
         rule = _microscaling(kind)
     else:
         rule = _affine(kind, dtype, weights.symmetric, "weight_zero_point" in parts)
-    # The largest integer is 7 or 8 steps, which this rule makes 7.5, and so moves every value.
-    is_unsteady = weights.type == "int" and weights.symmetric
-    old_scales = parts.factor("weight_scale") if is_unsteady else None
-    coded = weight.coded(kind, rule, old_scales=old_scales)
+    coded = weight.coded(kind, rule)
     codes = Packed(coded.codes, bits, parts.take(part).dtype) if is_packed else coded.codes
     new = {part: weight.as_part(part, codes)}
     new["weight_scale"] = weight.as_part("weight_scale", coded.scales)
