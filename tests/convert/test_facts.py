@@ -229,6 +229,23 @@ def test_a_model_is_taken_out_of_a_run(runs, tmp_path, writer):
     model.load_state_dict(tensorhaul.load_state(tmp_path, framework="torch"))
 
 
+@pytest.mark.parametrize("outer", [[], ["run"]])
+def test_a_model_whose_own_names_begin_like_its_key(tmp_path, outer):
+    model = torch.nn.ModuleDict({key: torch.nn.Linear(2, 2) for key in ("model", "lm_head")})
+    state = {"model": model, "step": 5}
+    tensorhaul.save_state({"run": state} if outer else state, tmp_path / "run")
+    rename = {"^" + "".join(rf"{key}\." for key in [*outer, "model"]): ""}
+    with pytest.warns(RuntimeWarning, match="only a model"):
+        tensorhaul.convert(tmp_path / "run", f"{tmp_path}/out/", rename=rename)
+    model.load_state_dict(tensorhaul.load_state(tmp_path / "out", framework="torch"))
+
+
+def test_a_key_that_a_state_lacks_gets_near_matches(tmp_path):
+    tensorhaul.save_state({"optimizer": torch.ones(1), "step": 1}, tmp_path)
+    with pytest.raises(tensorhaul.NoMatchError, match=r"Did you mean 'optimizer'\?"):
+        tensorhaul.load_state(tmp_path, into={"optim": torch.ones(1)})
+
+
 @pytest.mark.filterwarnings("ignore:.*only a model")
 def test_a_model_is_taken_out_of_its_wrapper(tmp_path):
     state = as_dicts(torch_run(steps=1))

@@ -161,7 +161,7 @@ def _by_content(folder: Folder, names: list[str], format: Format | None) -> Choi
         is_likely = format is not None or kind.loose_files(names[:_SAMPLED_FILES], start_of)
         if is_likely and (loose := kind.loose_files(names, start_of)):
             return Choice(loose, kind)
-    cause = f"No checkpoint in this folder, which holds {listing(names) or 'no such file'}"
+    cause = f"No checkpoint in this folder, which holds {listing(names) or 'no file'}"
     subfolders = sorted(name for name in folder.subfolders() if not name.startswith("."))
     if any(map(_STEP.fullmatch, subfolders)):
         cause += "; it is a run, whose steps `tensorhaul steps` lists"

@@ -98,6 +98,7 @@ class _Placed(NamedTuple):
 class _Editor:
     def __init__(self, new_names: Mapping[str, str]) -> None:
         self._new_names = new_names
+        self._lifted = 0  # how many keys every path loses at its start
         self.incomplete: list[str] = []
         self.contested: list[str] = []
 
@@ -128,10 +129,25 @@ class _Editor:
 
     def moved(self, root: Any) -> Any:
         """The root, with each node at the path that its tensors' new names spell."""
+        self._lifted = self._keys_that_all_lose(root)
         placements = self._placements(root, ())
         if len(placements) == 1 and not placements[0].path:
             return placements[0].node
         return self._assembled({}, (), placements)
+
+    def _keys_that_all_lose(self, root: Any) -> int:
+        """Without `model.`, a Llama's `model.model.norm` would seem to be in `model` still.
+
+        Its other names, such as `model.lm_head`, show what was meant.
+        """
+        tensors = [(path, t.name, self._new_names[t.name]) for path, t in leaves(root)]
+        for path, old, new in tensors:
+            moved = _new_path(path, old, new)
+            count = len(path) - len(moved)
+            if count > 0 and moved == path[count:]:
+                do_all = all(_dotted(other[count:]) == name for other, _, name in tensors)
+                return count if do_all else 0
+        return 0
 
     def _placements(self, node: Any, path: Path) -> list[_Placed]:
         """Where the node goes; or its parts, if their new names lead apart."""
@@ -161,7 +177,10 @@ class _Editor:
         """The path to which the node moves whole, if its tensors agree on one."""
         homes = set()
         for old, tensor in leaves(node, path):
-            new = _new_path(old, tensor.name, self._new_names[tensor.name])
+            if self._lifted:
+                new = old[self._lifted :]
+            else:
+                new = _new_path(old, tensor.name, self._new_names[tensor.name])
             inner = old[len(path) :]
             cut = len(new) - len(inner)
             if cut < 0 or new[cut:] != inner:

@@ -12,6 +12,7 @@ class Findings:
         self._source = printable(source)
         self.missing: list[str] = []
         self.unexpected: list[str] = []
+        self.passed_over: list[str] = []  # saved keys beside a missing one, which may be meant
         self.unbuilt: list[str] = []  # a pickle's objects, for which the caller's stay
         self.classless: list[str] = []  # objects that an object held, and now has no example of
         self._of_other_ranks: list[str] = []
@@ -47,7 +48,7 @@ class Findings:
 
         text = f"{self._source} does not fit `into`: {'; '.join(faults)}."
         if self.missing:
-            text += near(self.missing[0], unexpected)
+            text += near(self.missing[0], dict.fromkeys(unexpected + self.passed_over))
         if (self.missing or unexpected) and (likely := next(likely_causes, None)):
             text += f" {likely}"
         if strict:

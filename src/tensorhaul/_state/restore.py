@@ -241,6 +241,8 @@ class Restore:
                 continue
             if not (self._is_foreign and conforming.has_no_state(item)):
                 self.findings.missing.append(joined(path, key))
+        if self.findings.missing:
+            self.findings.passed_over += [joined(path, key) for key in items if key not in own]
         if isinstance(role, Branch) and not (role.kind or isinstance(target, MutableMapping)):
             self.findings.unexpected += [joined(path, key) for key in items if key not in own]
 
