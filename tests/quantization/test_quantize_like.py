@@ -316,6 +316,8 @@ def test_a_selection_and_the_head(tmp_path):
     with_a_head(tmp_path / "base", None, True, is_quantized=True)
     with pytest.warns(RuntimeWarning, match="the result's head is its embedding"):
         requantized(tmp_path, with_a_head(tmp_path / "own", "own", False), exclude="lm_head.*")
+    two = stored(with_a_head(tmp_path / "same", "same", True)) | {"ema.lm_head.weight": tuned(8, 8)}
+    requantized(tmp_path, two, exclude="ema.*")  # another model's head is no loss
 
 
 def test_a_files_own_config_comes_along(tmp_path):

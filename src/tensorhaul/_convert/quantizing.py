@@ -138,7 +138,7 @@ class Quantizing:
                 del tensors[name]
         lost = list(filter(embeddings.is_head, weights.left_out))
         their_heads = list(filter(embeddings.is_head, self.names))
-        if lost and not their_heads:
+        if lost and not their_heads and not any(map(embeddings.is_head, weights.tensors)):
             warn(
                 f"{printable(weights.name)}: without {listing(lost)}, the result's head is its "
                 "embedding; a head that was trained apart needs a reference that stores one"
