@@ -71,7 +71,7 @@ test-slow: .venv-test/ready
 
 .PHONY: sweep-merges
 sweep-merges: .venv-test/ready
-	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python tests/convert/sweep_architectures.py $(ARGS)
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python tests/convert/sweep_architectures.py $(ARGS)
 
 test-hub: .venv-test/ready
 	$(BIN)/pytest -q -m hub

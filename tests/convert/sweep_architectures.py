@@ -6,13 +6,10 @@ It fails if a result is wrong, or if fewer than 95% of the architectures are rig
 
 import collections
 import multiprocessing
-import os
 import sys
 import tempfile
 import warnings
 from pathlib import Path
-
-os.environ["HF_HUB_OFFLINE"] = "1"
 
 import transformers
 
