@@ -41,13 +41,14 @@ def test_it_reads_ahead_within_the_budget(saved, monkeypatch):
 
 @pytest.mark.parametrize("taken", [0, 1])
 def test_abandoning_it_frees_everything(saved, taken):
-    before = support.open_files(), threading.active_count()
+    files_before, threads_before = support.open_files(), set(threading.enumerate())
     stream = tensorhaul.stream(saved, max_memory="1MiB")
     kept = dict(next(stream) for _ in range(taken))
     gc.disable()
     try:
         del stream
-        assert (support.open_files(), threading.active_count()) == before
+        assert support.open_files() <= files_before
+        assert set(threading.enumerate()) <= threads_before
     finally:
         gc.enable()
     assert_same(kept, dict(list(ARRAYS.items())[:taken]))

@@ -80,7 +80,7 @@ def test_tensors_are_aligned_and_independent(framework, io, start, path):
                 support.scribble(tensor)
                 assert not any(support.content(tensor))
         third, rows = dict(checkpoint), checkpoint.slice("big")[100:]
-    assert support.open_files() == descriptors
+    assert support.open_files() <= descriptors
     assert path.read_bytes() == before
     path.unlink()
     gc.collect()

@@ -258,7 +258,7 @@ def test_what_is_mapped_and_what_outlives_the_handle(name, path, backend):
         summary(arrays["a"][i]) for i in np.s_[:200, :200, (..., 7)]
     ]
     del part
-    assert support.open_files() == descriptors
+    assert support.open_files() <= descriptors
 
 
 def test_a_handle_from_a_file(path):

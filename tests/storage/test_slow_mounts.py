@@ -150,7 +150,7 @@ def test_what_is_read_ahead_is_bounded_and_goes_with_the_handles(files, mount, m
         settle()
         assert mount.nbytes <= 1.05 * (taken + (1 << 20))
     del handles
-    assert support.open_files() == before
+    assert support.open_files() <= before
 
 
 def test_any_order_gives_the_right_tensors(files, mount):

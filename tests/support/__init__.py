@@ -1,5 +1,6 @@
 """What the tests share. Tensors are inspected with each framework's own calls, not ours."""
 
+import contextlib
 import ctypes
 import json
 import math
@@ -156,7 +157,12 @@ def join_threads(threads):
 
 
 def open_files():
-    return len(os.listdir("/proc/self/fd"))
+    """Compare with `<=`: what earlier tests left, such as idle connections, closes at any time."""
+    found = set()
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            found.add((number, os.readlink(f"/proc/self/fd/{number}")))
+    return found
 
 
 def bytes_read():
