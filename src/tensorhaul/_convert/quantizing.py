@@ -217,9 +217,8 @@ def _has_two_copies(target: SaveTarget) -> bool:
 
 
 def _tie_of(config: Settings) -> bool | None:
-    """A model of several towers may say it only of its language model."""
-    for level in (config, config.get("text_config")):
-        if isinstance(level, dict) and _TIE in level:
+    for level in quantization.levels_of(config):
+        if _TIE in level:
             return bool(level[_TIE])
     return None
 

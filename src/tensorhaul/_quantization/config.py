@@ -63,7 +63,7 @@ def is_mistrals(weights: str) -> bool:
 
 def in_folder(folder: Folder, *, prefers_params: bool = False) -> Model:
     config = read_if_there(folder, CONFIG) or {}
-    levels = [config, *_objects([config.get("text_config")])]
+    levels = levels_of(config)
     settings = _in_params(folder) if prefers_params else None
     if settings is None:
         settings = next(_objects([level.get(key) for level in levels for key in KEYS]), None)
@@ -72,6 +72,11 @@ def in_folder(folder: Folder, *, prefers_params: bool = False) -> Model:
     if settings is None and not prefers_params:
         settings = _in_params(folder)
     return Model(settings=settings, dtype=_dtype(levels), architecture=_tower(config))
+
+
+def levels_of(config: Settings) -> list[Settings]:
+    """A model of several towers may say a thing only of its language model."""
+    return [config, *_objects([config.get("text_config")])]
 
 
 def read_params(folder: Folder) -> Settings:
